@@ -1,0 +1,136 @@
+"""The cases: a pretrained model, and the inputs that it is called with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import (
+    BertModel,
+    Dinov2Model,
+    DistilBertModel,
+    GPT2LMHeadModel,
+    PreTrainedModel,
+    ResNetForImageClassification,
+)
+
+Inputs = tuple[Tensor, ...]
+
+TWENTY_SHAPES = (
+    (2, 16), (4, 24), (1, 32), (3, 9), (8, 12), (1, 7), (5, 20), (2, 64), (6, 17), (1, 128),
+    (7, 10), (4, 48), (3, 33), (1, 50), (2, 96), (8, 28), (5, 13), (6, 40), (3, 72), (1, 19),
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    load: Callable[[], nn.Module]
+    inputs: Callable[[], list[Inputs]]
+    dynamic: bool = False
+    """Whether the first two axes of every input change from call to call."""
+    expected_split: tuple[str, ...] = ("acc",)
+
+
+class _Text(nn.Module):
+    """Tensors in and one tensor out, which every exporter takes."""
+
+    def __init__(self, model: nn.Module, **settings: object) -> None:
+        super().__init__()
+        self.model = model
+        self.settings = settings
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        return self.model(input_ids=input_ids, attention_mask=attention_mask, **self.settings)[0]
+
+
+class _Vision(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        return self.model(pixel_values=pixel_values)[0]
+
+
+@torch.library.custom_op("benchmarks::clip", mutates_args=())
+def _clip(hidden: Tensor) -> Tensor:
+    return torch.from_numpy(np.clip(hidden.numpy(), -3.0, 3.0))
+
+
+@_clip.register_fake
+def _(hidden: Tensor) -> Tensor:
+    return torch.empty_like(hidden)
+
+
+class _Clip(nn.Module):
+    def forward(self, hidden: Tensor) -> Tensor:
+        return _clip(hidden)
+
+
+def _pretrained(architecture: type[PreTrainedModel], name: str) -> PreTrainedModel:
+    return architecture.from_pretrained(name, dtype=torch.float32)
+
+
+def _minilm() -> nn.Module:
+    return _Text(_pretrained(BertModel, "sentence-transformers/all-MiniLM-L6-v2"))
+
+
+def _minilm_with_custom_op() -> nn.Module:
+    model = _minilm()
+    norm = "model.encoder.layer.2.output.LayerNorm"
+    model.set_submodule(norm, nn.Sequential(model.get_submodule(norm), _Clip()))
+    return model
+
+
+def _distilbert() -> nn.Module:
+    return _Text(_pretrained(DistilBertModel, "distilbert/distilbert-base-uncased"))
+
+
+def _distilgpt2() -> nn.Module:
+    return _Text(_pretrained(GPT2LMHeadModel, "distilbert/distilgpt2"), use_cache=False)
+
+
+def _resnet() -> nn.Module:
+    return _Vision(_pretrained(ResNetForImageClassification, "microsoft/resnet-50"))
+
+
+def _dinov2() -> nn.Module:
+    return _Vision(_pretrained(Dinov2Model, "facebook/dinov2-small"))
+
+
+def _tokens(*shapes: tuple[int, int]) -> list[Inputs]:
+    """Padded as a tokenizer pads: the first row is full, and the others end earlier."""
+    generator = torch.Generator().manual_seed(0)
+    batches: list[Inputs] = []
+    for batch, length in shapes:
+        ids = torch.randint(1000, 30000, (batch, length), generator=generator)
+        lengths = torch.randint(length // 2, length + 1, (batch, 1), generator=generator)
+        lengths[0] = length
+        batches.append((ids, (torch.arange(length) < lengths).long()))
+    return batches
+
+
+def _image() -> list[Inputs]:
+    return [(torch.randn(1, 3, 224, 224, generator=torch.Generator().manual_seed(0)),)]
+
+
+CASES = {
+    case.name: case
+    for case in (
+        Case("minilm", _minilm, partial(_tokens, (1, 32))),
+        Case("minilm-20-shapes", _minilm, partial(_tokens, *TWENTY_SHAPES), dynamic=True),
+        Case("distilbert", _distilbert, partial(_tokens, (1, 128))),
+        Case("resnet-50", _resnet, _image),
+        Case("distilgpt2", _distilgpt2, partial(_tokens, (1, 64))),
+        Case("dinov2-small", _dinov2, _image),
+        Case(
+            "minilm-custom-op",
+            _minilm_with_custom_op,
+            partial(_tokens, (1, 32)),
+            expected_split=("acc", "host", "acc"),
+        ),
+    )
+}

@@ -1,0 +1,89 @@
+"""Interleaved timing.
+
+A machine's speed drifts by more than the differences worth measuring, so the things compared take
+turns in short bursts, and each sees the same drift.
+"""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+ROUNDS = 7
+
+_WARM_CALLS = 3
+_WARM_SECONDS = 0.15
+_BURST_SECONDS = 0.2
+_SETTLE_STEP_SECONDS = 0.02
+_SETTLE_STEPS = 25
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The median seconds of a call in each round."""
+
+    rounds: tuple[float, ...]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.rounds)
+
+    @property
+    def spread(self) -> float:
+        """The rounds' median distance from their median, as a share of it."""
+        return statistics.median(abs(value - self.median) for value in self.rounds) / self.median
+
+
+def seconds_of(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def burst(call: Callable[[], object]) -> float:
+    """Warm `call` up, time it for a moment, and return the median seconds of a call."""
+    warmed = 0.0
+    for _ in range(_WARM_CALLS):
+        warmed += seconds_of(call)
+        if warmed > _WARM_SECONDS:
+            break
+    samples = []
+    deadline = time.perf_counter() + _BURST_SECONDS
+    while not samples or time.perf_counter() < deadline:
+        samples.append(seconds_of(call))
+    settle()
+    return statistics.median(samples)
+
+
+def settle() -> None:
+    """Wait for this process's thread pools to stop spinning, or they slow whoever is next."""
+    for _ in range(_SETTLE_STEPS):
+        before = time.process_time()
+        time.sleep(_SETTLE_STEP_SECONDS)
+        if time.process_time() - before < _SETTLE_STEP_SECONDS / 10:
+            return
+
+
+def interleave(
+    bursts: Mapping[str, Callable[[], float | None]],
+    rounds: int = ROUNDS,
+    on_round: Callable[[int], None] = lambda index: None,
+) -> dict[str, Timing]:
+    """Run each burst once a round. One that returns None has failed, and is left out.
+
+    In one process, a burst is `functools.partial(burst, call)`.
+    """
+    names = list(bursts)
+    seen: dict[str, list[float]] = {name: [] for name in names}
+    for index in range(rounds):
+        on_round(index)
+        for name in names:
+            if name not in seen:
+                continue
+            seconds = bursts[name]()
+            if seconds is None:
+                del seen[name]
+            else:
+                seen[name].append(seconds)
+        names = names[1:] + names[:1]
+    return {name: Timing(tuple(values)) for name, values in seen.items()}
