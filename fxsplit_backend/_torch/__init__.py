@@ -1,0 +1,58 @@
+"""The only importer of torch's private modules, and the only place that knows its versions.
+
+The names here are those that the backend needs. A module of this package that only one feature
+needs is imported by that feature.
+"""
+
+from torch._C._autograd import _profiler_enabled as profiler_is_on
+from torch._dynamo.convert_frame import compile_lock
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from fxsplit_backend._torch.dynamo import (
+    boxed,
+    graph_break_after,
+    running_modules,
+    through_aot_autograd,
+    traced_module,
+    weight_positions,
+)
+from fxsplit_backend._torch.inductor import inductor_compile
+from fxsplit_backend._torch.memory import address, has_aliases, lazy_clone
+from fxsplit_backend._torch.operators import (
+    all_arguments,
+    decompose,
+    mutates,
+    operator_name,
+    operator_names,
+)
+from fxsplit_backend._torch.symbolic import expression, hint
+
+__all__ = [
+    "HigherOrderOperator",
+    "OpOverload",
+    "address",
+    "all_arguments",
+    "boxed",
+    "compile_lock",
+    "decompose",
+    "expression",
+    "graph_break_after",
+    "has_aliases",
+    "hint",
+    "inductor_compile",
+    "is_dense",
+    "lazy_clone",
+    "mutates",
+    "operator_name",
+    "operator_names",
+    "profiler_is_on",
+    "running_modules",
+    "through_aot_autograd",
+    "traced_module",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "weight_positions",
+]

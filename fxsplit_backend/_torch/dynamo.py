@@ -1,0 +1,79 @@
+"""Dynamo and AOTAutograd: what is known only while they trace."""
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from functorch.compile import min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import TracingContext
+from torch.fx import GraphModule
+
+
+def through_aot_autograd(
+    graph: GraphModule, inputs: Sequence[Any], compiler: Callable[[GraphModule, str], Any]
+) -> Callable[..., Any]:
+    """Have `compiler(graph, kind)` compile each functional ATen graph that `graph` becomes."""
+
+    def for_kind(kind: str) -> Callable[..., Any]:
+        return lambda aten_graph, _inputs: compiler(aten_graph, kind)
+
+    return aot_autograd(
+        inference_compiler=for_kind("inference"),
+        fw_compiler=for_kind("forward"),
+        bw_compiler=for_kind("backward"),
+        partition_fn=min_cut_rematerialization_partition,
+    )(graph, inputs)
+
+
+def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Tell AOTAutograd that `function` takes its arguments as one list, as `make_boxed_func` does."""
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
+
+
+def weight_positions() -> set[int]:
+    """The inputs of the graph being compiled that are module state which it only reads."""
+    metadata = TracingContext.get().fw_metadata
+    assert metadata is not None
+    mutated = {i for i, info in enumerate(metadata.input_info) if info.mutates_data}
+    return set(metadata.static_input_indices) - mutated
+
+
+def graph_break_after(graph: GraphModule) -> Any:
+    """Dynamo's record (`reason`, `user_stack`) of the break that ends this graph, or None."""
+    reason = getattr(graph, "compile_subgraph_reason", None)
+    return reason if reason is not None and reason.graph_break else None
+
+
+def running_modules() -> tuple[torch.nn.Module | None, list[torch.nn.Module]]:
+    """The module given to torch.compile, if any, and those that the traced frame runs inside."""
+    try:
+        owners = [InstructionTranslator.current_tx().output.root_tx.f_locals.get("self")]
+    except AttributeError:  # The backend was called directly, with no trace under way.
+        return None, []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "compile_wrapper":
+        if frame.f_code.co_name == "_call_impl":
+            owners.append(frame.f_locals.get("self"))
+        frame = frame.f_back
+    compiled = frame.f_locals.get("fn") if frame is not None else None
+    root = getattr(compiled, "__self__", None)
+    if root is None and compiled is not None:
+        root = inspect.unwrap(compiled, stop=lambda found: isinstance(found, torch.nn.Module))
+    found = dict.fromkeys(m for m in (root, *reversed(owners)) if isinstance(m, torch.nn.Module))
+    return (root if isinstance(root, torch.nn.Module) else None), list(found)
+
+
+def traced_module(path: str) -> torch.nn.Module | None:
+    """The module behind a path of Dynamo's, such as "L['self'].head", in the traced frame."""
+    try:
+        output = InstructionTranslator.current_tx().output
+        found = eval(path, {"L": output.local_scope, "G": output.global_scope})
+    except (AttributeError, LookupError, NameError, SyntaxError, TypeError):
+        return None  # A module made inside the frame has no path.
+    return found if isinstance(found, torch.nn.Module) else None

@@ -1,0 +1,19 @@
+"""Where a tensor's data is, and who else can reach it."""
+
+from collections.abc import Callable
+
+import torch
+
+#: Where a tensor's data is. Unlike `data_ptr`, asking does not count as a write.
+address: Callable[[torch.Tensor], int] = getattr(torch.Tensor, "const_data_ptr", None) or (
+    lambda t: torch._C._data_address(t) + t.storage_offset() * t.element_size()  # torch 2.11
+)
+
+#: A clone that shares memory until either side is written; the writer moves to a new address.
+lazy_clone: Callable[[torch.Tensor], torch.Tensor] = torch._lazy_clone
+
+
+def has_aliases(tensor: torch.Tensor) -> bool:
+    """Whether another tensor, such as the one behind a NumPy view, shares this one's storage."""
+    storage = tensor.untyped_storage()
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # `tensor` and `storage`

@@ -1,0 +1,68 @@
+"""Operators: their names, schemas and definitions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+def operator_name(operator: Any) -> str | None:
+    """ "aten.gelu" for an operator and "aten.gelu.default" for an overload; else None."""
+    if isinstance(operator, torch.library.CustomOpDef):
+        operator = operator._opoverload
+    if isinstance(operator, HigherOrderOperator):
+        return f"higher_order.{operator.name()}"
+    return str(operator) if isinstance(operator, OpOverload | OpOverloadPacket) else None
+
+
+def operator_names() -> set[str]:
+    """Every registered operator and overload, as `operator_name` spells them."""
+    names = {f"higher_order.{name}" for name in torch._ops._higher_order_ops}
+    for qualified in torch._C._dispatch_get_all_op_names():
+        packet, _, overload = qualified.partition(".")
+        packet = packet.replace("::", ".")
+        names.update((packet, f"{packet}.{overload or 'default'}"))
+    return names
+
+
+def mutates(operator: Any) -> bool:
+    return isinstance(operator, OpOverload) and operator._schema.is_mutable
+
+
+def all_arguments(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Every argument of a call in the order of the schema, with defaults filled in."""
+    rest = operator._schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
+
+
+def decompose(node: Node) -> GraphModule | None:
+    """torch's own definition of an ATen node in simpler operators, over `node.all_input_nodes`."""
+    from torch._decomp import decomposition_table
+
+    operator = node.target
+    if not isinstance(operator, OpOverload):
+        return None
+    definition = decomposition_table.get(operator) or operator.decompose
+    inputs = node.all_input_nodes
+    values = [source.meta["val"] for source in inputs]
+
+    def run(*traced: Any) -> Any:
+        given = dict(zip(inputs, traced, strict=True))
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), given.__getitem__)
+        result = definition(*args, **kwargs)
+        if result is NotImplemented:
+            raise NotImplementedError
+        return result
+
+    mode = detect_fake_mode([*values, *tree_leaves(node.meta["val"])])
+    if mode is None:
+        return None
+    # Several inputs may share one traced value, which the tracer would take for one input.
+    with mode, torch._dispatch.python.enable_python_dispatcher(), torch.no_grad():
+        values = tree_map_only(torch.Tensor, torch.Tensor.detach, values)
+        return make_fx(run)(*values)

@@ -1,0 +1,154 @@
+"""Takes a Dynamo graph through AOTAutograd, and keeps what is known only while Dynamo traces."""
+
+import re
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, cast
+
+import torch
+from torch.fx import GraphModule
+from torch.nn import Module
+
+from fxsplit_backend import _torch
+from fxsplit_backend.errors import nearest, warn
+from fxsplit_backend.options import Options
+from fxsplit_backend.plan import Plan, Refusal, make_plan
+from fxsplit_backend.plan.origin import Source, modules_of
+from fxsplit_backend.plan.support import module_matches, pattern_name
+from fxsplit_backend.plan.values import WEIGHT
+from fxsplit_backend.target import Target
+from fxsplit_backend.targets.registry import targets_for
+
+GraphKind = Literal["inference", "forward", "backward"]
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    reason: str
+    source: Source | None
+
+
+@dataclass(frozen=True, eq=False)
+class CapturedGraph:
+    """One functional ATen graph, with all that planning it takes. `graph_break` is what ends it."""
+
+    graph: GraphModule
+    kind: GraphKind
+    targets: tuple[Target, ...]
+    options: Options
+    graph_break: GraphBreak | None
+
+    def plan(self, culprits: Sequence[Refusal] = ()) -> Plan:
+        return make_plan(self.graph, self.targets, self.options, culprits=culprits)
+
+
+def for_each_aten_graph(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    compiler: Callable[[CapturedGraph], Callable[[list[Any]], Any]],
+) -> Callable[..., Any]:
+    """`compiler` returns a function of one list of arguments, which it may empty."""
+    root, enclosing = _torch.running_modules()
+    modules = _name_modules(graph, enclosing)
+    graph_break = _graph_break(graph)
+    _check_exclusions(graph, root, options, last=graph_break is None)
+    takes_gradient = any(
+        isinstance(x, torch.Tensor) and x.requires_grad and not isinstance(x, torch.nn.Parameter)
+        for x in inputs
+    )
+
+    def compile_aten(aten: GraphModule, kind: str) -> Any:
+        if kind == "inference":
+            placeholders = aten.graph.find_nodes(op="placeholder")
+            for position in _torch.weight_positions():
+                placeholders[position].meta[WEIGHT] = True
+        elif kind == "forward" and not takes_gradient:
+            _check_grad_mode(modules)
+        targets = targets_for(aten, kind, options)
+        ending = None if kind == "backward" else graph_break
+        run = compiler(CapturedGraph(aten, cast(GraphKind, kind), targets, options, ending))
+        return _torch.boxed(run)
+
+    return _torch.through_aot_autograd(graph, inputs, compile_aten)
+
+
+def _graph_break(graph: GraphModule) -> GraphBreak | None:
+    found = _torch.graph_break_after(graph)
+    if found is None:
+        return None
+    frame = found.user_stack[-1] if found.user_stack else None
+    source = None if frame is None else Source(frame.filename, frame.lineno, frame.line or "")
+    return GraphBreak(found.reason, source)
+
+
+def _name_modules(graph: GraphModule, enclosing: list[Module]) -> list[Module]:
+    """Give each node's modules their paths from the outermost one. Returns the modules in use.
+
+    Dynamo's paths start at the traced frame, and leave out the modules around that frame.
+    """
+    paths = {id(m): path for path, m in enclosing[0].named_modules()} if enclosing else {}
+    around = {str(id(m)): (paths.get(id(m), ""), type(m)) for m in enclosing}
+    used = dict.fromkeys(enclosing)
+    renamed: dict[str, str] = {}
+    for node in graph.graph.nodes:
+        stack = dict(around)
+        for key, (path, kind) in node.meta.get("nn_module_stack", {}).items():
+            if path not in renamed:
+                module = _torch.traced_module(path)
+                renamed[path] = paths.get(id(module), _dotted(path))
+                if module is not None:
+                    used[module] = None
+            stack[key] = (renamed[path], kind)
+        if stack:
+            node.meta["nn_module_stack"] = stack
+    return list(used)
+
+
+def _dotted(path: str) -> str:
+    """ "L['model']._modules['layers'][0]" becomes "model.layers.0"; a leading "self" is dropped."""
+    words = re.findall(r"\w+", path)
+    words = [w for w in words[words[:1] in (["L"], ["G"]) :] if w != "_modules"]
+    return ".".join(words[words[:1] == ["self"] :])
+
+
+#: For each `exclude_modules`, the entries that need no warning: they matched, or have had one.
+_settled: dict[tuple[str | type, ...], set[str | type]] = {}
+_warned_of: weakref.WeakKeyDictionary[Module, set[object]] = weakref.WeakKeyDictionary()
+
+
+def _check_exclusions(
+    graph: GraphModule, root: Module | None, options: Options, *, last: bool
+) -> None:
+    """A compiled module shows all its paths at once; a function, only graph by graph."""
+    patterns = options.exclude_modules
+    if not patterns:
+        return
+    known = {module for node in graph.graph.nodes for module in modules_of(node)}
+    if root is not None:
+        known.update((path, type(module)) for path, module in root.named_modules())
+        settled: set[Any] = _warned_of.setdefault(root, set())
+    else:
+        settled = _settled.pop(patterns, set()) if last else _settled.setdefault(patterns, set())
+    settled.update(p for p in patterns if any(module_matches(p, *module) for module in known))
+    for pattern in patterns:
+        if pattern not in settled and (last or root is not None):
+            settled.add(pattern)
+            paths = [path for path, _ in known]
+            hint = nearest(pattern, paths) if isinstance(pattern, str) else ""
+            warn(f"exclude_modules: {pattern_name(pattern)} matches no module.{hint}")
+
+
+def _check_grad_mode(modules: list[Module]) -> None:
+    if not modules or any(module.training for module in modules):
+        return
+    warned = _warned_of.setdefault(modules[0], set())
+    if _check_grad_mode not in warned:
+        warned.add(_check_grad_mode)
+        warn(
+            f"{type(modules[0]).__name__} is in eval() but was called with gradients on, so it is "
+            "compiled for training: it keeps its activations for a backward pass, its weights are "
+            "not frozen, and the automatic target is Inductor, which compiles and runs more slowly "
+            "than OpenVINO. To serve it, call it under torch.no_grad() or torch.inference_mode()."
+        )

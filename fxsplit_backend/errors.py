@@ -1,0 +1,31 @@
+"""What fxsplit raises, and how it warns."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class FxsplitError(RuntimeError):
+    """A piece cannot run on its target, and the options forbid using the host instead."""
+
+
+class FxsplitWarning(UserWarning):
+    """The results are right, but something runs elsewhere or slower than was asked."""
+
+
+class Declined(Exception):
+    """Raised by a lowered piece that cannot give PyTorch's answer for this call's values.
+
+    The host serves that one call, and the engine stays on. The message is a fixed reason, without
+    the values: reports count calls by it.
+    """
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, FxsplitWarning, stacklevel=2)
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error about a misspelt word, or nothing."""
+    matches = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {matches[0]!r}?" if matches else ""

@@ -1,0 +1,183 @@
+"""The options dict, checked once and frozen."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch.fx.passes.operator_support import OperatorSupportBase
+
+from fxsplit_backend import _torch
+from fxsplit_backend.errors import nearest
+from fxsplit_backend.profiling.config import ProfilerConfig, parse_profiler
+from fxsplit_backend.target import Target
+
+ACC_PREFIX = "_run_on_acc_"
+REPORT_SUFFIXES = (".txt", ".json", ".html", ".dot")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The meaning of each field is in docs/options.md."""
+
+    targets: tuple[Target, ...] | Literal["auto"] = "auto"
+    exclude_ops: frozenset[str] = frozenset()
+    exclude_modules: tuple[str | type, ...] = ()
+    operator_support: OperatorSupportBase | None = None
+    min_acc_module_size: int = 1
+    max_acc_splits: int = -1
+    skip_fusion: bool = False
+    allow_non_tensor: bool = False
+    move_non_tensor_nodes_on_boundary: bool = False
+    non_acc_submodule_name: str = "_run_on_cpu_"
+    on_error: Literal["fallback", "raise"] = "fallback"
+    require_full: bool = False
+    verify: bool = True
+    freeze_weights: bool = True
+    repro_dir: Path | None = None
+    nvtx: bool = True
+    profiler: ProfilerConfig | None = None
+    report: Path | None = None
+    #: torch.compile's `mode`, which is not a key of the dict.
+    mode: str = "default"
+
+
+def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> Options:
+    """Raises ValueError, naming the key, for an unknown key or a bad value."""
+    if mode not in (None, *_MODES):
+        raise ValueError(
+            f"fxsplit has no mode {mode!r}; it has {', '.join(_MODES)}.{nearest(str(mode), _MODES)}"
+        )
+    if not isinstance(given, Mapping | None):
+        raise ValueError(f"fxsplit's options must be a dict, not {type(given).__name__}")
+    keys = [field.name for field in dataclasses.fields(Options) if field.name != "mode"]
+    values = {}
+    for key, value in (given or {}).items():
+        if key not in keys:
+            hint = nearest(str(key), keys) or f" The options are: {', '.join(keys)}."
+            raise ValueError(f"fxsplit has no option {key!r}.{hint}")
+        try:
+            values[key] = _PARSERS.get(key, _flag)(value)
+        except ValueError as error:
+            raise ValueError(f"fxsplit option {key!r}: {error}") from None
+    return Options(**values, mode=mode or "default")
+
+
+def _flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"expected True or False, got {value!r}")
+    return value
+
+
+def _whole_number(least: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, int) or value < least:
+            raise ValueError(f"expected a whole number of {least} or more, got {value!r}")
+        return value
+
+    return parse
+
+
+def _on_error(value: Any) -> str:
+    choices = ("fallback", "raise")
+    if value not in choices:
+        hint = nearest(str(value), choices)
+        raise ValueError(f"expected 'fallback' or 'raise', got {value!r}.{hint}")
+    return str(value)
+
+
+def _items(value: Any) -> list[Any]:
+    """One item stands for a list of one, so that a string is never read letter by letter."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+
+
+def _targets(value: Any) -> tuple[Target, ...] | str:
+    from fxsplit_backend.targets.registry import (
+        target_named,  # Imports the planner, which imports this.
+    )
+
+    items = _items(value)
+    if items == ["auto"]:
+        return "auto"
+    if not items or isinstance(value, set | frozenset):
+        raise ValueError(f"expected a list of targets in order of preference, got {value!r}")
+    targets = tuple(target_named(item) if isinstance(item, str) else item for item in items)
+    for target in targets:
+        if isinstance(target, type) and issubclass(target, Target):
+            raise ValueError(f"pass an instance, {target.__name__}(), not the class")
+        if not isinstance(target, Target):
+            raise ValueError(f"expected a target's name or a Target, got {target!r}")
+        if not isinstance(getattr(target, "name", None), str):
+            raise ValueError(f"{type(target).__name__} needs a string as its `name`")
+    return targets
+
+
+def _operator(item: Any) -> str:
+    if not isinstance(item, str):
+        name = _torch.operator_name(item)
+        if name is None:
+            raise ValueError(
+                f"expected an operator such as torch.ops.aten.gelu, or its name, got {item!r}"
+            )
+        return name
+    name = item.strip().removeprefix("torch.ops.").replace("::", ".")
+    known = _torch.operator_names()
+    if name not in known:
+        hint = nearest(name if "." in name else f"aten.{name}", known)
+        raise ValueError(f"there is no operator {item!r}.{hint}")
+    return name
+
+
+def _module(item: Any) -> str | type:
+    if isinstance(item, str) or (isinstance(item, type) and issubclass(item, torch.nn.Module)):
+        return item
+    raise ValueError(f"expected a module's path, a glob or a class, got a {type(item).__name__}")
+
+
+def _operator_support(value: Any) -> OperatorSupportBase | None:
+    if not isinstance(value, OperatorSupportBase | None):
+        raise ValueError(f"expected an instance of torch.fx's OperatorSupportBase, got {value!r}")
+    return value
+
+
+def _host_prefix(value: Any) -> str:
+    if not isinstance(value, str) or not value.isidentifier() or value.startswith(ACC_PREFIX):
+        raise ValueError(f"expected a Python identifier other than {ACC_PREFIX!r}, got {value!r}")
+    return value
+
+
+def _path(value: Any) -> Path | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError(f"expected a path, got {value!r}")
+    return Path(value).expanduser().absolute()
+
+
+def _report_path(value: Any) -> Path | None:
+    path = _path(value)
+    if path is not None and path.suffix.lower() not in REPORT_SUFFIXES:
+        raise ValueError(f"{path.name!r} must end in one of {', '.join(REPORT_SUFFIXES)}")
+    return path
+
+
+_MODES = ("default", "reduce-overhead")
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "targets": _targets,
+    "exclude_ops": lambda value: frozenset(map(_operator, _items(value))),
+    "exclude_modules": lambda value: tuple(map(_module, _items(value))),
+    "operator_support": _operator_support,
+    "min_acc_module_size": _whole_number(0),
+    "max_acc_splits": _whole_number(-1),
+    "non_acc_submodule_name": _host_prefix,
+    "on_error": _on_error,
+    "repro_dir": _path,
+    "profiler": parse_profiler,
+    "report": _report_path,
+}

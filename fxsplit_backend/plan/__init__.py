@@ -1,0 +1,76 @@
+"""Planning: from a graph with traced values to pieces and refusals. Pure and deterministic."""
+
+from collections.abc import Sequence
+
+from torch.fx import GraphModule
+
+from fxsplit_backend.errors import FxsplitError
+from fxsplit_backend.options import ACC_PREFIX, Options
+from fxsplit_backend.plan.assignment import Assignment
+from fxsplit_backend.plan.data import Piece, Plan, Refusal, Run
+from fxsplit_backend.plan.groups import apply_boundary_rules, form_groups
+from fxsplit_backend.plan.limits import apply_limits, drop_idle_runs
+from fxsplit_backend.plan.order import dependencies
+from fxsplit_backend.plan.schedule import schedule
+from fxsplit_backend.plan.support import assign
+from fxsplit_backend.target import Target
+
+__all__ = ["Piece", "Plan", "Refusal", "make_plan"]
+
+
+def make_plan(
+    graph: GraphModule,
+    targets: Sequence[Target],
+    options: Options,
+    *,
+    culprits: Sequence[Refusal] = (),
+    lowered: bool = True,
+) -> Plan:
+    """Plan `graph`, keeping `culprits` on the host. `lowered`: engines will compile the pieces."""
+    assignment = assign(graph, targets, options, culprits)
+    needs = dependencies(assignment)
+
+    def arrange() -> list[Run]:
+        while True:
+            apply_boundary_rules(assignment, options)
+            groups = form_groups(assignment, needs, options)
+            if groups is None:
+                continue
+            runs = schedule(assignment, needs, groups)
+            if not (lowered and drop_idle_runs(runs, assignment)):
+                return runs
+
+    runs = before_limits = arrange()
+    while apply_limits(runs, assignment, options):
+        runs = arrange()
+    plan = Plan(
+        graph=graph,
+        targets=tuple(targets),
+        pieces=_named(runs, options),
+        pieces_before_limits=_named(before_limits, options),
+        refusals=assignment.refusals(),
+        sizes=frozenset(assignment.sizes),
+    )
+    if options.require_full:
+        _require_full(plan, assignment)
+    return plan
+
+
+def _named(runs: list[Run], options: Options) -> tuple[Piece, ...]:
+    return tuple(
+        Piece(
+            name=f"{options.non_acc_submodule_name if target is None else ACC_PREFIX}{number}",
+            target=target,
+            nodes=tuple(nodes),
+        )
+        for number, (target, nodes) in enumerate(runs)
+    )
+
+
+def _require_full(plan: Plan, assignment: Assignment) -> None:
+    on_host = {node.name for node, target in assignment.target_of.items() if target is None}
+    refusals = [r for r in plan.refusals if r.node in on_host and r.rule != "views"]
+    if refusals:
+        count = len({refusal.node for refusal in refusals})
+        lines = "".join(f"\n  {refusal}" for refusal in refusals)
+        raise FxsplitError(f"require_full is set, but {count} node(s) stay on the host:{lines}")

@@ -1,0 +1,88 @@
+"""The immutable result of planning."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch.fx import GraphModule, Node
+
+from fxsplit_backend.plan.origin import module_path, source_of
+from fxsplit_backend.plan.values import op_name
+from fxsplit_backend.target import Target
+
+#: What made a refusal. The first five judge the node itself; the rest, its surroundings.
+Rule = Literal[
+    "target",
+    "exclude_ops",
+    "exclude_modules",
+    "operator_support",
+    "culprit",
+    "non_tensor_input",
+    "non_tensor_output",
+    "fusion_group",
+    "views",
+    "min_acc_module_size",
+    "max_acc_splits",
+]
+
+#: A piece that has no name yet: its target (None for the host) and its nodes.
+Run = tuple[Target | None, list[Node]]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why one node is not on one target. `cause` names the node that pulled it away, if any."""
+
+    node: str
+    op: str
+    target: str
+    reason: str
+    source: str | None
+    module: str | None
+    rule: Rule
+    cause: str | None = None
+
+    @staticmethod
+    def of(
+        node: Node, target: Target, rule: Rule, reason: str, cause: Node | None = None
+    ) -> "Refusal":
+        source = source_of(node)
+        return Refusal(
+            node=node.name,
+            op=op_name(node),
+            target=target.name,
+            reason=reason,
+            source=None if source is None else str(source),
+            module=module_path(node),
+            rule=rule,
+            cause=None if cause is None else cause.name,
+        )
+
+    @property
+    def where(self) -> str:
+        """As in "aten.softplus.default at model.py:88, in decoder.gate"."""
+        source = f" at {self.source}" if self.source else f" (node {self.node})"
+        return self.op + source + (f", in {self.module}" if self.module else "")
+
+    def __str__(self) -> str:
+        return f"{self.where} is not on {self.target}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One submodule of the split graph. Its target is None on the host."""
+
+    name: str
+    target: Target | None
+    nodes: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Pieces in running order. `sizes` are in no piece: each piece that uses one recomputes it."""
+
+    graph: GraphModule
+    targets: tuple[Target, ...]
+    pieces: tuple[Piece, ...]
+    pieces_before_limits: tuple[Piece, ...]
+    refusals: tuple[Refusal, ...]
+    sizes: frozenset[Node]

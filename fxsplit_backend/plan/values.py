@@ -1,0 +1,106 @@
+"""What a node computes, read from its operator and from the traced value in `meta["val"]`."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxsplit_backend import _torch
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+#: The key in `meta` that marks a placeholder as a weight.
+WEIGHT = "fxsplit_weight"
+
+
+def is_call(node: Node) -> bool:
+    return node.op in ("call_function", "call_method", "call_module")
+
+
+def value_of(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def is_tensor(node: Node) -> bool:
+    return isinstance(value_of(node), torch.Tensor)
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    """The tensors in a node's value, which may be a tuple."""
+    value = value_of(node)
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return [leaf for leaf in _torch.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def is_weight(node: Node) -> bool:
+    return node.op == "get_attr" or (node.op == "placeholder" and WEIGHT in node.meta)
+
+
+def unpacked_from(node: Node) -> Node | None:
+    """The node whose tuple this `getitem` unpacks, or None for any other node."""
+    if node.target is not operator.getitem or not isinstance(node.args[0], Node):
+        return None
+    return node.args[0] if isinstance(value_of(node.args[0]), tuple | list) else None
+
+
+def is_view(node: Node) -> bool:
+    """Whether an ATen node only gives another look at its first argument's memory."""
+    target = (unpacked_from(node) or node).target
+    return isinstance(target, _torch.OpOverload) and (target.is_view or target in _UNMARKED_VIEWS)
+
+
+_UNMARKED_VIEWS = (torch.ops.aten._unsafe_view.default, torch.ops.aten.unsafe_split.Tensor)
+
+
+def is_random(node: Node) -> bool:
+    """Whether the node draws from torch's generator."""
+    target = node.target
+    if not isinstance(target, _torch.OpOverload):
+        return False
+    if torch.Tag.nondeterministic_seeded not in target.tags:
+        return False
+    # Attention carries the tag for the sake of its optional dropout.
+    names = [argument.name for argument in target._schema.arguments]
+    given = dict(zip(names, _torch.all_arguments(target, node.args, node.kwargs), strict=True))
+    return bool(given.get("dropout_p", 1) != 0)
+
+
+def is_opaque(node: Node) -> bool:
+    """Custom, collective and higher-order operators, whose insides fxsplit cannot see."""
+    if isinstance(node.target, _torch.OpOverload):
+        return node.target.namespace not in ("aten", "prims")
+    return isinstance(node.target, _torch.HigherOrderOperator)
+
+
+def acts_on_the_world(node: Node) -> bool:
+    """Whether running the node a second time would show: it prints, communicates or mutates."""
+    name = _torch.operator_name(node.target) or ""
+    return _torch.mutates(node.target) or "c10d" in name or name == "higher_order.with_effects"
+
+
+def op_name(node: Node) -> str:
+    """As in "aten.gelu.default". A wrapped custom operator goes by its own name."""
+    if node.op == "call_module":
+        assert node.graph.owning_module is not None
+        return type(node.graph.owning_module.get_submodule(str(node.target))).__name__
+    if isinstance(node.target, _torch.HigherOrderOperator):
+        wrapped = [arg for arg in node.args[:2] if isinstance(arg, _torch.OpOverload)]
+        if wrapped:
+            return str(wrapped[0])
+    if isinstance(node.target, str):
+        return f"Tensor.{node.target}" if node.op == "call_method" else node.target
+    module = (getattr(node.target, "__module__", None) or "").lstrip("_")
+    name = getattr(node.target, "__name__", type(node.target).__name__)
+    return _torch.operator_name(node.target) or f"{module}.{name}".lstrip(".")
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """A traced tensor's dimensions from outermost to innermost in memory."""
+
+    def key(dim: int) -> tuple[int, bool]:
+        size, stride = tensor.shape[dim], tensor.stride(dim)
+        return -_torch.hint(stride), _torch.expression(size) == 1
+
+    return sorted(range(tensor.dim()), key=key)

@@ -1,0 +1,49 @@
+"""Estimates of a node's arithmetic and of its result's size, at the traced shapes."""
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+from torch.utils.flop_counter import flop_registry, sdpa_flop_count
+
+from fxsplit_backend import _torch
+from fxsplit_backend.plan.values import is_call, is_view, tensors_of, unpacked_from, value_of
+
+#: The key in `meta` for FLOPs that were counted while a plain FX node ran.
+FLOPS = "fxsplit_flops"
+
+
+def flops(node: Node) -> int:
+    """Exact for matrix products, convolutions and attention; otherwise one for each result."""
+    if FLOPS in node.meta:
+        return int(node.meta[FLOPS])
+    if not is_call(node) or is_view(node) or unpacked_from(node) is not None:
+        return 0
+    packet = getattr(node.target, "overloadpacket", None)
+    if packet in flop_registry or packet is _CPU_ATTENTION:
+        args, kwargs = map_arg((node.args, node.kwargs), lambda arg: _concrete(value_of(arg)))
+        if packet is _CPU_ATTENTION:
+            query, key, value = (tensor.shape for tensor in args[:3])  # type: ignore[union-attr]
+            return sdpa_flop_count(query, query[:2] + key[2:], query[:2] + value[2:])
+        return int(flop_registry[packet](*args, **kwargs, out_val=_concrete(value_of(node))))
+    return sum(map(_elements, tensors_of(node)))
+
+
+def result_bytes(node: Node) -> int:
+    return sum(_elements(tensor) * tensor.element_size() for tensor in tensors_of(node))
+
+
+def _elements(tensor: torch.Tensor) -> int:
+    return math.prod(map(_torch.hint, tensor.shape))
+
+
+def _concrete(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_concrete(item) for item in value]
+    if isinstance(value, torch.Tensor):
+        return torch.empty([_torch.hint(size) for size in value.shape], device="meta")
+    return _torch.hint(value) if isinstance(value, torch.SymInt) else value
+
+
+_CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

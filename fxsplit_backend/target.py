@@ -1,0 +1,52 @@
+"""The interface between fxsplit and an engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+
+@dataclass(frozen=True)
+class Region:
+    """The part of an acc piece that its target has to compute.
+
+    `module` is a functional ATen graph, the target's own to edit, with frozen weights as
+    attributes and a traced value in each node's `meta["val"]`. It takes tensors of any strides
+    (and an int or float for a size that the target refused to compute), and returns a tuple of new
+    tensors. fxsplit gives the results their traced strides, and makes the views of them.
+
+    `example_inputs` are the real arguments of the first call. They belong to the caller.
+    """
+
+    module: GraphModule
+    example_inputs: tuple[Any, ...]
+
+
+class Target(ABC):
+    """An engine. A subclass sets `name` and writes `refusal` and `lower`."""
+
+    name: str
+
+    #: Whether weights arrive as attributes of `Region.module`, rather than as its inputs.
+    freezes_weights: bool = True
+
+    @abstractmethod
+    def refusal(self, node: Node) -> str | None:
+        """Why the engine cannot run this node, or None to accept it.
+
+        Accepting a node that returns a tuple also accepts the `getitem` nodes that unpack it.
+        """
+
+    @abstractmethod
+    def lower(self, region: Region) -> Callable[..., Any]:
+        """Compile the region into a function that is called exactly as `region.module` is.
+
+        The function may be called from several threads at once. It leaves its inputs unchanged,
+        returns memory that it never uses again, and may raise `Declined` for a call.
+        """
+
+    def describe(self) -> str:
+        """The engine's version and devices, in one line, for `fxsplit targets`."""
+        return ""

@@ -1,0 +1,21 @@
+"""PyTorch as a target, for looking at a split without an engine in the way."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Node
+
+from fxsplit_backend.target import Region, Target
+
+
+class Eager(Target):
+    """Accepts every node, and runs each piece as it is."""
+
+    name = "eager"
+    freezes_weights = False
+
+    def refusal(self, node: Node) -> str | None:
+        return None
+
+    def lower(self, region: Region) -> Callable[..., Any]:
+        return region.module.forward

@@ -1,0 +1,82 @@
+"""torch's own compiler as a target. It trains, and it runs on CUDA."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fxsplit_backend import _torch
+from fxsplit_backend.errors import Declined
+from fxsplit_backend.plan.values import is_opaque, op_name, tensors_of
+from fxsplit_backend.target import Region, Target
+
+_MAX_COMPILES = 8
+
+
+class Inductor(Target):
+    """`config` holds settings of `torch._inductor.config`, such as `{"max_autotune": True}`."""
+
+    name = "inductor"
+    freezes_weights = False
+
+    def __init__(self, config: Mapping[str, Any] | None = None) -> None:
+        # Inductor's own generator would give other numbers than eager's for the same seed.
+        self._config = {"fallback_random": True, **(config or {})}
+
+    def refusal(self, node: Node) -> str | None:
+        return next(filter(None, (rule(node) for rule in _RULES)), None)
+
+    def lower(self, region: Region) -> Callable[..., Any]:
+        return _Compiled(region.module, region.example_inputs, self._config)
+
+
+class _Compiled:
+    """Inductor's code holds only for the sizes and strides that it assumed, so there may be several."""
+
+    def __init__(self, module: GraphModule, args: Sequence[Any], config: dict[str, Any]) -> None:
+        self._module, self._config = module, config
+        self._versions = [_torch.inductor_compile(module, args, config)]
+
+    def __call__(self, *args: Any) -> Any:
+        for compiled, fits in self._versions:
+            if fits(args):
+                return compiled(*args)
+        if len(self._versions) >= _MAX_COMPILES:
+            raise Declined(f"Inductor has been compiled for {_MAX_COMPILES} other kinds of shape")
+        version = _torch.inductor_compile(self._module, args, self._config)
+        self._versions.append(version)
+        return version[0](*args)
+
+
+def _opaque(node: Node) -> str | None:
+    if is_opaque(node) and not op_name(node).startswith(_COMPILED_HIGHER_ORDER):
+        return "Inductor cannot see inside it, and would only call it"
+    return None
+
+
+_COMPILED_HIGHER_ORDER = ("higher_order.flex_attention", "higher_order.triton_kernel")
+
+
+def _data_dependent(node: Node) -> str | None:
+    tags = getattr(node.target, "tags", ())
+    if node.meta.get("unbacked_bindings") or torch.Tag.data_dependent_output in tags:
+        return "its result or the result's shape has to be read from the data"
+    return None
+
+
+def _no_data(node: Node) -> str | None:
+    return "its tensors hold no data" if any(t.is_meta for t in tensors_of(node)) else None
+
+
+def _integer_division(node: Node) -> str | None:
+    """Inductor's C++ dies of SIGFPE on a zero divisor, where eager raises."""
+    divides = op_name(node).startswith(_DIVISIONS) and isinstance(node.args[1], Node)
+    if divides and any(t.is_cpu and not t.is_floating_point() for t in tensors_of(node)):
+        return "Inductor would crash the process on an integer division by zero"
+    return None
+
+
+_DIVISIONS = ("aten.div.", "aten.floor_divide.", "aten.remainder.", "aten.fmod.")
+
+_RULES = (_opaque, _data_dependent, _no_data, _integer_division)

@@ -1,0 +1,49 @@
+"""Finds a target by name, and chooses one when the user has not."""
+
+import importlib.metadata
+import importlib.util
+from collections.abc import Callable
+
+from torch.fx import GraphModule
+
+from fxsplit_backend.errors import nearest
+from fxsplit_backend.options import Options
+from fxsplit_backend.plan.values import tensors_of
+from fxsplit_backend.target import Target
+from fxsplit_backend.targets import Eager, Inductor, OnnxRuntime, OpenVINO
+
+ENTRY_POINT_GROUP = "fxsplit.targets"
+
+_BUILT_IN: dict[str, Callable[[], Target]] = {
+    "openvino": OpenVINO,
+    "onnxruntime": OnnxRuntime,
+    "inductor": Inductor,
+    "eager": Eager,
+}
+
+
+def target_names() -> list[str]:
+    installed = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP).names
+    return [*_BUILT_IN, *sorted(installed - _BUILT_IN.keys())]
+
+
+def target_named(name: str) -> Target:
+    """Raises ValueError for an unknown name, and ImportError if the engine is not installed."""
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]()
+    for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP, name=name):
+        target: Target = entry.load()()
+        return target
+    known = target_names()
+    hint = nearest(name.lower(), known) or f" The targets are: {', '.join(known)}."
+    raise ValueError(f"there is no target {name!r}.{hint}")
+
+
+def targets_for(graph: GraphModule, kind: str, options: Options) -> tuple[Target, ...]:
+    """The user's; else OpenVINO for inference on the CPU, if it is installed; else Inductor."""
+    if options.targets != "auto":
+        return options.targets
+    devices = {tensor.device.type for node in graph.graph.nodes for tensor in tensors_of(node)}
+    if kind == "inference" and devices <= {"cpu", "meta"} and importlib.util.find_spec("openvino"):
+        return (OpenVINO(),)
+    return (Inductor(),)
