@@ -1,7 +1,17 @@
 """A torch.compile backend that runs what it can on an engine, and explains the rest."""
 
 from fxsplit_backend.errors import Declined, FxsplitError, FxsplitWarning
+from fxsplit_backend.preview import preview
 from fxsplit_backend.report import Report, record
 from fxsplit_backend.target import Region, Target
 
-__all__ = ["Declined", "FxsplitError", "FxsplitWarning", "Region", "Report", "Target", "record"]
+__all__ = [
+    "Declined",
+    "FxsplitError",
+    "FxsplitWarning",
+    "Region",
+    "Report",
+    "Target",
+    "preview",
+    "record",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from fxsplit_backend.cli import main
+
+sys.exit(main())

@@ -1,0 +1,104 @@
+"""`fxsplit bench`: the speed and the error against eager, on this machine."""
+
+import argparse
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fxsplit_backend import _torch
+from fxsplit_backend.cli.errors import blamed_on
+from fxsplit_backend.cli.inputs import describe_call
+from fxsplit_backend.cli.models import add_model_arguments, load_model
+from fxsplit_backend.cli.options import add_option_arguments, options_from
+from fxsplit_backend.cli.output import add_output_arguments, show
+from fxsplit_backend.preview.state import SavedState
+from fxsplit_backend.report import record
+
+_ROUNDS = 7
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "compile a model, and compare its speed and results with eager's"
+    parser = subparsers.add_parser("bench", help=summary, description=summary)
+    add_model_arguments(parser)
+    parser.add_argument("--dynamic", action="store_const", const=True, help="keep sizes symbolic")
+    parser.add_argument(
+        "--seconds", type=float, default=4.0, help="time for this long (default: 4)"
+    )
+    add_option_arguments(parser)
+    add_output_arguments(parser)
+    parser.set_defaults(run=run)
+
+
+@torch.no_grad()
+def run(arguments: argparse.Namespace) -> None:
+    if not 0 < arguments.seconds < math.inf:
+        raise ValueError(f"--seconds must be a positive number, not {arguments.seconds:g}")
+    if arguments.device == "meta":
+        raise ValueError("meta tensors compute nothing, so there is nothing to time: use preview")
+    options = options_from(arguments)
+    model, args, kwargs = load_model(arguments)
+    fast = torch.compile(model, backend="fxsplit", options=options, dynamic=arguments.dynamic)
+
+    def on_fresh_inputs(function: Callable[..., Any]) -> Any:
+        torch.manual_seed(0)
+        own_args, own_kwargs = _torch.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+        return function(*own_args, **own_kwargs)
+
+    with SavedState(model):
+        want = _torch.tree_map_only(torch.Tensor, torch.clone, on_fresh_inputs(model))
+    start = time.perf_counter()
+    with (
+        record(bandwidth=arguments.bandwidth) as report,
+        blamed_on(f"cannot compile {arguments.model}"),
+    ):
+        got = on_fresh_inputs(fast)
+    first_call = time.perf_counter() - start
+    error = _relative_error(got, want)
+    show(report, arguments)
+
+    # The two take turns, so that a drift in the machine's speed falls on both.
+    burst = arguments.seconds / _ROUNDS / 2
+    calls = [functools.partial(function, *args, **kwargs) for function in (model, fast)]
+    rounds = [[_time(call, burst) for call in calls] for _ in range(_ROUNDS)]
+    eager, compiled = (statistics.median(times) for times in zip(*rounds, strict=True))
+    ratios = sorted(a / b for a, b in rounds)
+    print(f"\ninputs          {describe_call(args, kwargs)}")
+    print(f"first call      {first_call:.1f} s")
+    print(f"relative error  {'no tensor to compare' if error is None else f'{error:.1e}'}")
+    print(f"eager           {eager * 1e3:.3f} ms")
+    print(f"fxsplit         {compiled * 1e3:.3f} ms")
+    print(
+        f"speed-up        {eager / compiled:.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f} over {_ROUNDS} rounds)"
+    )
+
+
+def _time(call: Callable[[], object], seconds: float) -> float:
+    """The median of the later calls: the early ones share the cores with the other side's threads."""
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < 2 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        call()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[len(times) // 2 :])
+
+
+def _relative_error(got: Any, want: Any) -> float | None:
+    """The largest difference in any output, over that output's largest finite value."""
+    errors = []
+    for a, b in zip(_torch.tree_leaves(got), _torch.tree_leaves(want), strict=True):
+        if isinstance(b, torch.Tensor) and b.numel():
+            wide = torch.complex128 if b.is_complex() else torch.float64
+            a, b = a.to_dense().to(wide), b.to_dense().to(wide)
+            same = (a == b) | (a.isnan() & b.isnan())
+            difference = torch.where(same, 0, (a - b).abs().nan_to_num(math.inf, math.inf)).max()
+            errors.append(float(difference) / (float(b.abs().nan_to_num(0, 0).max()) or 1))
+    return max(errors, default=None)

@@ -1,0 +1,72 @@
+"""Models by their Hugging Face names, and the inputs that their configurations imply."""
+
+import dataclasses
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fxsplit_backend.cli.errors import blamed_on
+from fxsplit_backend.cli.inputs import InputSpec
+
+_TOKENS = 32
+_DECODER_TOKENS = 8
+
+
+def load(name: str, device: str | None) -> torch.nn.Module:
+    """The class that the checkpoint was saved from, in float32. No code of the hub's is run."""
+    try:
+        import transformers
+    except ImportError:
+        raise ImportError(
+            f"{name!r} is neither a .pt2 file nor package.module:factory, and a Hugging Face "
+            "name needs transformers: pip install 'fxsplit[transformers]'"
+        ) from None
+    transformers.logging.disable_progress_bar()
+    with blamed_on(f"cannot load {name!r} as a Hugging Face model"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        saved_as: Any = getattr(transformers, (config.architectures or [""])[0], None)
+        if device == "meta":
+            config.dtype = torch.float32
+            with torch.device("meta"):
+                return (saved_as or transformers.AutoModel.from_config)(config).eval()
+        model = (saved_as or transformers.AutoModel).from_pretrained(name, dtype=torch.float32)
+        return model.eval().to(device)
+
+
+def complete_inputs(model: Any, given: Sequence[InputSpec]) -> list[InputSpec]:
+    """`given`, each with a name, and whatever else the model needs."""
+    main = model.main_input_name
+    parameters = list(inspect.signature(model.forward).parameters)
+    named = {spec.name: spec for spec in given if spec.name is not None}
+    free = [name for name in dict.fromkeys([main, *parameters]) if name not in named]
+    unnamed = [spec for spec in given if spec.name is None]
+    if len(unnamed) > len(free):
+        raise ValueError(f"{type(model).__name__} takes only {', '.join(parameters)}")
+    named.update((n, dataclasses.replace(s, name=n)) for n, s in zip(free, unnamed, strict=False))
+    if not given:
+        both = {"input_ids", "pixel_values"} <= set(parameters)
+        for name in ("input_ids", "pixel_values") if both else (main,):
+            named[name] = InputSpec(name, _usual_shape(name, model.config))
+    if "input_ids" in named and "attention_mask" in parameters:
+        named.setdefault("attention_mask", InputSpec("attention_mask", named["input_ids"].shape))
+    if getattr(model.config, "is_encoder_decoder", False) and "decoder_input_ids" in parameters:
+        shape = (next(iter(named.values())).shape[0], _DECODER_TOKENS)
+        named.setdefault("decoder_input_ids", InputSpec("decoder_input_ids", shape))
+    return list(named.values())
+
+
+def _usual_shape(name: str, config: Any) -> tuple[int, ...]:
+    if name == "input_ids":
+        return (1, _TOKENS)
+    if name == "pixel_values":
+        vision = getattr(config, "vision_config", config)
+        size = getattr(vision, "image_size", 224)
+        sides = (size, size) if isinstance(size, int) else size
+        return (1, getattr(vision, "num_channels", 3), *sides)
+    if name == "input_values":
+        return (1, 16000)
+    if name == "input_features" and hasattr(config, "num_mel_bins"):
+        return (1, config.num_mel_bins, 2 * getattr(config, "max_source_positions", 1500))
+    raise ValueError(f"give the shape of the model's input: --input {name}=SHAPE")

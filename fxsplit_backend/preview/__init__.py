@@ -1,0 +1,82 @@
+"""The plan of a real run, from one call on the host that leaves no trace."""
+
+import copy
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fxsplit_backend import capture
+from fxsplit_backend._torch.throwaway import run_compiled_once
+from fxsplit_backend.capture import CapturedGraph
+from fxsplit_backend.options import parse_options
+from fxsplit_backend.preview.state import SavedState
+from fxsplit_backend.preview.trials import with_trials
+from fxsplit_backend.report import DEFAULT_BANDWIDTH, Report
+from fxsplit_backend.report.report import reporting
+from fxsplit_backend.runtime.recording import Dossier, Recording
+
+__all__ = ["preview"]
+
+
+def preview(
+    model: Callable[..., Any],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+    *,
+    mode: str | None = None,
+    dynamic: bool | None = None,
+    bandwidth: float = DEFAULT_BANDWIDTH,
+    trial: bool = False,
+) -> Report:
+    """The report that `torch.compile(model, backend="fxsplit")(*args, **kwargs)` would give.
+
+    `options`, `mode` and `dynamic` are torch.compile's, and the grad mode is the caller's. The model
+    runs once, on the host; its state, its inputs and the random state are then put back. Nothing is
+    lowered unless `trial` asks to lower, run and check each acc piece. `bandwidth` is that of the
+    link to an engine, in bytes a second.
+    """
+    if not callable(model):
+        raise TypeError(f"preview takes a module or a function, not a {type(model).__name__}")
+    if isinstance(args, Mapping):
+        raise TypeError("preview's args is a dict: pass it as kwargs, or as args=(the_dict,)")
+    args = tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,)
+    kwargs = dict(kwargs or {})
+    settings = parse_options(options, mode)
+    recording = Recording()
+    trials: dict[Hashable, dict[str, Any]] = {}
+
+    def plan_only(captured: CapturedGraph) -> Callable[[list[Any]], Any]:
+        plan, dossier = captured.plan(), Dossier()
+        forward = with_trials(plan, settings, trials) if trial else captured.graph.forward
+
+        def run(inputs: list[Any]) -> Any:
+            recording.saw(captured, dossier, plan)
+            recording.count_run(captured)
+            return forward(*inputs)
+
+        return run
+
+    def backend(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        compiled = capture.for_each_aten_graph(graph, inputs, settings, plan_only)
+
+        def run(*inputs: Any) -> Any:
+            state.add_tensors(inputs)  # Whatever the graph reaches by ways that a search cannot.
+            return compiled(*inputs)
+
+        return run
+
+    if isinstance(model, torch.nn.Module) and any(
+        map(torch.nn.parameter.is_lazy, model.parameters())
+    ):
+        model = copy.deepcopy(model)  # A lazy module's first call cannot be undone.
+    with (
+        reporting(recording, bandwidth, trials) as report,
+        SavedState(model, args, kwargs) as state,
+    ):
+        run_compiled_once(model, backend, args, kwargs, dynamic)
+    if settings.report is not None:
+        report.save(settings.report)
+    return report

@@ -1,0 +1,94 @@
+"""A recording as plain data: each plan's description, with the counts and notes of this moment."""
+
+import copy
+import json
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+
+from fxsplit_backend._torch.breaks import Break
+from fxsplit_backend.plan.origin import Source
+from fxsplit_backend.report import advice
+from fxsplit_backend.report.nodes import Json, describe_source
+from fxsplit_backend.report.split import describe_plan
+from fxsplit_backend.runtime.recording import GraphRecord, Recording, identity
+
+SCHEMA = 1
+
+#: The outcome of a preview's trial of each acc piece, by its identity.
+Trials = Mapping[Hashable, Json]
+
+_NO_SOURCE = dict.fromkeys(("source", "file", "line", "code"))
+
+
+def describe(
+    recording: Recording, breaks: Sequence[Break], bandwidth: float, trials: Trials | None = None
+) -> Json:
+    """`breaks` are those that were met while recording, some of which lead to no graph."""
+    records = recording.records()
+    graphs = [_graph(record, bandwidth, trials or {}) for record in records]
+    graph_breaks = _graph_breaks(graphs, [*(b for r in records for b in r.dossier.breaks), *breaks])
+    return {
+        "schema": SCHEMA,
+        "origin": "run" if trials is None else "preview",
+        "bandwidth": bandwidth,
+        "advice": advice.ranked(graphs, [graph.pop("changes") for graph in graphs]),
+        "graph_breaks": graph_breaks,
+        "graphs": graphs,
+        "attachments": [],
+    }
+
+
+def _graph(record: GraphRecord, bandwidth: float, trials: Trials) -> Json:
+    plan, captured, dossier = record.plan, record.captured, record.dossier
+    described = dossier.described
+    if described is None or described[0] is not plan:
+        static = {**describe_plan(plan), "changes": advice.changes(plan, captured.options)}
+        described = dossier.described = plan, json.dumps(static)
+    ending = captured.graph_break
+    graph = {
+        "kind": captured.kind,
+        "calls": record.runs,
+        "graph_break": ending and _graph_break(ending.reason, ending.source),
+        **json.loads(described[1]),
+    }
+    for piece, entry in zip(plan.pieces, graph["pieces"], strict=True):
+        key = identity(piece)
+        calls = record.calls.get(key, Counter())
+        reasons = {reason: n for reason, n in calls.items() if reason is not None}
+        entry["calls"] = {
+            "engine": calls[None],
+            "host": sum(reasons.values()),
+            "host_reasons": reasons,
+        }
+        entry["trial"] = copy.copy(trials.get(key))
+        entry["notes"] = copy.deepcopy(dossier.notes.get(key, {}))
+    for entry in graph["pieces"] + graph["pieces_before_limits"]:
+        busier = max(entry["bytes_in"], entry["bytes_out"])  # The link carries both ways at once.
+        entry["max_calls_per_second"] = bandwidth / busier if busier else None
+    limited = [p for p in graph["pieces"] if p["target"] and p["max_calls_per_second"]]
+    slowest = min(limited, key=lambda piece: piece["max_calls_per_second"], default=None)
+    graph["bottleneck"] = slowest and slowest["name"]
+    return graph
+
+
+def _graph_break(reason: str, source: Source | None) -> Json:
+    return {"reason": reason, **(_NO_SOURCE if source is None else describe_source(source))}
+
+
+def _graph_breaks(graphs: list[Json], met: Sequence[Break]) -> list[Json]:
+    """One entry for each line. Dynamo meets a break again in every frame around it."""
+    found: dict[tuple[str | None, int | None], Json] = {}
+
+    def entry_for(graph_break: Json) -> Json:
+        key = graph_break["file"], graph_break["line"]
+        return found.setdefault(key, {**graph_break, "ends_graphs": [], "runs_in_eager": []})
+
+    for index, graph in enumerate(graphs):
+        if graph["graph_break"]:
+            entry_for(graph["graph_break"])["ends_graphs"].append(index)
+    for item in met:
+        source = Source(item.file, item.line, item.code) if item.file else None
+        in_eager = entry_for(_graph_break(item.reason, source))["runs_in_eager"]
+        if item.skipped and item.skipped not in in_eager:
+            in_eager.append(item.skipped)
+    return [found[key] for key in sorted(found, key=lambda k: (k[0] or "", k[1] or 0))]

@@ -1,0 +1,61 @@
+"""The file of the `report` option, kept up to date while the program runs."""
+
+import atexit
+import functools
+import os
+import threading
+import time
+from pathlib import Path
+
+from fxsplit_backend.errors import warn
+from fxsplit_backend.report import data
+from fxsplit_backend.report.report import DEFAULT_BANDWIDTH, Report
+from fxsplit_backend.runtime.recording import Recording
+
+#: Writing new counts alone may take this many seconds, and then this share of the time.
+_ALLOWANCE = 0.25
+_SHARE = 0.01
+
+
+class ReportFile:
+    """All the graphs of this process that were compiled with one path."""
+
+    def __init__(self, path: Path) -> None:
+        self.recording = Recording()
+        self._path = path
+        self._process = os.getpid()
+        self._lock = threading.Lock()
+        self._news_written = 0
+        self._due = 0.0
+        self._stale = self._warned = False
+        atexit.register(self._flush)
+
+    def refresh(self) -> None:
+        """Write at once whatever is new, and higher counts as often as is cheap."""
+        self._stale = True
+        if os.getpid() != self._process:  # The file is the parent's.
+            return
+        if self.recording.news != self._news_written:
+            self._flush()
+        elif (start := time.monotonic()) >= self._due:
+            self._flush()
+            spent = time.monotonic() - start
+            self._due = max(self._due, start - _ALLOWANCE / _SHARE) + spent / _SHARE
+
+    def _flush(self) -> None:
+        if not self._stale or os.getpid() != self._process:
+            return
+        with self._lock:
+            self._stale, self._news_written = False, self.recording.news
+            report = Report(lambda: data.describe(self.recording, [], DEFAULT_BANDWIDTH))
+            try:
+                report.save(self._path)
+            except OSError as error:
+                if not self._warned:
+                    self._warned = True
+                    warn(f"The report cannot be written to {self._path}: {error}")
+
+
+@functools.cache
+def report_file(path: Path) -> ReportFile:
+    return ReportFile(path)

@@ -1,0 +1,121 @@
+"""The report for a terminal. Lines of prose are never wrapped, so that they can be searched."""
+
+import io
+from collections import Counter
+from collections.abc import Sequence
+
+import rich.console
+import rich.table
+import rich.text
+
+from fxsplit_backend.report import views, words
+from fxsplit_backend.report.nodes import Json
+from fxsplit_backend.report.page import Table
+
+#: The entries that a section shows on the one screen, and the characters of one line.
+_MOST = {"pieces": 8, "facts": 4, "refused": 5, "breaks": 3, "advice": 3, "attached": 5}
+_LONGEST_LINE = 240
+
+#: The lines of one entry of a section.
+Entry = list[str]
+
+
+def render(report: Json, *, full: bool) -> str:
+    left_out = False
+
+    def section(name: str, heading: str, entries: Sequence[Entry]) -> list[str]:
+        nonlocal left_out
+        shown = entries if full or len(entries) <= _MOST[name] + 1 else entries[: _MOST[name]]
+        lines = [f"  {line}" for entry in shown for line in entry]
+        if len(shown) < len(entries):
+            left_out = True
+            lines.append(f"  ... and {len(entries) - len(shown):,} more")
+        return ["", heading, *lines] if lines else []
+
+    def table(name: str, content: Table, *, titled: bool = True) -> list[str]:
+        header, *rows = _aligned(content)
+        lines = section(name, f"  {header}", [[row] for row in rows])
+        if lines and titled:
+            lines.insert(1, content.title)
+        return lines + ([f"  {content.note}"] if lines and content.note else [])
+
+    pieces = views.placed_pieces(report)
+    rows = [[piece] for piece in pieces]
+    if not full and len(rows) > _MOST["pieces"]:
+        rows = views.alike(pieces)
+    first, *rest = views.summary(report)
+    lines = [f"{views.title(report)}: {first}", *rest]
+    lines += table("pieces", views.pieces_table(report, "Pieces", rows), titled=False)
+    if full and any(map(views.limits_applied, report["graphs"])):
+        before = [[piece] for piece in views.placed_pieces(report, "pieces_before_limits")]
+        lines += table(
+            "pieces", views.pieces_table(report, "Before small ones were removed", before)
+        )
+    lines += section("facts", "Notes", _facts(report, pieces))
+    lines += section("refused", "Refused", list(map(_refused, views.refused(report))))
+    lines += section("breaks", "Graph breaks", list(map(_graph_break, report["graph_breaks"])))
+    lines += section("advice", "What to change", [[item["text"]] for item in report["advice"]])
+    for attached in views.attached_tables(report):
+        lines += table("attached", attached)
+    if full:
+        lines += table("support", views.support_table(report))
+    else:
+        lines = [words.shortened(line, _LONGEST_LINE) for line in lines + _accepted(report)]
+    if left_out:
+        lines.append("For the rest: to_text(full=True), --full, or the HTML report.")
+    return "\n".join(words.printable(line).rstrip() for line in lines)
+
+
+def _aligned(content: Table) -> list[str]:
+    grid = rich.table.Table.grid(padding=(0, 2))
+    for row in (content.columns, *content.rows):
+        cells = ("" if cell is None else words.printable(str(cell)) for cell in row)
+        grid.add_row(*map(rich.text.Text, cells))
+    file = io.StringIO()
+    rich.console.Console(file=file, width=100_000, color_system=None, force_jupyter=False).print(
+        grid
+    )
+    return file.getvalue().splitlines()
+
+
+def _facts(report: Json, pieces: list[views.Placed]) -> list[Entry]:
+    """Each fact once, with the pieces that it holds for. A trial that passed is the least news."""
+    facts = [
+        (views.piece_name(report, index, piece), f"{key}: {value}")
+        for index, piece in pieces
+        for key, value in views.piece_facts(piece).items()
+    ]
+    groups = views.grouped(facts, lambda fact: fact[1])
+    groups.sort(key=lambda group: not group[0][1].startswith(("host calls", "trial: failed")))
+    return [[f"{words.listed([name for name, _ in group], 2)}: {group[0][1]}"] for group in groups]
+
+
+def _refused(refused: views.Refused) -> Entry:
+    where = refused.op + (f" at {refused.source}" if refused.source else "")
+    where += f", in {refused.module}" if refused.module else ""
+    times = f"{refused.count} x " if refused.count > 1 else ""
+    runs_on = "the host" if refused.runs_on == "host" else refused.runs_on
+    chain = f" (pulled by {' <- '.join(refused.because)})" if refused.because else ""
+    return [f"{times}{where}, runs on {runs_on}", f"    {'; '.join(refused.reasons)}{chain}"]
+
+
+def _graph_break(graph_break: Json) -> Entry:
+    headline = graph_break["reason"].strip().partition("\n")[0]
+    consequence = views.break_consequence(graph_break)
+    return [
+        f"{graph_break['source'] or 'an unknown line'}: {graph_break['code'] or ''}",
+        f"    {headline}" + (f" ({consequence})" if consequence else ""),
+    ]
+
+
+def _accepted(report: Json) -> list[str]:
+    """For each target, the operators that it supports, the most frequent first."""
+    rows = [row for graph in report["graphs"] for row in graph["support"] if row["supported"]]
+    lines = []
+    for group in views.grouped(rows, lambda row: row["target"]):
+        counts: Counter[str] = Counter()
+        for row in group:
+            counts[f"{row['op']}({', '.join(dict.fromkeys(row['dtypes']))})"] += row["count"]
+        names = [name for name, _ in counts.most_common()]
+        lines.append(f"{group[0]['target']} supports {words.listed(names, 2)}.")
+    return ["", *lines] if lines else []

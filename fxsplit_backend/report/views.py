@@ -1,0 +1,207 @@
+"""The sentences and tables that the text and the page share, with repeats folded."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from fxsplit_backend.report import words
+from fxsplit_backend.report.nodes import Json
+from fxsplit_backend.report.page import Table
+from fxsplit_backend.report.words import count_of, percent
+
+T = TypeVar("T")
+
+#: A piece, after its graph's position.
+Placed = tuple[int, Json]
+
+
+@dataclass(frozen=True)
+class Refused:
+    """Nodes that repeat one refusal. `because` is the chain of causes of the first."""
+
+    count: int
+    op: str
+    source: str | None
+    module: str
+    reasons: tuple[str, ...]
+    runs_on: str
+    because: tuple[str, ...]
+
+
+def title(report: Json) -> str:
+    return "fxsplit preview" if report["origin"] == "preview" else "fxsplit report"
+
+
+def summary(report: Json) -> list[str]:
+    graphs, pieces = report["graphs"], placed_pieces(report)
+    if not graphs:
+        return ["No graph ran through fxsplit, so whatever was computed ran in eager."]
+    nodes: Counter[str | None] = Counter()
+    for _, piece in pieces:
+        nodes[piece["target"]] += len(piece["nodes"])
+    places = [
+        f"{count_of(count, 'node')} on {target or 'the host'} "
+        f"({percent(share(report, [p for p in pieces if p[1]['target'] == target]))} of the FLOPs)"
+        for target, count in sorted(nodes.items(), key=lambda item: item[0] is None)
+    ]
+    kinds = Counter(graph["kind"] for graph in graphs)
+    counted = words.listed([count_of(count, f"{kind} graph") for kind, count in kinds.items()])
+    lines = [f"{counted} in {count_of(len(pieces), 'piece')}: {', '.join(places) or 'no nodes'}."]
+    before = sum(len(graph["pieces_before_limits"]) for graph in graphs)
+    if any(limits_applied(graph) for graph in graphs):
+        lines.append(f"There were {count_of(before, 'piece')} before small ones were removed.")
+    slowest = [(i, piece) for i, piece in pieces if piece["name"] == graphs[i]["bottleneck"]]
+    if slowest:
+        index, piece = min(slowest, key=lambda placed: placed[1]["max_calls_per_second"])
+        lines.append(
+            f"The bottleneck is {piece_name(report, index, piece)}: a link of "
+            f"{words.size(report['bandwidth'])}/s allows it "
+            f"{words.rate(piece['max_calls_per_second'])} calls a second."
+        )
+    return lines
+
+
+def limits_applied(graph: Json) -> bool:
+    before, after = graph["pieces_before_limits"], graph["pieces"]
+    return [(p["target"], p["nodes"]) for p in before] != [(p["target"], p["nodes"]) for p in after]
+
+
+def placed_pieces(report: Json, key: str = "pieces") -> list[Placed]:
+    return [(i, piece) for i, graph in enumerate(report["graphs"]) for piece in graph[key]]
+
+
+def piece_name(report: Json, index: int, piece: Json) -> str:
+    return piece["name"] + (f" of graph {index}" if len(report["graphs"]) > 1 else "")
+
+
+def share(report: Json, pieces: Iterable[Placed], total: int | None = None) -> float:
+    """Of the FLOPs of all graphs, where a graph counts once for each of its calls."""
+    total = _work(report, placed_pieces(report)) if total is None else total
+    return _work(report, pieces) / total if total else 0.0
+
+
+def _work(report: Json, pieces: Iterable[Placed]) -> int:
+    return sum(piece["flops"] * max(report["graphs"][i]["calls"], 1) for i, piece in pieces)
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def alike(pieces: list[Placed]) -> list[list[Placed]]:
+    """Pieces of the same operators and calls, as repeated layers give."""
+    return grouped(
+        pieces, lambda p: (p[1]["target"], str(sorted(p[1]["ops"].items())), str(p[1].get("calls")))
+    )
+
+
+def pieces_table(report: Json, heading: str, rows: list[list[Placed]]) -> Table:
+    """A row of several pieces has their FLOPs in all, and the worst of their other figures."""
+    several = len(report["graphs"]) > 1
+    counted = report["origin"] == "run" and any("calls" in row[0][1] for row in rows)
+    total = _work(report, placed_pieces(report))
+    cells = []
+    for row in rows:
+        index, first = row[0]
+        pieces = [piece for _, piece in row]
+        rates = [p["max_calls_per_second"] for p in pieces if p["max_calls_per_second"]]
+        cells.append(
+            [
+                *([f"{index} {report['graphs'][index]['kind']}"] if several else []),
+                first["name"] + (f" +{len(row) - 1} alike" if len(row) > 1 else ""),
+                first["target"] or "host",
+                len(first["nodes"]),
+                percent(share(report, row, total)),
+                words.size(max(piece["bytes_in"] for piece in pieces)),
+                words.size(max(piece["bytes_out"] for piece in pieces)),
+                words.rate(min(rates, default=None)),
+                *([f"{first['calls']['engine']}/{first['calls']['host']}"] if counted else []),
+            ]
+        )
+    columns = ["graph"] * several + [
+        "piece",
+        "runs on",
+        "nodes",
+        "FLOPs",
+        "in",
+        "out",
+        "max calls/s",
+    ]
+    searches = [row[0][1]["name"] for row in rows] if heading == "Pieces" else []
+    return Table(heading, columns + ["engine/host calls"] * counted, cells, searches=searches)
+
+
+def piece_facts(piece: Json) -> dict[str, str]:
+    """What there is to say of a piece besides its figures."""
+    facts = {}
+    if piece["target"]:
+        for reason, count in piece["calls"]["host_reasons"].items():
+            facts[f"host calls ({reason})"] = str(count)
+    if trial := piece["trial"]:
+        facts["trial"] = trial["outcome"] + (f": {trial['detail']}" if trial["detail"] else "")
+    return facts | {key: words.note(value) for key, value in piece["notes"].items()}
+
+
+def reasons_by_node(graph: Json) -> dict[str, list[Json]]:
+    return {group[0]["node"]: group for group in grouped(graph["refusals"], lambda r: r["node"])}
+
+
+def refused(report: Json) -> list[Refused]:
+    """The most frequent first, and the nodes that others pulled after those that pulled them."""
+    singles = []
+    for graph in report["graphs"]:
+        target_of = {name: piece["target"] for piece in graph["pieces"] for name in piece["nodes"]}
+        nodes = {node["name"]: node for node in graph["nodes"]}
+        by_node = reasons_by_node(graph)
+        for name, refusals in by_node.items():
+            last = refusals[-1]
+            if last["op"] == "operator.getitem" and nodes[name]["inputs"][0] in by_node:
+                continue  # It only unpacks the result of a node that has its own row.
+            reasons = tuple(dict.fromkeys(map(reason_of, refusals)))
+            because = tuple(nodes[cause]["op"] for cause in last["chain"])
+            runs_on = target_of.get(name) or "host"
+            singles.append(
+                Refused(
+                    1, last["op"], last["source"], last["module"] or "", reasons, runs_on, because
+                )
+            )
+    folded = []
+    for group in grouped(
+        singles, lambda r: (r.op, r.source, words.module_pattern(r.module), r.reasons, r.runs_on)
+    ):
+        first = group[0]
+        same = all(other.module == first.module for other in group)
+        module = first.module if same else words.module_pattern(first.module)
+        folded.append(Refused(**vars(first) | {"count": len(group), "module": module}))
+    return sorted(folded, key=lambda r: (r.runs_on != "host", bool(r.because), -r.count))
+
+
+def reason_of(refusal: Json) -> str:
+    by_engine = refusal["rule"] in ("target", "culprit")
+    return f"{refusal['target']}: {refusal['reason']}" if by_engine else refusal["reason"]
+
+
+def support_table(report: Json) -> Table:
+    rows = [row for graph in report["graphs"] for row in graph["support"]]
+    cells = []
+    for group in grouped(rows, lambda r: (r["target"], r["op"], str(r["dtypes"]), r["reason"])):
+        row, count = group[0], sum(other["count"] for other in group)
+        verdict = "yes" if row["supported"] else f"no: {row['reason']}"
+        cells.append([row["target"], row["op"], ", ".join(row["dtypes"]), count, verdict])
+    cells.sort(key=lambda cell: (cell[4] == "yes", cell[:3]))
+    columns = ["target", "operator", "argument dtypes", "nodes", "supported"]
+    return Table("Node support", columns, cells, searches=[cell[1] for cell in cells])
+
+
+def break_consequence(graph_break: Json) -> str:
+    skipped = graph_break["runs_in_eager"]
+    return f"Dynamo does not compile {words.listed(skipped)} itself" if skipped else ""
+
+
+def attached_tables(report: Json) -> list[Table]:
+    fields = ("title", "columns", "rows", "note", "searches")
+    return [Table(*(attachment[field] for field in fields)) for attachment in report["attachments"]]

@@ -1,0 +1,58 @@
+"""Numbers and names as people read them."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+_NUMBER_IN_PATH = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+def count_of(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    shown = list(names) if len(names) <= most else [*names[:most], f"{len(names) - most} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def percent(share: float) -> str:
+    """Never rounds a little to none, or nearly all to all."""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return ">99.9%" if 0.999 < share < 1 else f"{share:.1%}".replace(".0%", "%")
+
+
+def size(n_bytes: float) -> str:
+    units = ("B", "KiB", "MiB", "GiB", "TiB")
+    power = max(p for p in range(len(units)) if p == 0 or n_bytes >= 1024**p)
+    return f"{n_bytes / 1024**power:.1f}".removesuffix(".0") + f" {units[power]}"
+
+
+def rate(per_second: float | None) -> str:
+    if per_second is None:
+        return "-"
+    return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
+
+
+def note(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key}: {note(item)}" for key, item in value.items())
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def module_pattern(path: str | None) -> str:
+    """ "layers.3.mlp" becomes "layers.*.mlp", which `exclude_modules` takes too."""
+    return _NUMBER_IN_PATH.sub("*", path or "")
+
+
+def printable(line: str) -> str:
+    """One line, with no control character left for a terminal to obey."""
+    return "".join(c if c.isprintable() else " " if c.isspace() else ascii(c)[1:-1] for c in line)
+
+
+def shortened(line: str, most: int) -> str:
+    return line if len(line) <= most else f"{line[: most - 3]}..."
