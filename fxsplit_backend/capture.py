@@ -1,13 +1,17 @@
 """Takes a Dynamo graph through AOTAutograd, and keeps what is known only while Dynamo traces."""
 
+import inspect
+import itertools
+import os
 import re
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.nn import Module
 
 from fxsplit_backend import _torch
@@ -16,7 +20,7 @@ from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Plan, Refusal, make_plan
 from fxsplit_backend.plan.origin import Source, modules_of
 from fxsplit_backend.plan.support import module_matches, pattern_name
-from fxsplit_backend.plan.values import WEIGHT
+from fxsplit_backend.plan.values import WEIGHT, is_call, value_of
 from fxsplit_backend.target import Target
 from fxsplit_backend.targets.registry import targets_for
 
@@ -52,6 +56,7 @@ def for_each_aten_graph(
     """`compiler` returns a function of one list of arguments, which it may empty."""
     root, enclosing = _torch.running_modules()
     modules = _name_modules(graph, enclosing)
+    _give_source_lines(graph)
     graph_break = _graph_break(graph)
     _check_exclusions(graph, root, options, last=graph_break is None)
     takes_gradient = any(
@@ -60,10 +65,12 @@ def for_each_aten_graph(
     )
 
     def compile_aten(aten: GraphModule, kind: str) -> Any:
+        _inherit_source_lines(aten)
         if kind == "inference":
             placeholders = aten.graph.find_nodes(op="placeholder")
             for position in _torch.weight_positions():
-                placeholders[position].meta[WEIGHT] = True
+                if _has_fixed_layout(value_of(placeholders[position])):
+                    placeholders[position].meta[WEIGHT] = True
         elif kind == "forward" and not takes_gradient:
             _check_grad_mode(modules)
         targets = targets_for(aten, kind, options)
@@ -72,6 +79,13 @@ def for_each_aten_graph(
         return _torch.boxed(run)
 
     return _torch.through_aot_autograd(graph, inputs, compile_aten)
+
+
+def _has_fixed_layout(value: Any) -> bool:
+    """Whether Dynamo guards the whole layout, so that only the address is left to watch."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return False
+    return all(isinstance(_torch.expression(n), int) for n in (*value.shape, *value.stride()))
 
 
 def _graph_break(graph: GraphModule) -> GraphBreak | None:
@@ -104,6 +118,32 @@ def _name_modules(graph: GraphModule, enclosing: list[Module]) -> list[Module]:
         if stack:
             node.meta["nn_module_stack"] = stack
     return list(used)
+
+
+def _give_source_lines(graph: GraphModule) -> None:
+    """Dynamo leaves out torch.nn's frames, which for a bare `nn.Sequential` are all there are."""
+    for node in graph.graph.nodes:
+        if is_call(node) and not node.stack_trace:
+            node.stack_trace = "".join(traceback.format_list(_frames_for(node)[-1:]))
+
+
+def _frames_for(node: Node) -> list[traceback.FrameSummary]:
+    """The `forward` of each module that the node ran inside, or else the callers of torch."""
+    forwards = [inspect.unwrap(getattr(kind, "forward", id)) for _, kind in modules_of(node)]
+    if codes := [f.__code__ for f in forwards if hasattr(f, "__code__")]:
+        return [traceback.FrameSummary(c.co_filename, c.co_firstlineno, c.co_name) for c in codes]
+    stack = traceback.extract_stack()
+    ours = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+    return list(itertools.takewhile(lambda frame: not frame.filename.startswith(ours), stack))
+
+
+def _inherit_source_lines(graph: GraphModule) -> None:
+    """A node that AOTAutograd added goes by the line of its input, or else that of its user."""
+    calls = list(filter(is_call, graph.graph.nodes))
+    neighbours = [(n, n.all_input_nodes) for n in calls] + [(n, n.users) for n in calls[::-1]]
+    for node, others in neighbours:
+        if not node.stack_trace:
+            node.stack_trace = next((n.stack_trace for n in others if n.stack_trace), None)
 
 
 def _dotted(path: str) -> str:

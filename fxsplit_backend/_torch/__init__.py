@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fxsplit_backend._torch.dynamo import (
     boxed,
+    compiling,
     graph_break_after,
     running_modules,
     through_aot_autograd,
@@ -27,7 +28,7 @@ from fxsplit_backend._torch.operators import (
     operator_name,
     operator_names,
 )
-from fxsplit_backend._torch.symbolic import expression, hint
+from fxsplit_backend._torch.symbolic import evaluate, expression, hint
 
 __all__ = [
     "HigherOrderOperator",
@@ -36,7 +37,9 @@ __all__ = [
     "all_arguments",
     "boxed",
     "compile_lock",
+    "compiling",
     "decompose",
+    "evaluate",
     "expression",
     "graph_break_after",
     "has_aliases",

@@ -1,17 +1,22 @@
 """Dynamo and AOTAutograd: what is known only while they trace."""
 
+import contextlib
 import inspect
+import os
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 from functorch.compile import min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch.fx import GraphModule
+from torch.utils._python_dispatch import _disable_current_modes
 
 
 def through_aot_autograd(
@@ -31,7 +36,7 @@ def through_aot_autograd(
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-    """Tell AOTAutograd that `function` takes its arguments as one list, as `make_boxed_func` does."""
+    """Tell AOTAutograd that `function` takes one list of arguments, as `make_boxed_func` does."""
     function._boxed_call = True  # type: ignore[attr-defined]
     return function
 
@@ -70,10 +75,40 @@ def running_modules() -> tuple[torch.nn.Module | None, list[torch.nn.Module]]:
 
 
 def traced_module(path: str) -> torch.nn.Module | None:
-    """The module behind a path of Dynamo's, such as "L['self'].head", in the traced frame."""
+    """The module behind a path of Dynamo's, such as "L['self'].blocks.0", in the traced frame."""
+    path = re.sub(r"\.(\d[^.\[]*|\w*-[^.\[]*)", r"._modules['\1']", path)
     try:
         output = InstructionTranslator.current_tx().output
         found = eval(path, {"L": output.local_scope, "G": output.global_scope})
     except (AttributeError, LookupError, NameError, SyntaxError, TypeError):
         return None  # A module made inside the frame has no path.
     return found if isinstance(found, torch.nn.Module) else None
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Makes it safe to trace and compile in the middle of a call.
+
+    Tracing in one thread breaks tracing in another, and is taken for a mistake by every compiled
+    function that runs meanwhile unless `is_compiling()` holds. AOTAutograd runs a graph's first
+    call under a dispatch mode that no tracer can work beneath.
+    """
+    with compile_lock, _disable_current_modes():
+        was_compiling = torch.compiler._is_compiling_flag
+        try:
+            torch.compiler._is_compiling_flag = True
+            yield
+        finally:
+            torch.compiler._is_compiling_flag = was_compiling
+
+
+def _unlock_in_child() -> None:
+    """The thread that was compiling does not exist in a forked child."""
+    if compile_lock.acquire(blocking=False):
+        compile_lock.release()
+    else:
+        compile_lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)

@@ -1,17 +1,21 @@
 """Inductor, called on a piece after Dynamo has finished."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.convert_frame import compile_lock
 from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    ShapeEnv,
+    StatelessSymbolicContext,
+    free_symbols,
+)
 
+from fxsplit_backend._torch.dynamo import compiling
 from fxsplit_backend._torch.symbolic import expression
 
 
@@ -41,10 +45,14 @@ def inductor_compile(
             return shapes.create_symintnode(symbol, hint=arg, source=source)
         return arg
 
-    fakes = list(map(fake, module.graph.find_nodes(op="placeholder"), args))
-    with _fresh_tracing(mode):
-        compiled: Any = compile_fx(copy.deepcopy(module), fakes, config_patches=config)
-    guards = shapes.produce_guards_expression(fakes)
+    placeholders = module.graph.find_nodes(op="placeholder")
+    with compiling(), torch.inference_mode(False), torch.no_grad():
+        fakes = list(map(fake, placeholders, args))
+        with tracing(TracingContext(mode)):
+            compiled: Any = compile_fx(copy.deepcopy(module), fakes, config_patches=config)
+    # Dynamo still guards what was traced as fixed. Of the rest, a size of 0 or 1 is fixed here.
+    varying: Any = list(map(_if_varying, placeholders, fakes))
+    guards = shapes.produce_guards_expression(varying, ignore_static=False)
     code = compile(guards or "True", "<guards>", "eval")
     literals = {i: arg for i, arg in enumerate(args) if type(arg) in (float, bool)}
 
@@ -56,7 +64,7 @@ def inductor_compile(
     return compiled, fits
 
 
-@contextlib.contextmanager
-def _fresh_tracing(mode: FakeTensorMode) -> Iterator[None]:
-    with compile_lock, tracing(TracingContext(mode)), torch.no_grad():
-        yield
+def _if_varying(node: Node, fake: Any) -> Any:
+    if isinstance(fake, torch.Tensor):
+        return fake if free_symbols(node.meta["val"]) else None
+    return fake if isinstance(fake, torch.SymInt) else None

@@ -1,5 +1,6 @@
 """Symbolic sizes, read without adding a guard."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -22,3 +23,13 @@ def expression(size: Any) -> Any:
         return size
     expr = size.node.expr
     return int(expr) if expr.is_Integer else expr
+
+
+def evaluate(term: Any, known: Mapping[Any, int]) -> int | None:
+    """The value of an `expression`, from those of others, or None if they do not settle it."""
+    if isinstance(term, int):
+        return term
+    if term in known:
+        return known[term]
+    value = term.xreplace({key: n for key, n in known.items() if not isinstance(key, int)})
+    return None if getattr(value, "free_symbols", None) else int(value)

@@ -11,10 +11,13 @@ from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Piece, Refusal
 from fxsplit_backend.plan.values import acts_on_the_world, is_weight, value_of
 from fxsplit_backend.runtime import trial
-from fxsplit_backend.runtime.shell import layout_restorer, separate
+from fxsplit_backend.runtime.layout import layout_restorer
+from fxsplit_backend.runtime.shell import separate
+from fxsplit_backend.runtime.snapshot import Snapshots
 from fxsplit_backend.runtime.trial import Fault
+from fxsplit_backend.runtime.variant import Variant
 from fxsplit_backend.runtime.verdict import judge
-from fxsplit_backend.runtime.weights import Variant, Variants
+from fxsplit_backend.runtime.weights import Variants
 
 
 class AccPiece:
@@ -35,12 +38,13 @@ class AccPiece:
         self.run = shell.forward
         graph = self._core.graph
         results: Any = graph.output_node().args[0]
-        self._layouts = [layout_restorer(value_of(node)) for node in results]
-        self._repeatable = not any(map(acts_on_the_world, graph.nodes))
-        freeze = options.freeze_weights and piece.target.freezes_weights
         placeholders = graph.find_nodes(op="placeholder")
-        weights = [i for i, node in enumerate(placeholders) if freeze and is_weight(node)]
-        self._variants = Variants(weights, self.__str__)
+        traced_args = list(map(value_of, placeholders))
+        self._layouts = [layout_restorer(value_of(node), traced_args) for node in results]
+        self._repeatable = not any(map(acts_on_the_world, graph.nodes))
+        self._weights = [i for i, node in enumerate(placeholders) if is_weight(node)]
+        freeze = options.freeze_weights and piece.target.freezes_weights
+        self._variants = Variants(self._weights if freeze else (), self.__str__)
         self._evicted: str | None = None
         self._warned: set[str] = set()
 
@@ -57,7 +61,7 @@ class AccPiece:
         except Declined as declined:
             reason = str(declined)
         else:
-            return [restore(r) for restore, r in zip(self._layouts, results, strict=True)]
+            return [restore(r, args) for restore, r in zip(self._layouts, results, strict=True)]
         return self._on_host(args, reason)  # Outside the handler: eager's error has no other cause.
 
     def _later_call(self, variant: Variant, args: Sequence[Any]) -> Sequence[Any]:
@@ -79,18 +83,27 @@ class AccPiece:
         raise Declined(f"the engine raised {fault.detail}")
 
     def _first_call(self, args: Sequence[Any]) -> Sequence[Any]:
-        # Dynamo's lock, because tracing in one thread breaks tracing in another.
-        with _torch.compile_lock:
-            if self._evicted is None:
-                variant = self._variants.find(args) or self._variants.add(args)
+        with _torch.compiling():
+            if self._evicted is not None:
+                # This call began under the old plan, and is counted under the new one.
+                self._evict(self.piece, (), self._evicted)
+            else:
+                snapshots = Snapshots()
+                variant = self._variants.add(args, snapshots)
                 if not variant.checked:
-                    outcome = self._try(variant, args)
+                    versions, own = self._versions(args), variant.with_own_weights(args)
+                    outcome = self._try(variant, own)
                     if not isinstance(outcome, Fault):
                         return outcome
-                    self._fail(variant, args, outcome)
+                    if self._repeatable and self._versions(args) != versions:
+                        raise Declined("a weight was written while the piece was being checked")
+                    self._fail(variant, own, outcome)
         if self._evicted is not None:
             return self._core.forward(*args)  # type: ignore[no-any-return]
         return self._later_call(variant, args)
+
+    def _versions(self, args: Sequence[Any]) -> list[int]:
+        return [args[i]._version for i in self._weights if not args[i].is_inference()]
 
     def _try(self, variant: Variant, args: Sequence[Any]) -> Sequence[Any] | Fault:
         verify = self._options.verify and self._repeatable

@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from fxsplit_backend import _torch
 from fxsplit_backend.cut import Excerpt
 from fxsplit_backend.plan.sizes import find_sizes, through_sizes
 from fxsplit_backend.plan.support import ask
-from fxsplit_backend.plan.values import is_call, is_view, memory_order, unpacked_from, value_of
+from fxsplit_backend.plan.values import is_call, is_view, unpacked_from, value_of
 from fxsplit_backend.target import Target
 
 
@@ -96,31 +95,3 @@ def _reachable(starts: list[Node], enter: Callable[[Node], bool]) -> set[Node]:
             reached.update(fresh)
             pending += fresh
     return reached
-
-
-def layout_restorer(traced: Any) -> Callable[[Any], Any]:
-    """A function that gives a result the strides of `traced`, with a copy only if it needs one."""
-    if not isinstance(traced, torch.Tensor) or traced.layout != torch.strided:
-        return lambda result: result
-    strides = tuple(map(_torch.expression, traced.stride()))
-    fixed = all(isinstance(stride, int) for stride in strides)
-    order = memory_order(traced)[::-1]
-
-    def restore(result: torch.Tensor) -> torch.Tensor:
-        wanted = strides if fixed else _dense_strides(result.shape, order)
-        if result.stride() == wanted:
-            return result
-        shape = result.shape
-        if all(n <= 1 or a == b for n, a, b in zip(shape, result.stride(), wanted, strict=True)):
-            return result.as_strided(shape, wanted).detach()
-        return result.new_empty_strided(shape, wanted).copy_(result)
-
-    return restore
-
-
-def _dense_strides(shape: Sequence[int], innermost_first: Sequence[int]) -> tuple[int, ...]:
-    strides, step = [0] * len(shape), 1
-    for dim in innermost_first:
-        strides[dim] = step
-        step *= max(shape[dim], 1)
-    return tuple(strides)

@@ -10,7 +10,6 @@ import ctypes
 import functools
 import mmap
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -24,23 +23,68 @@ class Unwatchable(Exception):
     """The weight can be written without torch knowing. The message says how."""
 
 
-def snapshot(weight: torch.Tensor, in_checkpoint: Callable[[int], bool]) -> torch.Tensor:
-    """A lazy clone of `weight`. Nobody may compute on it: hand out lazy clones of it instead."""
-    if type(weight) not in (torch.Tensor, torch.nn.Parameter) or weight.layout != torch.strided:
-        raise Unwatchable("it is not a plain dense tensor")
-    if weight.device.type == "cpu" and weight.is_shared():
-        raise Unwatchable("it is in shared memory, where another process may write it")
-    # `.numpy()` leaves a storage unresizable, and its array keeps an alias alive.
-    if not weight.untyped_storage().resizable() and _torch.has_aliases(weight):
-        raise Unwatchable("another tensor or a NumPy array, such as a kept state_dict, aliases it")
-    with torch.inference_mode(weight.is_inference()), torch.no_grad():
-        try:
-            return _torch.lazy_clone(weight.detach())
-        except RuntimeError:  # torch does not own the memory.
-            if not in_checkpoint(_torch.address(weight)):
-                raise Unwatchable("its memory belongs to NumPy or another library") from None
-        _move_off_checkpoint(weight)
-        return _torch.lazy_clone(weight.detach())
+class Snapshots:
+    """Takes snapshots. Keep it for a while: another thread may be reading memory that it holds."""
+
+    def __init__(self) -> None:
+        self._vacated: list[torch.Tensor] = []
+
+    def take(self, weight: torch.Tensor) -> torch.Tensor:
+        """A lazy clone of `weight`. Nobody may compute on it: hand out lazy clones of it."""
+        if type(weight) not in (torch.Tensor, torch.nn.Parameter):
+            raise Unwatchable("it is not a plain tensor")
+        if weight.is_cpu and weight.is_shared():
+            raise Unwatchable("it is in shared memory, where another process may write it")
+        with torch.inference_mode(weight.is_inference()), torch.no_grad():
+            if not weight.untyped_storage().resizable():
+                self._adopt(weight)
+            try:
+                return _torch.lazy_clone(weight.detach())
+            except RuntimeError:
+                raise Unwatchable("its memory comes from an allocator of its own") from None
+
+    def _adopt(self, weight: torch.Tensor) -> None:
+        """Move a weight to ordinary memory from a storage that cannot be resized.
+
+        That is a mapped checkpoint, which has no lazy clones; what `torch.load` read, where a write
+        after a lazy clone crashes for want of an allocator; or memory that NumPy has seen.
+        """
+        if _torch.has_aliases(weight):
+            raise Unwatchable(
+                "a NumPy array or another tensor, as in a kept checkpoint, aliases it"
+            )
+        old = weight.data
+        mapped = self._in_checkpoint(_torch.address(old))
+        if not mapped and not _owned_by_torch(old):
+            raise Unwatchable("its memory belongs to NumPy or another library")
+        storage = old.untyped_storage()
+        weight.data = old.new_empty(0).set_(
+            storage.clone(), old.storage_offset(), old.shape, old.stride()
+        )
+        self._vacated.append(old)
+        if mapped:  # The file's other tensors keep the mapping, and with it these pages.
+            start = storage.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+            size = ctypes.c_size_t(storage.nbytes())
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, _MADV_PAGEOUT)
+
+    def _in_checkpoint(self, address: int) -> bool:
+        return self._mappings[bisect.bisect(self._mappings, (address, True)) - 1][1]
+
+    @functools.cached_property
+    def _mappings(self) -> list[tuple[int, bool]]:
+        """Where each mapping of the process starts, and whether it is a private one of a file."""
+        if sys.platform != "linux":
+            return [(0, False)]
+        rows = [line.split() for line in Path("/proc/self/maps").read_bytes().splitlines()]
+        return [(int(r[0].split(b"-")[0], 16), r[1].endswith(b"p") and r[4] != b"0") for r in rows]
+
+
+def _owned_by_torch(tensor: torch.Tensor) -> bool:
+    try:
+        _torch.lazy_clone(tensor)
+    except RuntimeError:
+        return False
+    return True
 
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -48,28 +92,4 @@ def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return False
     bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(a.element_size())
-    return bits is not None and torch.equal(a.detach().view(bits), b.view(bits))
-
-
-def checkpoint_test() -> Callable[[int], bool]:
-    """A test of whether an address is in a private mapping of a file, as loaded checkpoints are."""
-
-    @functools.cache
-    def mappings() -> list[tuple[int, bool]]:
-        if sys.platform != "linux":
-            return [(0, False)]
-        rows = [line.split() for line in Path("/proc/self/maps").read_bytes().splitlines()]
-        return [(int(r[0].split(b"-")[0], 16), r[1].endswith(b"p") and r[4] != b"0") for r in rows]
-
-    return lambda address: mappings()[bisect.bisect(mappings(), (address, True)) - 1][1]
-
-
-def _move_off_checkpoint(weight: torch.Tensor) -> None:
-    mapped = weight.data
-    weight.data = torch.empty_strided(mapped.shape, mapped.stride(), dtype=mapped.dtype).copy_(
-        mapped
-    )
-    # Another thread may be reading the mapping, so it stays valid and only gives up its pages.
-    weight.untyped_storage().fxsplit_checkpoint = mapped  # type: ignore[attr-defined]
-    start = _torch.address(mapped) // mmap.PAGESIZE * mmap.PAGESIZE
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(mapped.nbytes), _MADV_PAGEOUT)
+    return bits is not None and torch.equal(a.view(bits), b.view(bits))

@@ -10,6 +10,7 @@ from fxsplit_backend import _torch
 from fxsplit_backend.errors import Declined
 from fxsplit_backend.plan.values import is_opaque, op_name, tensors_of
 from fxsplit_backend.target import Region, Target
+from fxsplit_backend.targets.inductor.bounds import guard_indices, unguarded_index
 
 _MAX_COMPILES = 8
 
@@ -32,21 +33,35 @@ class Inductor(Target):
 
 
 class _Compiled:
-    """Inductor's code holds only for the sizes and strides that it assumed, so there may be several."""
+    """Inductor's code holds only for the sizes and strides that it assumed, so it has versions."""
 
     def __init__(self, module: GraphModule, args: Sequence[Any], config: dict[str, Any]) -> None:
         self._module, self._config = module, config
+        self._guarded = guard_indices(module)
         self._versions = [_torch.inductor_compile(module, args, config)]
 
     def __call__(self, *args: Any) -> Any:
+        results = (self._find(args) or self._compile(args))(*args)
+        if not self._guarded:
+            return results
+        if results[-1]:
+            raise Declined("an index is out of range")
+        return results[:-1]
+
+    def _find(self, args: Sequence[Any]) -> Callable[..., Any] | None:
         for compiled, fits in self._versions:
             if fits(args):
-                return compiled(*args)
-        if len(self._versions) >= _MAX_COMPILES:
-            raise Declined(f"Inductor has been compiled for {_MAX_COMPILES} other kinds of shape")
-        version = _torch.inductor_compile(self._module, args, self._config)
-        self._versions.append(version)
-        return version[0](*args)
+                return compiled
+        return None
+
+    def _compile(self, args: Sequence[Any]) -> Callable[..., Any]:
+        with _torch.compiling():
+            if (meanwhile := self._find(args)) is not None:
+                return meanwhile
+            if len(self._versions) >= _MAX_COMPILES:
+                raise Declined(f"Inductor has compiled it for {_MAX_COMPILES} other kinds of shape")
+            self._versions.append(_torch.inductor_compile(self._module, args, self._config))
+            return self._versions[-1][0]
 
 
 def _opaque(node: Node) -> str | None:
@@ -79,4 +94,4 @@ def _integer_division(node: Node) -> str | None:
 
 _DIVISIONS = ("aten.div.", "aten.floor_divide.", "aten.remainder.", "aten.fmod.")
 
-_RULES = (_opaque, _data_dependent, _no_data, _integer_division)
+_RULES = (_opaque, _data_dependent, _no_data, _integer_division, unguarded_index)
