@@ -7,6 +7,8 @@ from torch.fx import GraphModule
 
 from fxsplit_backend import capture
 from fxsplit_backend.options import parse_options
+from fxsplit_backend.profiling import sessions
+from fxsplit_backend.profiling.config import from_environment
 from fxsplit_backend.runtime.graph import CompiledGraph
 
 
@@ -19,4 +21,14 @@ def backend(
 ) -> Callable[..., Any]:
     """Dynamo's graph -> functional ATen graphs -> a plan -> pieces, lowered on their first call."""
     settings = parse_options(options, mode)
-    return capture.for_each_aten_graph(graph, inputs, settings, CompiledGraph)
+    profiler = settings.profiler if "profiler" in (options or {}) else from_environment()
+
+    def compile_aten(captured: capture.CapturedGraph) -> Callable[[list[Any]], Any]:
+        compiled = CompiledGraph(captured)
+        return sessions.watched(compiled, profiler, backward=captured.kind == "backward")
+
+    return capture.for_each_aten_graph(graph, inputs, settings, compile_aten)
+
+
+# torch.compiler.reset() calls this. The sessions of the graphs that it drops write their traces.
+backend.reset = sessions.close_automatic_sessions  # type: ignore[attr-defined]
