@@ -1,0 +1,67 @@
+"""Keeps an engine's threads and objects safe across `fork` and at exit."""
+
+import atexit
+import ctypes
+import os
+import threading
+import time
+import weakref
+from typing import Any
+
+from fxsplit_backend.errors import Declined
+
+
+class EngineProcess:
+    """`with process:` goes round every use of one engine.
+
+    A forked child has the engine's objects without its threads: using or destroying them hangs. And
+    a daemon thread that comes back from the engine while Python exits aborts the process.
+    """
+
+    def __init__(self, engine: str) -> None:
+        self._engine = engine
+        self._closed: str | None = None
+        self._inside: list[None] = []
+        self._owners: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._used = False
+        atexit.register(self._drain)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forked)
+
+    @property
+    def is_open(self) -> bool:
+        return self._closed is None
+
+    def adopt(self, owner: Any) -> None:
+        """`owner` holds objects of the engine, and must never be freed in a forked child."""
+        self._owners.add(owner)
+
+    def __enter__(self) -> None:
+        self._used = True
+        self._inside.append(None)
+        if self._closed is not None:
+            self._inside.pop()
+            if threading.current_thread().daemon and self._closed == _EXITING:
+                threading.Event().wait()  # PyTorch's operators would abort at exit in the same way.
+            raise Declined(self._closed)
+
+    def __exit__(self, *_exception: object) -> None:
+        self._inside.pop()
+
+    def _forked(self) -> None:
+        if self._used:
+            self._inside = []
+            self._closed = (
+                f"this process was forked after {self._engine} had started its threads "
+                "(start workers with 'spawn', or make the first call after the fork)"
+            )
+            for owner in list(self._owners):
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+    def _drain(self) -> None:
+        self._closed = self._closed or _EXITING
+        while self._inside:
+            time.sleep(0.001)
+
+
+_EXITING = "Python is exiting"

@@ -1,0 +1,61 @@
+"""What the targets that go through the IR have in common."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from torch.fx import Node
+
+from fxsplit_backend.target import Region, Target
+from fxsplit_backend.targets.ir.call import Call, Session
+from fxsplit_backend.targets.ir.eligibility import require_eligible
+from fxsplit_backend.targets.ir.guards import place_guards
+from fxsplit_backend.targets.ir.nans import keep_nans
+from fxsplit_backend.targets.ir.program import Port, Program
+from fxsplit_backend.targets.ir.rewrites import merge_duplicates, simplify
+from fxsplit_backend.targets.ir.translate import translate, translate_alone
+from fxsplit_backend.targets.ir.value import Unsupported
+
+
+class IrTarget(Target):
+    """A subclass states how its engine differs from PyTorch, and compiles programs."""
+
+    #: The engine's integer arithmetic is exact for magnitudes below 2 to this power.
+    int_bits: ClassVar[int]
+    #: The operations in which the engine loses a NaN or an infinity.
+    loses_nans: ClassVar[frozenset[str]]
+
+    @abstractmethod
+    def compile(self, program: Program) -> Session: ...
+
+    def refusal(self, node: Node) -> str | None:
+        try:
+            require_eligible(node)
+            place_guards(translate_alone(node), self.int_bits)
+        except Unsupported as error:
+            return str(error)
+        return None
+
+    def lower(self, region: Region) -> Callable[..., Any]:
+        program, ports = self.program_for(region)
+        return Call(program, ports, self.compile(program) if program.results else _Idle())
+
+    def program_for(self, region: Region) -> tuple[Program, list[Port]]:
+        """The program that the engine gets, and the ports of the region's results."""
+        program = translate(region.module)
+        ports = program.result_ports
+        kept = [index for index, port in enumerate(ports) if 0 not in port.sizes]
+        program.results = [program.results[index] for index in kept]
+        program.result_ports = [ports[index] for index in kept]
+        simplify(program)
+        keep_nans(program, self.loses_nans)
+        place_guards(program, self.int_bits)
+        merge_duplicates(program)
+        return program, ports
+
+
+class _Idle:
+    """The session of a region whose results have no elements."""
+
+    def run(self, *_arrays: Any) -> None:
+        pass

@@ -1,0 +1,54 @@
+"""ONNX Runtime as a target."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fxsplit_backend.target import Region
+from fxsplit_backend.targets.ir.call import Call, Session
+from fxsplit_backend.targets.ir.program import Program
+from fxsplit_backend.targets.ir.target import IrTarget
+from fxsplit_backend.targets.kernels import KernelTime
+
+
+class OnnxRuntime(IrTarget):
+    """`providers` are execution providers as ONNX Runtime takes them: names, or (name, options).
+
+    `config` holds attributes of its `SessionOptions`, such as `{"intra_op_num_threads": 4}`, and
+    its configuration entries, whose keys have a dot.
+    """
+
+    name = "onnxruntime"
+    # Some of its int64 kernels compare 32 bits at a time, or go through float64.
+    int_bits = 31
+    loses_nans = frozenset({"amax", "amin", "max_pool", "softmax", "log_softmax"})
+
+    def __init__(
+        self,
+        providers: Sequence[Any] | str = ("CPUExecutionProvider",),
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        from fxsplit_backend.targets.onnxruntime import engine
+
+        self._providers = [providers] if isinstance(providers, str) else list(providers)
+        self._config = dict(config or {})
+        engine.check_settings(self._providers, self._config)
+
+    def describe(self) -> str:
+        from fxsplit_backend.targets.onnxruntime import engine
+
+        return engine.describe()
+
+    def compile(self, program: Program) -> Session:
+        from fxsplit_backend.targets.onnxruntime.session import OnnxSession
+
+        return OnnxSession(program, self._providers, self._config)
+
+    def kernel_times(self, region: Region, calls: int) -> list[KernelTime]:
+        from fxsplit_backend.targets.onnxruntime.session import profiled_session
+
+        program, ports = self.program_for(region)
+        if not program.results:
+            return []
+        with profiled_session(program, self._providers, self._config) as session:
+            call = Call(program, ports, session)
+            return session.kernel_times(lambda: call(*region.example_inputs), calls)

@@ -1,0 +1,209 @@
+"""Builds an ONNX model from a program. Each operation is a row of `_EMITTERS`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from fxsplit_backend.targets.ir.memory import NUMPY_DTYPES
+from fxsplit_backend.targets.ir.program import Port, Program
+from fxsplit_backend.targets.ir.value import NUMPY_TYPES, Value
+from fxsplit_backend.targets.onnxruntime.engine import onnx
+
+_OPSET = 20
+#: Larger constants stay outside the model's bytes, which cannot pass 2 GB.
+_INLINE = 256
+
+
+class OnnxModel:
+    """`weights` are its external constants; `origins` gives each node's FX nodes."""
+
+    def __init__(self, program: Program) -> None:
+        self.weights: dict[str, np.ndarray] = {}
+        self.origins: dict[str, tuple[str, ...]] = {}
+        self._nodes: list[Any] = []
+        self._constants: list[Any] = []
+        self._current: tuple[str, ...] = ()
+        names: dict[Value, str] = {}
+        symbols: dict[Any, str] = {}
+        inputs, results = [], []
+        for value, port in program.inputs():
+            inputs.append(_declare(f"input_{len(inputs)}", port, symbols))
+            same = NUMPY_DTYPES[port.carrier] == NUMPY_TYPES[value.kind]
+            name = inputs[-1].name
+            names[value] = name if same else self.cast(name, NUMPY_TYPES[value.kind])
+        for value in program.values():
+            self._current = value.origins
+            if value.op != "input":
+                sources = [names[source] for source in value.inputs]
+                names[value] = _EMITTERS[value.op](self, value, *sources)
+        for value, port in zip(program.results, program.result_ports, strict=True):
+            name = self.cast(names[value], NUMPY_DTYPES[port.carrier])
+            results.append(_declare(name, port, symbols))
+        self.input_names = [declared.name for declared in inputs]
+        self.result_names = [declared.name for declared in results]
+        graph = onnx.helper.make_graph(self._nodes, "fxsplit", inputs, results, self._constants)
+        opsets = [onnx.helper.make_opsetid("", _OPSET)]
+        self.proto = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+    def node(self, op: str, *inputs: str, **attrs: Any) -> str:
+        name = f"v{len(self._nodes)}"
+        self._nodes.append(onnx.helper.make_node(op, inputs, [name], name, **attrs))
+        self.origins[name] = self._current
+        return name
+
+    def cast(self, x: str, dtype: Any) -> str:
+        return self.node("Cast", x, to=_element_type(dtype))
+
+    def constant(self, data: Any, dtype: Any = np.int64) -> str:
+        name, array = f"c{len(self._constants)}", np.asarray(data, dtype, order="C")
+        if array.size <= _INLINE:
+            self._constants.append(onnx.numpy_helper.from_array(array, name))
+            return name
+        tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=_element_type(array.dtype))
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value=name)
+        self._constants.append(tensor)
+        self.weights[name] = array
+        return name
+
+
+def _element_type(dtype: Any) -> int:
+    return int(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+
+def _declare(name: str, port: Port, symbols: dict[Any, str]) -> Any:
+    sizes = [port.sizes[axis] for axis in port.order]
+    shape = [s if type(s) is int else symbols.setdefault(s, f"s{len(symbols)}") for s in sizes]
+    return onnx.helper.make_tensor_value_info(
+        name, _element_type(NUMPY_DTYPES[port.carrier]), shape
+    )
+
+
+def _constant(model: OnnxModel, value: Value) -> str:
+    array = value.attrs["array"]
+    if value.attrs.get("half") is torch.bfloat16:
+        array = (array.astype(np.uint32) << 16).view(np.float32)
+    return model.constant(array, NUMPY_TYPES[value.kind])
+
+
+def _convolution(model: OnnxModel, value: Value, x: str, weight: str) -> str:
+    attrs = value.attrs
+    window = {
+        "strides": attrs["stride"],
+        "pads": attrs["padding"] * 2,
+        "dilations": attrs["dilation"],
+        "group": attrs["groups"],
+        "kernel_shape": value.inputs[1].shape[2:],
+    }
+    if value.op == "conv":
+        return model.node("Conv", x, weight, **window)
+    return model.node("ConvTranspose", x, weight, output_padding=attrs["extra"], **window)
+
+
+def _pool(model: OnnxModel, value: Value, x: str) -> str:
+    attrs = value.attrs
+    window = {
+        "kernel_shape": attrs["kernel"],
+        "strides": attrs["stride"],
+        "pads": attrs["padding"] + attrs["after"],
+    }
+    if value.op == "max_pool":
+        return model.node("MaxPool", x, dilations=attrs["dilation"], **window)
+    return model.node("AveragePool", x, count_include_pad=int(attrs["count_padding"]), **window)
+
+
+def _slice(model: OnnxModel, value: Value, x: str, start: str, stop: str) -> str:
+    axis, step = (model.constant([value.attrs[key]]) for key in ("axis", "step"))
+    return model.node("Slice", x, start, stop, axis, step)
+
+
+def _scatter(model: OnnxModel, value: Value, *inputs: str) -> str:
+    reduction = "add" if value.attrs["add"] else "none"
+    return model.node("ScatterElements", *inputs, axis=value.attrs["axis"], reduction=reduction)
+
+
+def _normalize(model: OnnxModel, value: Value, x: str, *affine: str) -> str:
+    first = value.attrs["axes"][0]
+    if not affine:
+        shape = model.node("Shape", x, start=first)
+        affine = (model.node("Expand", model.constant(1, np.float32), shape),)
+    return model.node(
+        "LayerNormalization", x, *affine, axis=first, epsilon=float(value.attrs["eps"])
+    )
+
+
+def _attention(
+    model: OnnxModel, value: Value, q: str, k: str, v: str, scale: str, *mask: str
+) -> str:
+    scores = model.node("MatMul", q, model.node("Transpose", k, perm=[0, 1, 3, 2]))
+    scores = model.node("Mul", scores, scale)
+    scores = model.node("Add", scores, *mask) if mask else scores
+    return model.node("MatMul", model.node("Softmax", scores, axis=-1), v)
+
+
+def _floordiv(model: OnnxModel, value: Value, a: str, b: str) -> str:
+    return model.node("Div", model.node("Sub", a, model.node("Mod", a, b)), b)
+
+
+def _reduce(op: str, model: OnnxModel, value: Value, x: str) -> str:
+    return model.node(op, x, model.constant(value.attrs["axes"]), keepdims=int(value.attrs["keep"]))
+
+
+def _plain(op: str, model: OnnxModel, value: Value, *inputs: str) -> str:
+    axis = {"axis": value.attrs["axis"]} if "axis" in value.attrs else {}
+    return model.node(op, *inputs, **axis)
+
+
+_SAME_NAME = """add sub mul div mod pow abs sqrt exp log sin cos tan asin acos atan sinh cosh tanh erf
+    sigmoid relu floor ceil round gelu and or not where reshape expand concat softmax"""
+_PLAIN = {
+    **{name: name.capitalize() for name in _SAME_NAME.split()},
+    "maximum": "Max",
+    "minimum": "Min",
+    "hardswish": "HardSwish",
+    "eq": "Equal",
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "isnan": "IsNaN",
+    "matmul": "MatMul",
+    "take": "Gather",
+    "gather": "GatherElements",
+    "log_softmax": "LogSoftmax",
+}
+_REDUCTIONS = {
+    "sum": "ReduceSum",
+    "mean": "ReduceMean",
+    "prod": "ReduceProd",
+    "amax": "ReduceMax",
+    "amin": "ReduceMin",
+}
+_EMITTERS: dict[str, Callable[..., str]] = {
+    **{name: functools.partial(_plain, op) for name, op in _PLAIN.items()},
+    **{name: functools.partial(_reduce, op) for name, op in _REDUCTIONS.items()},
+    "constant": _constant,
+    "cast": lambda m, v, x: m.cast(x, NUMPY_TYPES[v.kind]),
+    "floordiv": _floordiv,
+    "silu": lambda m, v, x: m.node("Mul", x, m.node("Sigmoid", x)),
+    "gelu_tanh": lambda m, v, x: m.node("Gelu", x, approximate="tanh"),
+    "clamp": lambda m, v, x: m.node(
+        "Clip", x, *(m.constant(v.attrs[end], np.float32) for end in ("low", "high"))
+    ),
+    "dim": lambda m, v, x: m.node("Gather", m.node("Shape", x), m.constant(v.attrs["axis"])),
+    "range": lambda m, v, size: m.node("Range", m.constant(0), size, m.constant(1)),
+    "permute": lambda m, v, x: m.node("Transpose", x, perm=v.attrs["order"]),
+    "slice": _slice,
+    "pad": lambda m, v, x, before, after, fill: m.node(
+        "Pad", x, m.node("Concat", before, after, axis=0), fill
+    ),
+    "scatter": _scatter,
+    "cumsum": lambda m, v, x: m.node("CumSum", x, m.constant(v.attrs["axis"])),
+    "normalize": _normalize,
+    "conv": _convolution,
+    "conv_transpose": _convolution,
+    "max_pool": _pool,
+    "avg_pool": _pool,
+    "attention": _attention,
+}

@@ -1,0 +1,80 @@
+"""Imports OpenVINO with its telemetry off, and holds its one `Core`."""
+
+import functools
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fxsplit_backend.errors import nearest
+from fxsplit_backend.targets.ir.process import EngineProcess
+
+
+def _import_openvino() -> Any:
+    """Importing it sends a usage event, unless its telemetry package seems to be missing."""
+    blocked = "openvino_telemetry" not in sys.modules
+    if blocked:
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    try:
+        import openvino
+    except ImportError as error:
+        raise ImportError("the openvino target needs OpenVINO: pip install openvino") from error
+    finally:
+        if blocked:
+            del sys.modules["openvino_telemetry"]
+    return openvino
+
+
+ov = _import_openvino()
+PROCESS = EngineProcess("OpenVINO")
+
+_VIRTUAL_DEVICES = ("AUTO", "HETERO", "MULTI", "BATCH")
+
+
+@functools.cache
+def core() -> Any:
+    return ov.Core()
+
+
+def describe() -> str:
+    return (
+        f"OpenVINO {ov.get_version().split('-')[0]}; devices: {', '.join(core().available_devices)}"
+    )
+
+
+def check_settings(device: str, config: Mapping[str, Any]) -> None:
+    if device == "CPU" and not config:
+        return  # Listing devices loads every plug-in.
+    present = core().available_devices
+    family, _, parts = str(device).partition(":")
+    names = [name for name in parts.split(",") if name] if family in _VIRTUAL_DEVICES else [device]
+    for name in names:
+        if not any(name in (found, found.partition(".")[0]) for found in present):
+            raise ValueError(f"OpenVINO has no device {name!r} here; it has {', '.join(present)}")
+    if family not in _VIRTUAL_DEVICES:
+        known = [*core().get_property(device, "SUPPORTED_PROPERTIES"), *_HIDDEN_PROPERTIES]
+        for key in config:
+            if key not in known:
+                raise ValueError(
+                    f"OpenVINO's {device} has no property {key!r}.{nearest(key, known)}"
+                )
+
+
+_HIDDEN_PROPERTIES = ("CPU_RUNTIME_CACHE_CAPACITY", "SNIPPETS_MODE", "CACHE_DIR", "CACHE_MODE")
+
+
+def settings(device: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's properties over ours."""
+    ours: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY", "EXECUTION_MODE_HINT": "ACCURACY"}
+    if device == "CPU":
+        ours |= {
+            # The default is bf16 where the CPU has it.
+            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+            # Pinned threads of several processes would all choose the same cores.
+            "ENABLE_CPU_PINNING": False,
+            # Kernels are kept for each shape, by default without a useful bound.
+            "CPU_RUNTIME_CACHE_CAPACITY": 500,
+        }
+    return {**ours, **config}
