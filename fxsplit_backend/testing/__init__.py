@@ -1,0 +1,17 @@
+"""The conformance suite that every target passes. It needs `pip install fxsplit[testing]`.
+
+from fxsplit_backend.testing import Conformance
+
+class TestMyEngine(Conformance):
+    target = MyEngine()
+"""
+
+from fxsplit_backend.testing.callers import CallerTests
+from fxsplit_backend.testing.programs import ProgramTests
+from fxsplit_backend.testing.random_graphs import RandomGraphTests
+
+__all__ = ["Conformance"]
+
+
+class Conformance(ProgramTests, RandomGraphTests, CallerTests):
+    """Subclass it in a pytest file and set `target`. The other settings are those of `Suite`."""

@@ -1,0 +1,1 @@
+"""Small programs, each written once and run both eagerly and compiled."""
