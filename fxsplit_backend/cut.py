@@ -1,26 +1,34 @@
 """Turns a plan into a GraphModule with one submodule for each piece."""
 
 import operator
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fxsplit_backend import _torch
+from fxsplit_backend._torch import fx
 from fxsplit_backend.plan import Plan
 from fxsplit_backend.plan.sizes import through_sizes
 from fxsplit_backend.plan.values import is_call, is_tensor, value_of
+from fxsplit_backend.tracker import track
 
-#: The key in a copy's `meta` for the node of the planned graph that it stands for.
+#: The key in a copy's `meta` for the name of the planned graph's node that it stands for.
 ORIGINAL = "fxsplit_original"
+
+_DESCRIPTION = ("val", "type", "tensor_meta")
 
 #: For a symbolic size, a tensor that has it and the dimension at which it does.
 Anchors = Mapping[Any, tuple[Node, int]]
 
 
 def cut(plan: Plan, *, return_tuple: bool = False) -> GraphModule:
-    """A piece with one result returns it bare, unless `return_tuple` is set."""
+    """A piece with one result returns it bare, unless `return_tuple` is set.
+
+    A plan that is cut is one that will run, so this is where the event tracker hears of it.
+    """
+    track(plan)
     source = plan.graph.graph
     placeholders = list(source.find_nodes(op="placeholder"))
     anchors = anchors_in(placeholders)
@@ -31,6 +39,9 @@ def cut(plan: Plan, *, return_tuple: bool = False) -> GraphModule:
 
     root = Graph()
     copies = {node: root.node_copy(node) for node in placeholders}
+    for node in filter(fx.checks_inputs, source.find_nodes(op="call_module")):
+        check = _as_function(plan.graph.get_submodule(node.target))
+        root.call_function(check, tuple(copies[given] for given in node.args))
     attributes: dict[str, Any] = {}
     for piece, excerpt in zip(plan.pieces, excerpts, strict=True):
         results = [node for node in piece.nodes if node in needed]
@@ -39,7 +50,7 @@ def cut(plan: Plan, *, return_tuple: bool = False) -> GraphModule:
         call = root.call_module(piece.name, tuple(copies[node] for node in excerpt.inputs))
         for index, node in enumerate(results):
             copies[node] = call if bare else root.call_function(operator.getitem, (call, index))
-            copies[node].meta["val"] = value_of(node)
+            copies[node].meta = {k: node.meta[k] for k in _DESCRIPTION if k in node.meta}
 
     for node in source.nodes:
         if node in needed and node not in copies:  # A size or an attribute that is returned.
@@ -47,8 +58,19 @@ def cut(plan: Plan, *, return_tuple: bool = False) -> GraphModule:
             if node.op == "get_attr":
                 attributes[node.target] = operator.attrgetter(node.target)(plan.graph)
     root.node_copy(output, copies.__getitem__)
-    root.set_codegen(source._codegen)  # An exported graph packs its inputs and outputs here.
-    return GraphModule(attributes, root)
+    fx.adopt_calling_convention(root, source)
+    module = GraphModule(attributes, root)
+    module.training = plan.graph.training
+    return module
+
+
+def _as_function(module: torch.nn.Module) -> Callable[..., None]:
+    """So that the pieces are the split module's only children."""
+
+    def check_inputs(*inputs: Any) -> None:
+        module(*inputs)
+
+    return check_inputs
 
 
 def anchors_in(nodes: Iterable[Node]) -> Anchors:
@@ -80,7 +102,7 @@ class Excerpt:
         self._anchors = {**(anchors or {}), **anchors_in(taken)}
         for node in nodes:
             copy = self._copies[node] = self._graph.node_copy(node, self._copy_of)
-            copy.meta.setdefault(ORIGINAL, node)
+            copy.meta.setdefault(ORIGINAL, node.name)
 
     def finish(self, owner: GraphModule, result: Any) -> GraphModule:
         """The module that returns `result`, a node or a tuple of nodes of `owner`'s graph."""

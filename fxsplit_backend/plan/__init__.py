@@ -8,8 +8,9 @@ from fxsplit_backend.errors import FxsplitError
 from fxsplit_backend.options import ACC_PREFIX, Options
 from fxsplit_backend.plan.assignment import Assignment
 from fxsplit_backend.plan.data import Piece, Plan, Refusal, Run
-from fxsplit_backend.plan.groups import apply_boundary_rules, form_groups
+from fxsplit_backend.plan.groups import Groups, settle_groups
 from fxsplit_backend.plan.limits import apply_limits, drop_idle_runs
+from fxsplit_backend.plan.moves import extend_run, move_non_tensor_producers
 from fxsplit_backend.plan.order import dependencies
 from fxsplit_backend.plan.schedule import schedule
 from fxsplit_backend.plan.support import assign
@@ -25,24 +26,31 @@ def make_plan(
     *,
     culprits: Sequence[Refusal] = (),
     lowered: bool = True,
+    extend: str | None = None,
 ) -> Plan:
-    """Plan `graph`, keeping `culprits` on the host. `lowered`: engines will compile the pieces."""
+    """Plan `graph`, keeping `culprits` on the host.
+
+    `lowered` says that engines will compile the pieces. `extend` names an acc piece to grow.
+    """
     assignment = assign(graph, targets, options, culprits)
     needs = dependencies(assignment)
 
-    def arrange() -> list[Run]:
+    def arrange() -> tuple[list[Run], Groups]:
         while True:
-            apply_boundary_rules(assignment, options)
-            groups = form_groups(assignment, needs, options)
-            if groups is None:
-                continue
+            groups = settle_groups(assignment, needs, options)
             runs = schedule(assignment, needs, groups)
+            if options.move_non_tensor_nodes_on_boundary:
+                runs = move_non_tensor_producers(runs, assignment, needs)
             if not (lowered and drop_idle_runs(runs, assignment)):
-                return runs
+                return runs, groups
 
-    runs = before_limits = arrange()
+    runs, groups = arrange()
+    before_limits, supported = runs, dict(assignment.target_of)
     while apply_limits(runs, assignment, options):
-        runs = arrange()
+        runs, _ = arrange()
+    if extend is not None:
+        number = _number_of(extend, _named(runs, options))
+        runs = extend_run(runs, number, assignment, needs, groups, supported)
     plan = Plan(
         graph=graph,
         targets=tuple(targets),
@@ -65,6 +73,13 @@ def _named(runs: list[Run], options: Options) -> tuple[Piece, ...]:
         )
         for number, (target, nodes) in enumerate(runs)
     )
+
+
+def _number_of(name: str, pieces: Sequence[Piece]) -> int:
+    acc = {piece.name: number for number, piece in enumerate(pieces) if piece.target is not None}
+    if name not in acc:
+        raise ValueError(f"cannot extend {name!r}: the acc pieces are {', '.join(acc) or 'none'}")
+    return acc[name]
 
 
 def _require_full(plan: Plan, assignment: Assignment) -> None:

@@ -25,5 +25,11 @@ class Assignment:
         self.refuse(node, Refusal.of(node, target, rule, reason, cause))
         self.target_of[node] = None
 
+    def restore(self, node: Node, target: Target) -> None:
+        """Undo `to_host`, if the node is on the host."""
+        if self.target_of[node] is None:
+            self._refusals[node].pop()
+            self.target_of[node] = target
+
     def refusals(self) -> tuple[Refusal, ...]:
         return tuple(r for node in self.target_of for r in self._refusals.get(node, ()))

@@ -19,6 +19,7 @@ Rule = Literal[
     "non_tensor_input",
     "non_tensor_output",
     "fusion_group",
+    "move_non_tensor_nodes_on_boundary",
     "views",
     "min_acc_module_size",
     "max_acc_splits",

@@ -1,5 +1,6 @@
 """The rules for values that are not tensors: they stay off the cuts, and tie nodes into groups."""
 
+import itertools
 from collections.abc import Iterator
 
 import networkx as nx
@@ -14,14 +15,42 @@ from fxsplit_backend.plan.values import is_tensor, op_name
 Groups = dict[Node, Node]
 
 
-def apply_boundary_rules(assignment: Assignment, options: Options) -> None:
+def settle_groups(assignment: Assignment, needs: Needs, options: Options) -> Groups:
+    """Apply the boundary rules, and tie each non-tensor value's producer to its users.
+
+    A group also holds every node between its members. One that would have to hold a node of
+    another target moves to the host.
+    """
+    sparing = True
+    while True:
+        _apply_boundary_rules(assignment, options)
+        sets = nx.utils.UnionFind()
+        # A group that is entered at its first node alone, as a tuple and its items are, cannot
+        # close a cycle.
+        side_entries = []
+        for producer, user in _ties(assignment, options):
+            sets.union(producer, user)
+            if needs[user] != [producer]:
+                side_entries.append(user)
+        if not side_entries or _absorb_cycles(assignment, needs, sets, side_entries, sparing):
+            first: dict[Node, Node] = {}
+            grouped = [node for node in assignment.target_of if node in sets.parents]
+            return {node: first.setdefault(sets[node], node) for node in grouped}
+        # A chain of overlapping groups would otherwise take a round for each link.
+        sparing = False
+
+
+def _apply_boundary_rules(assignment: Assignment, options: Options) -> None:
     """Move nodes to the host until no non-tensor value enters or leaves a target."""
     if options.allow_non_tensor:
         return
     target_of = assignment.target_of
     pending = [node for node in reversed(target_of) if not is_tensor(node)]
+    done: set[Node] = set()
     while pending:
         producer = pending.pop()
+        if producer in done:
+            continue
         target = target_of[producer]
         users = [user for user in producer.users if user not in assignment.sizes]
         outsider = next((user for user in users if target_of.get(user) is not target), None)
@@ -34,6 +63,7 @@ def apply_boundary_rules(assignment: Assignment, options: Options) -> None:
             cause = outsider if outsider in target_of else None
             assignment.to_host(producer, "non_tensor_output", reason, cause)
             moved.append(producer)
+        done.add(producer)
         for user_node in users:
             if target_of.get(user_node) is not None:
                 reason = f"it needs a non-tensor value that {op_name(producer)} makes on the host"
@@ -42,24 +72,6 @@ def apply_boundary_rules(assignment: Assignment, options: Options) -> None:
         for node in moved:
             around = [*node.all_input_nodes, *([] if node is producer else [node])]
             pending += [n for n in around if n in target_of and not is_tensor(n)]
-
-
-def form_groups(assignment: Assignment, needs: Needs, options: Options) -> Groups | None:
-    """Tie each non-tensor value's producer to its users, and to every node between them.
-
-    A group that would have to hold a node of another target moves to the host. The result is then
-    None, and the boundary rules must run again.
-    """
-    target_of = assignment.target_of
-    sets = nx.utils.UnionFind()
-    may_cycle = False
-    for producer, user in _ties(assignment, options):
-        sets.union(producer, user)
-        may_cycle = may_cycle or needs[user] != [producer]
-    if may_cycle and not _absorb_cycles(assignment, needs, sets):
-        return None
-    first: dict[Node, Node] = {}
-    return {n: first.setdefault(sets[n], n) for n in target_of if n in sets.parents}
 
 
 def _ties(assignment: Assignment, options: Options) -> Iterator[tuple[Node, Node]]:
@@ -71,10 +83,20 @@ def _ties(assignment: Assignment, options: Options) -> Iterator[tuple[Node, Node
             yield from ((producer, u) for u in producer.users if target_of.get(u) is target)
 
 
-def _absorb_cycles(assignment: Assignment, needs: Needs, sets: nx.utils.UnionFind) -> bool:
+def _absorb_cycles(
+    assignment: Assignment,
+    needs: Needs,
+    sets: nx.utils.UnionFind,
+    side_entries: list[Node],
+    sparing: bool,
+) -> bool:
+    """Merges each cycle of groups on one target. Returns False if others had to be broken.
+
+    With `sparing`, a group leaves only if the foreign node stands between its own members.
+    """
     target_of = assignment.target_of
-    grouped = set(sets.parents)
-    root = {node: sets[node] if node in grouped else node for node in target_of}
+    root = {node: sets[node] if node in sets.parents else node for node in target_of}
+    suspects = {root[node] for node in side_entries}
     graph = nx.DiGraph((root[need], root[node]) for node in target_of for need in needs[node])
     cycles = [cycle for cycle in nx.strongly_connected_components(graph) if len(cycle) > 1]
     cycle_of = {unit: number for number, cycle in enumerate(cycles) for unit in cycle}
@@ -84,13 +106,20 @@ def _absorb_cycles(assignment: Assignment, needs: Needs, sets: nx.utils.UnionFin
             members[cycle_of[root[node]]].append(node)
     settled = True
     for nodes in members:
-        example = {id(target_of[node]): node for node in reversed(nodes)}
-        if len(example) == 1:
+        stretches = [list(run) for _, run in itertools.groupby(nodes, lambda n: id(target_of[n]))]
+        if len(stretches) == 1:
             sets.union(*nodes)
             continue
         settled = False
-        for node in [n for n in nodes if n in grouped and target_of[n] is not None]:
-            other = next(n for key, n in example.items() if key != id(target_of[node]))
-            reason = f"its fusion group would have to span {op_name(other)}, which runs elsewhere"
-            assignment.to_host(node, "fusion_group", reason, other)
+        first_seen: dict[Node, int] = {}
+        foreign: dict[Node, Node] = {}
+        for number, stretch in enumerate(stretches):
+            for group in (root[node] for node in stretch if root[node] in suspects):
+                start = first_seen.setdefault(group, number)
+                if start != number or not sparing:
+                    foreign[group] = stretches[start + 1 if start + 1 < len(stretches) else -2][0]
+        for node in nodes:
+            if other := foreign.get(root[node]):
+                reason = f"its fusion group would span {op_name(other)}, which runs elsewhere"
+                assignment.to_host(node, "fusion_group", reason, other)
     return settled

@@ -1,18 +1,24 @@
 """Sends whole acc pieces to the host: the idle, the small, and those past the allowed count."""
 
+from torch.fx import Node
+
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan.assignment import Assignment
 from fxsplit_backend.plan.data import Rule, Run
-from fxsplit_backend.plan.values import is_view
+from fxsplit_backend.plan.values import is_view, unpacked_from
 from fxsplit_backend.plan.work import flops
 
 
 def drop_idle_runs(runs: list[Run], assignment: Assignment) -> bool:
     """Returns whether any run moved."""
-    idle = [run for run in runs if run[0] is not None and all(map(is_view, run[1]))]
+    idle = [run for run in runs if run[0] is not None and all(map(_is_free, run[1]))]
     for run in idle:
         _to_host(run, assignment, "views", "its piece would only make views, which cost nothing")
     return bool(idle)
+
+
+def _is_free(node: Node) -> bool:
+    return is_view(node) or unpacked_from(node) is not None
 
 
 def apply_limits(runs: list[Run], assignment: Assignment, options: Options) -> bool:

@@ -1,15 +1,25 @@
 """Where a node came from: its source line, its modules and the torch function that made it."""
 
+import ast
 import functools
+import inspect
+import itertools
+import operator
 import os
 import re
+import textwrap
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Node
 
+from fxsplit_backend import _torch
+
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in .*(?:\n {4}(.*))?', re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_DYNAMO = f"{_TORCH}_dynamo{os.sep}"
+_NEIGHBOURS = 32
 
 
 @dataclass(frozen=True)
@@ -23,8 +33,43 @@ class Source:
 
 
 def source_of(node: Node) -> Source | None:
-    """The innermost line that is not torch's own, or the innermost of all if there is none."""
-    return _parse(node.meta.get("stack_trace") or "")
+    """The innermost line that is not torch's own, or the innermost of all if there is none.
+
+    Dynamo records no line inside torch's layers, so in a bare `nn.Sequential` it is the line of the
+    layer's `forward`. A node that AOTAutograd added has the line of the nearest one that has any.
+    """
+    added = isinstance(node.target, _torch.OpOverload) or node.target is operator.getitem
+    nearby, seen = [node], {node}
+    for candidate in itertools.islice(nearby, _NEIGHBOURS if added else 1):
+        if source := _own_source(candidate):
+            return source
+        around = itertools.chain(candidate.all_input_nodes, candidate.users)
+        fresh = [n for n in itertools.islice(around, _NEIGHBOURS) if n not in seen]
+        seen.update(fresh)
+        nearby += fresh
+    return None
+
+
+def _own_source(node: Node) -> Source | None:
+    source = _parse(node.meta.get("stack_trace") or "")
+    if source is None or source.file.startswith(_DYNAMO):
+        kinds = [kind for _, kind in modules_of(node) if isinstance(kind, type)]
+        return (_forward_of(kinds[-1]) if kinds else None) or source
+    return source
+
+
+@functools.lru_cache(maxsize=256)
+def _forward_of(kind: type) -> Source | None:
+    """The statement of a module's `forward` if it has just one, else the line that defines it."""
+    try:
+        forward = inspect.unwrap(kind.forward)  # type: ignore[attr-defined]
+        lines, first = inspect.getsourcelines(forward)
+        function: Any = ast.parse(textwrap.dedent("".join(lines))).body[0]
+        body = function.body[ast.get_docstring(function) is not None :]
+    except (AttributeError, OSError, SyntaxError, TypeError):  # It has no source to read.
+        return None
+    line = (body[0] if len(body) == 1 else function).lineno - 1
+    return Source(forward.__code__.co_filename, first + line, lines[line].strip())
 
 
 @functools.lru_cache(maxsize=4096)

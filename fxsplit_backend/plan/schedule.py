@@ -8,7 +8,7 @@ from fxsplit_backend.plan.assignment import Assignment
 from fxsplit_backend.plan.data import Run
 from fxsplit_backend.plan.groups import Groups
 from fxsplit_backend.plan.order import Needs, effects_of
-from fxsplit_backend.plan.values import is_weight
+from fxsplit_backend.plan.values import is_tensor, is_weight
 from fxsplit_backend.target import Target
 
 
@@ -25,15 +25,21 @@ def schedule(assignment: Assignment, needs: Needs, groups: Groups) -> list[Run]:
         return []
     targets, run_of = min(tries, key=lambda t: (sum(x is not None for x in t[0]), len(t[0])))
     _sink_weight_work(assignment, targets, run_of, groups)
-    members: list[list[Node]] = [[] for _ in targets]
-    for node in target_of:
-        members[run_of[node]].append(node)
+    return collect_runs(assignment, targets, run_of)
+
+
+def collect_runs(
+    assignment: Assignment, targets: list[Target | None], run_of: dict[Node, int]
+) -> list[Run]:
+    """Drops the runs that are left empty, and joins neighbours on the same target."""
     runs: list[Run] = []
-    for target, nodes in zip(targets, members, strict=True):
-        if runs and runs[-1][0] is target:
-            runs[-1][1].extend(nodes)
-        elif nodes:
-            runs.append((target, nodes))
+    members = {}
+    for number in sorted(set(run_of.values())):
+        if not runs or runs[-1][0] is not targets[number]:
+            runs.append((targets[number], []))
+        members[number] = runs[-1][1]
+    for node in assignment.target_of:
+        members[run_of[node]].append(node)
     return runs
 
 
@@ -86,11 +92,14 @@ def _sink_weight_work(
         units.setdefault(groups.get(node, node), []).append(node)
         effects = effects_of(node)
         if not effects.writes and written.isdisjoint(effects.reads):
-            sources = node.all_input_nodes
-            if all(s in constant or s in assignment.sizes or is_weight(s) for s in sources):
+            inputs = node.all_input_nodes
+            if all(s in constant or s in assignment.sizes or is_weight(s) for s in inputs):
                 constant.add(node)
     for unit in reversed(units.values()):
         if not constant.issuperset(unit):
+            continue
+        sources = {source for node in unit for source in node.all_input_nodes}.difference(unit)
+        if any(source in run_of and not is_tensor(source) for source in sources):
             continue
         users = {user for node in unit for user in node.users}.difference(unit)
         if users and all(user in run_of for user in users):

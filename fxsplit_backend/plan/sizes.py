@@ -12,6 +12,8 @@ aten = torch.ops.aten
 _ATEN_READS = (aten.sym_size.int, aten.sym_numel.default)
 _METHOD_READS = ("size", "dim", "numel")
 _ARITHMETIC_MODULES = ("_operator", "math", "torch")
+#: Each piece repeats a size's whole recipe, so one with more steps is an ordinary non-tensor value.
+_LONGEST_RECIPE = 200
 
 
 def find_sizes(graph: Graph, allowed: Callable[[Node], bool] = lambda node: True) -> set[Node]:
@@ -19,18 +21,19 @@ def find_sizes(graph: Graph, allowed: Callable[[Node], bool] = lambda node: True
 
     `allowed` is asked about the plain Python numbers of a graph that AOTAutograd did not trace.
     """
-    sizes: set[Node] = set()
+    recipes: dict[Node, set[Node]] = {}
     for node in graph.nodes:
         symbolic = isinstance(value_of(node), SYMBOLIC)
         if node.op == "placeholder":
-            found = symbolic
-        else:
-            found = (reads_shape(node) or _is_arithmetic(node)) and (symbolic or allowed(node))
+            if symbolic:
+                recipes[node] = set()
+        elif reads_shape(node) or _is_arithmetic(node):
             operands = node.all_input_nodes[reads_shape(node) :]
-            found = found and all(operand in sizes for operand in operands)
-        if found:
-            sizes.add(node)
-    return sizes
+            if all(operand in recipes for operand in operands) and (symbolic or allowed(node)):
+                recipe = {node}.union(*(recipes[operand] for operand in operands))
+                if len(recipe) <= _LONGEST_RECIPE:
+                    recipes[node] = recipe
+    return set(recipes)
 
 
 def reads_shape(node: Node) -> bool:

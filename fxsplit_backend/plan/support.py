@@ -7,13 +7,22 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxsplit_backend import _torch
+from fxsplit_backend._torch import fx
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan.assignment import Assignment
 from fxsplit_backend.plan.data import Refusal, Rule
 from fxsplit_backend.plan.order import reshapes_in_place
 from fxsplit_backend.plan.origin import modules_of, source_function
 from fxsplit_backend.plan.sizes import find_sizes, reads_shape, through_sizes
-from fxsplit_backend.plan.values import is_call, op_name, unpacked_from
+from fxsplit_backend.plan.values import (
+    OPERATORS,
+    is_call,
+    is_opaque,
+    is_tensor,
+    op_name,
+    unpacked_from,
+    value_of,
+)
 from fxsplit_backend.target import Target
 
 Modules = dict[str, torch.nn.Module]
@@ -22,9 +31,12 @@ Modules = dict[str, torch.nn.Module]
 def assign(
     graph: GraphModule, targets: Sequence[Target], options: Options, culprits: Sequence[Refusal]
 ) -> Assignment:
-    modules = dict(graph.named_modules())
+    modules = dict(graph.named_modules(remove_duplicate=False))
     guilty = {refusal.node: refusal for refusal in culprits}
-    recompute = not options.allow_non_tensor and not reshapes_in_place(graph.graph)
+    keep_off_cuts = options.move_non_tensor_nodes_on_boundary or not options.allow_non_tensor
+    recompute = keep_off_cuts and not reshapes_in_place(graph.graph)
+    if options.operator_support is not None:
+        _describe_as_shape_prop_does(graph)
 
     def may_recompute(node: Node) -> bool:
         return (
@@ -37,7 +49,7 @@ def assign(
     assignment = Assignment(graph, find_sizes(graph.graph, may_recompute))
     inner_sizes = _sizes_of_results(graph, assignment.sizes)
     for node in graph.graph.nodes:
-        if not is_call(node) or node in assignment.sizes:
+        if not is_call(node) or node in assignment.sizes or fx.checks_inputs(node):
             continue
         assignment.target_of[node] = None
         if node.name in guilty:
@@ -48,6 +60,14 @@ def assign(
         else:
             assignment.target_of[node] = _first_to_accept(node, targets, assignment, inner_sizes)
     return assignment
+
+
+def _describe_as_shape_prop_does(graph: GraphModule) -> None:
+    """torch's `OperatorSupport` reads the dtypes of arguments from these two keys."""
+    for node in graph.graph.nodes:
+        node.meta.setdefault("type", type(value_of(node)))
+        if is_tensor(node) and "tensor_meta" not in node.meta:
+            node.meta["tensor_meta"] = fx.tensor_metadata(value_of(node), include_contiguity=False)
 
 
 def _first_to_accept(
@@ -99,7 +119,7 @@ def _excluded(node: Node, options: Options, modules: Modules) -> tuple[Rule, str
     if options.exclude_ops and (name := _excluded_operator(node, options.exclude_ops)):
         return "exclude_ops", f"exclude_ops names {name}"
     for pattern in options.exclude_modules:
-        if any(module_matches(pattern, *module) for module in _modules(node, modules)):
+        if any(module_matches(pattern, *module) for module in modules_around(node, modules)):
             return "exclude_modules", f"exclude_modules names {pattern_name(pattern)}"
     support = options.operator_support
     if support is not None and not support.is_node_supported(modules, node):
@@ -111,17 +131,24 @@ def _excluded_operator(node: Node, excluded: frozenset[str]) -> str | None:
     """Also matches operators such as aten.linear, which tracing replaces by their parts."""
     name = op_name(node)
     names = [name, name.rpartition(".")[0], _torch.operator_name(node.target)]
+    for seen in sorted(node.meta.get(OPERATORS, ())):
+        names += [seen, seen.rpartition(".")[0]]
     function = source_function(node)
-    if function is None and not isinstance(node.target, _torch.OpOverload):
+    if node.op == "call_module":  # The class LayerNorm stands for aten.layer_norm.
+        known = {other.replace("_", ""): other for other in sorted(excluded, reverse=True)}
+        names += [known.get(f"aten.{name.lower()}{overload}") for overload in ("", ".default")]
+    elif function is None and not isinstance(node.target, _torch.OpOverload):
         function = name.rpartition(".")[2]
-    if function is not None:
+    if function is not None and not is_opaque(node):
         names += [f"aten.{function}", f"aten.{function}.default"]
     return next((name for name in names if name in excluded), None)
 
 
-def _modules(node: Node, modules: Modules) -> list[tuple[str, type | str]]:
-    called = [(str(node.target), type(modules[node.target]))] if node.target in modules else []
-    return modules_of(node) + (called if node.op == "call_module" else [])
+def modules_around(node: Node, modules: Modules) -> list[tuple[str, type | str]]:
+    """Path and class of the modules that a node ran inside, and of the one that it calls."""
+    if node.op != "call_module":
+        return modules_of(node)
+    return [*modules_of(node), (str(node.target), type(modules[str(node.target)]))]
 
 
 def module_matches(pattern: str | type, path: str, kind: type | str) -> bool:

@@ -1,6 +1,7 @@
 """What a node computes, read from its operator and from the traced value in `meta["val"]`."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 #: The key in `meta` that marks a placeholder as a weight.
 WEIGHT = "fxsplit_weight"
+
+#: The key in `meta` for the names of the ATen operators that a plain FX node was seen to call.
+OPERATORS = "fxsplit_operators"
 
 
 def is_call(node: Node) -> bool:
@@ -47,8 +51,11 @@ def unpacked_from(node: Node) -> Node | None:
 
 def is_view(node: Node) -> bool:
     """Whether an ATen node only gives another look at its first argument's memory."""
-    target = (unpacked_from(node) or node).target
-    return isinstance(target, _torch.OpOverload) and (target.is_view or target in _UNMARKED_VIEWS)
+    return makes_view((unpacked_from(node) or node).target)
+
+
+def makes_view(op: Any) -> bool:
+    return isinstance(op, _torch.OpOverload) and (op.is_view or op in _UNMARKED_VIEWS)
 
 
 _UNMARKED_VIEWS = (torch.ops.aten._unsafe_view.default, torch.ops.aten.unsafe_split.Tensor)
@@ -56,15 +63,20 @@ _UNMARKED_VIEWS = (torch.ops.aten._unsafe_view.default, torch.ops.aten.unsafe_sp
 
 def is_random(node: Node) -> bool:
     """Whether the node draws from torch's generator."""
-    target = node.target
-    if not isinstance(target, _torch.OpOverload):
+    return draws(node.target, node.args, node.kwargs)
+
+
+def draws(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if not isinstance(op, _torch.OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
         return False
-    if torch.Tag.nondeterministic_seeded not in target.tags:
-        return False
-    # Attention carries the tag for the sake of its optional dropout.
-    names = [argument.name for argument in target._schema.arguments]
-    given = dict(zip(names, _torch.all_arguments(target, node.args, node.kwargs), strict=True))
-    return bool(given.get("dropout_p", 1) != 0)
+    # Attention and dropout carry the tag even where they are switched off.
+    given = arguments_by_name(op, args, kwargs)
+    return given.get("dropout_p") != 0 and given.get("train", given.get("training")) is not False
+
+
+def arguments_by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = [argument.name for argument in op._schema.arguments]
+    return dict(zip(names, _torch.all_arguments(op, args, kwargs), strict=True))
 
 
 def is_opaque(node: Node) -> bool:

@@ -8,7 +8,7 @@ from torch.fx import Node, map_arg
 from torch.utils.flop_counter import flop_registry, sdpa_flop_count
 
 from fxsplit_backend import _torch
-from fxsplit_backend.plan.values import is_call, is_view, tensors_of, unpacked_from, value_of
+from fxsplit_backend.plan.values import is_call, makes_view, tensors_of, unpacked_from, value_of
 
 #: The key in `meta` for FLOPs that were counted while a plain FX node ran.
 FLOPS = "fxsplit_flops"
@@ -18,16 +18,26 @@ def flops(node: Node) -> int:
     """Exact for matrix products, convolutions and attention; otherwise one for each result."""
     if FLOPS in node.meta:
         return int(node.meta[FLOPS])
-    if not is_call(node) or is_view(node) or unpacked_from(node) is not None:
+    if not is_call(node) or unpacked_from(node) is not None:
         return 0
-    packet = getattr(node.target, "overloadpacket", None)
-    if packet in flop_registry or packet is _CPU_ATTENTION:
-        args, kwargs = map_arg((node.args, node.kwargs), lambda arg: _concrete(value_of(arg)))
-        if packet is _CPU_ATTENTION:
-            query, key, value = (tensor.shape for tensor in args[:3])  # type: ignore[union-attr]
-            return sdpa_flop_count(query, query[:2] + key[2:], query[:2] + value[2:])
-        return int(flop_registry[packet](*args, **kwargs, out_val=_concrete(value_of(node))))
-    return sum(map(_elements, tensors_of(node)))
+    args, kwargs = map_arg((node.args, node.kwargs), value_of)
+    return operator_flops(node.target, args, kwargs, value_of(node))
+
+
+def operator_flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
+    if makes_view(op):
+        return 0
+    packet = getattr(op, "overloadpacket", None)
+    results = [leaf for leaf in _torch.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+    if any(tensor.is_nested for tensor in results):
+        return sum(_torch.hint(tensor.numel()) for tensor in results)
+    if packet is _CPU_ATTENTION:
+        query, key, value = (tensor.shape for tensor in _concrete(args[:3]))
+        return sdpa_flop_count(query, query[:2] + key[2:], query[:2] + value[2:])
+    if packet in flop_registry:
+        named = {name: _concrete(value) for name, value in kwargs.items() if name != "out"}
+        return int(flop_registry[packet](*_concrete(args), **named, out_val=_concrete(result)))
+    return sum(map(_elements, results))
 
 
 def result_bytes(node: Node) -> int:

@@ -1,10 +1,9 @@
-"""Finds the nodes that make a piece fail, by lowering halves of it.
+"""Finds the nodes that make a piece fail, by lowering parts of it.
 
-Each half gets the host's exact values as inputs, so a fault in one half cannot blame the other.
+Each part gets the host's exact values as inputs, so a fault in one part cannot blame another.
 """
 
 import bisect
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,86 +12,153 @@ from torch.fx import GraphModule, Interpreter, Node
 from fxsplit_backend.cut import ORIGINAL, Excerpt
 from fxsplit_backend.errors import Declined
 from fxsplit_backend.plan.sizes import find_sizes
-from fxsplit_backend.plan.values import is_call, op_name, unpacked_from, value_of
+from fxsplit_backend.plan.values import is_call, is_view, unpacked_from, value_of
 from fxsplit_backend.runtime import trial
 from fxsplit_backend.runtime.trial import Fault, Frozen
 from fxsplit_backend.target import Target
 
-#: With this many kinds of operator guilty and nothing innocent, the engine itself is at fault.
-_HOPELESS = 3
+#: If this many other nodes fail alone too, and nothing has passed, the engine itself is at fault.
+_WITNESSES = 3
+#: Past this many unrelated faults in one piece, the engine is not trusted with the rest of it.
+_MOST_FAULTS = 16
+
+#: Positions in `_Search.steps`, in graph order.
+Steps = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Culprit:
-    """A node of the planned graph, and the smallest graph found that shows its fault."""
+class Failure:
+    """A graph, and arguments on which the engine shows a fault."""
 
-    node: Node
     fault: Fault
     module: GraphModule
     args: tuple[Any, ...]
     frozen: Frozen
 
 
-def find_culprits(
-    target: Target, module: GraphModule, frozen: Frozen, args: Sequence[Any], fault: Fault
-) -> list[Culprit] | None:
-    """The guilty nodes of a graph that showed `fault`, or None if the engine can run none of it."""
-    search = _Search(target, module, frozen, args)
-    if not search.steps:
-        return None
-    whole = Culprit(search.steps[-1][0].meta[ORIGINAL], fault, module, tuple(args), frozen)
-    search.narrow(0, len(search.steps), whole)
-    return None if search.hopeless else search.culprits
+@dataclass(frozen=True)
+class Culprit:
+    """A node of the planned graph, by name, and the smallest failure found that holds it.
+
+    If the node passes alone, `partner` is the other end of the shortest stretch that fails.
+    """
+
+    name: str
+    partner: str | None
+    failure: Failure
+
+
+def find_culprits(target: Target, failure: Failure) -> list[Culprit]:
+    """The guilty nodes. There are none if the fault is everywhere, or does not show again."""
+    search = _Search(target, failure)
+    culprits: list[Culprit] = []
+    rest = tuple(range(len(search.steps)))
+    for _ in range(_MOST_FAULTS):
+        stretch = search.isolate(rest) if rest else None
+        if stretch is None or search.nothing_works(stretch):
+            return []
+        found = dict(map(search.blame, [stretch, *search.repeats_of(stretch, rest)]))
+        culprits += found.values()
+        rest = tuple(step for step in rest if step > min(found) and step not in found)
+        if not rest or not search.fails(rest):
+            return culprits
+    return []
 
 
 class _Search:
-    def __init__(
-        self, target: Target, module: GraphModule, frozen: Frozen, args: Sequence[Any]
-    ) -> None:
-        self._target, self._module = target, module
-        placeholders = module.graph.find_nodes(op="placeholder")
-        self._weights = {placeholders[position]: weight for position, weight in frozen.items()}
-        self._sizes = set(filter(is_call, find_sizes(module.graph)))
+    def __init__(self, target: Target, failure: Failure) -> None:
+        self._target, self._module = target, failure.module
+        graph = failure.module.graph
+        placeholders = graph.find_nodes(op="placeholder")
+        self._weights = {placeholders[i]: weight for i, weight in failure.frozen.items()}
+        self._sizes = set(filter(is_call, find_sizes(graph)))
         steps: dict[Node, list[Node]] = {}
-        for node in module.graph.nodes:
+        for node in graph.nodes:
             if is_call(node) and node not in self._sizes:
                 steps.setdefault(unpacked_from(node) or node, []).append(node)
         #: Each step is an operator and the nodes that unpack its result.
         self.steps = list(steps.values())
-        interpreter = Interpreter(module, garbage_collect_values=False)
-        with trial.RandomState(module):
-            interpreter.run(*args)
+        self._kinds = [step[0].target for step in self.steps]
+        interpreter = Interpreter(failure.module, garbage_collect_values=False)
+        with trial.RandomState(failure.module):
+            interpreter.run(*failure.args)
         self._values = interpreter.env
-        self._any_passed = False
-        self.culprits: list[Culprit] = []
+        self._tried: dict[Steps, Failure | None] = {tuple(range(len(steps))): failure}
 
-    @property
-    def hopeless(self) -> bool:
-        kinds = {op_name(culprit.node) for culprit in self.culprits}
-        return not self._any_passed and len(kinds) >= _HOPELESS
+    def fails(self, steps: Steps) -> bool:
+        if steps not in self._tried:
+            self._tried[steps] = self._try(steps)
+        return self._tried[steps] is not None
 
-    def narrow(self, start: int, stop: int, suspect: Culprit) -> None:
-        """Find the culprits in steps [start, stop), where `suspect` shows that there is one."""
-        if stop - start == 1:
-            self.culprits.append(suspect)
-            return
-        middle, found = (start + stop) // 2, False
-        for half in ((start, middle), (middle, stop)):
-            if not self.hopeless and (inner := self._probe(*half)) is not None:
-                found = True
-                self.narrow(*half, inner)
-        if not found and not self.hopeless:
-            self.culprits.append(self._across(start, middle, stop) or suspect)
+    def isolate(self, steps: Steps) -> Steps | None:
+        """The first stretch of failing `steps` that fails with nothing to spare at either end."""
+        known = suspects = steps
+        while len(suspects) > 1:
+            middle = len(suspects) // 2
+            if self.fails(suspects[:middle]):
+                known = suspects = suspects[:middle]
+            else:  # Taken on trust, which halves the lowerings. The last one tests it.
+                suspects = suspects[middle:]
+        if self.fails(suspects):
+            return suspects
+        # Nodes fail only together. Find the one that completes the set, then the one that opens it.
+        stop = bisect.bisect_left(
+            range(len(known)), True, 1, key=lambda end: self.fails(known[:end])
+        )
+        start = bisect.bisect_left(
+            range(stop), True, 1, key=lambda begin: not self.fails(known[begin:stop])
+        )
+        stretch = known[start - 1 : stop]
+        is_whole = len(stretch) == len(self.steps)
+        return None if is_whole and self._try(stretch) is None else stretch
 
-    def _across(self, start: int, middle: int, stop: int) -> Culprit | None:
-        """Both halves pass, so nodes fail only together: blame the one that completes the set."""
-        ends = range(middle + 1, stop)
-        first = bisect.bisect_left(ends, True, key=lambda end: self._probe(start, end) is not None)
-        return self._probe(start, ends[first]) if first < len(ends) else None
+    def nothing_works(self, stretch: Steps) -> bool:
+        if None in self._tried.values():
+            return False
+        others = [step for step in range(len(self.steps)) if step not in stretch]
+        if len(others) <= _WITNESSES:
+            return False  # It costs no more to name them all.
+        # One of each kind of operator if there are enough kinds, since a fault often has one kind.
+        kinds = {self._kinds[step]: step for step in others if not is_view(self.steps[step][0])}
+        kinds.pop(self._kinds[stretch[0]], None)
+        witnesses = dict.fromkeys([*kinds.values(), *reversed(others)])
+        return all(self.fails((step,)) for step in list(witnesses)[:_WITNESSES])
 
-    def _probe(self, start: int, stop: int) -> Culprit | None:
-        """Lower and check steps [start, stop) alone. A failure is laid on the last of them."""
-        nodes = [node for step in self.steps[start:stop] for node in step]
+    def repeats_of(self, stretch: Steps, steps: Steps) -> list[Steps]:
+        """Later stretches of the same operators that fail too, as in each layer of a model."""
+        kinds = [self._kinds[step] for step in stretch]
+        later = steps[steps.index(stretch[-1]) + 1 :]
+        windows = [
+            later[i : i + len(stretch)] for i, s in enumerate(later) if self._kinds[s] == kinds[0]
+        ]
+        alike = [window for window in windows if [self._kinds[step] for step in window] == kinds]
+        alike.sort(key=lambda window: self._written_as(window) != self._written_as(stretch))
+        repeats = []
+        for window in alike:
+            if not self.fails(window):
+                break
+            repeats.append(window)
+        return repeats
+
+    def _written_as(self, stretch: Steps) -> Any:
+        node = self.steps[stretch[0]][0]
+        constants = [arg for arg in node.args if isinstance(arg, int | float | str)]
+        return node.meta.get("stack_trace"), constants
+
+    def blame(self, stretch: Steps) -> tuple[int, Culprit]:
+        """A wrong value comes from the first of a stretch; any other fault, from the last."""
+        failure = self._tried[stretch]
+        assert failure is not None
+        ends = stretch[0], stretch[-1]
+        guilty, other = ends if failure.fault.stage == "compare" else ends[::-1]
+        partner = None if guilty == other else self._name(other)
+        return guilty, Culprit(self._name(guilty), partner, failure)
+
+    def _name(self, step: int) -> str:
+        return str(self.steps[step][0].meta[ORIGINAL])
+
+    def _try(self, steps: Steps) -> Failure | None:
+        nodes = [node for step in steps for node in self.steps[step]]
         inside = set(nodes)
         results = [n for n in nodes if not inside.issuperset(n.users) and value_of(n) is not None]
         excerpt = Excerpt(nodes, self._sizes)
@@ -101,14 +167,10 @@ class _Search:
         frozen = {i: self._weights[n] for i, n in enumerate(excerpt.inputs) if n in self._weights}
         outcome: Any = trial.lower(self._target, part, frozen, args)
         if not isinstance(outcome, Fault):
+            want = trial.run_on_host(part, args)
             try:
-                with trial.RandomState(part):
-                    outcome = trial.check(
-                        outcome, part, frozen, args, trial.run_on_host(part, args)
-                    )
+                with trial.RandomState(part, always=True):
+                    outcome = trial.check(outcome, part, frozen, args, want)
             except Declined:
                 return None
-        if not isinstance(outcome, Fault):
-            self._any_passed = True
-            return None
-        return Culprit(self.steps[stop - 1][0].meta[ORIGINAL], outcome, part, args, frozen)
+        return Failure(outcome, part, args, frozen) if isinstance(outcome, Fault) else None

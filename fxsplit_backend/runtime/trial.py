@@ -1,7 +1,8 @@
 """Lowers a graph and tries it on real arguments, beside the host."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,12 +11,15 @@ from torch.fx import GraphModule
 
 from fxsplit_backend import _torch
 from fxsplit_backend.errors import Declined
-from fxsplit_backend.plan.values import is_opaque, is_random, tensors_of
-from fxsplit_backend.runtime.compare import excess, shaken_results
+from fxsplit_backend.plan.values import is_opaque, is_random, is_weight, tensors_of
+from fxsplit_backend.runtime.compare import difference, relative_error
 from fxsplit_backend.target import Region, Target
 
 #: Frozen weights, by the position of the argument that each stands for.
 Frozen = Mapping[int, torch.Tensor]
+
+#: Of a longer message from an engine, half of this is kept from each end.
+_LONGEST_MESSAGE = 1000
 
 
 @dataclass(frozen=True)
@@ -23,23 +27,33 @@ class Fault:
     stage: Literal["lower", "run", "compare"]
     detail: str
     cause: BaseException | None = None
+    #: What the engine returned, if that was wrong.
+    results: tuple[Any, ...] | None = None
 
     @staticmethod
     def raised(stage: Literal["lower", "run"], error: Exception) -> "Fault":
         message = " ".join(str(error).split())
-        return Fault(stage, f"{type(error).__name__}: {message[:600].rstrip('.')}", error)
+        if len(message) > _LONGEST_MESSAGE:
+            message = (
+                f"{message[: _LONGEST_MESSAGE // 2]} [...] {message[-_LONGEST_MESSAGE // 2 :]}"
+            )
+        return Fault(stage, f"{type(error).__name__}: {message.rstrip('.')}", error)
 
     def __str__(self) -> str:
         return self.detail if self.stage == "compare" else f"failed to {self.stage} ({self.detail})"
 
 
 class RandomState:
-    """torch's generators as they are now. A graph that draws nothing leaves them to other threads."""
+    """torch's generators as they are now.
 
-    def __init__(self, module: GraphModule) -> None:
+    A graph that draws nothing leaves them to other threads, unless `always` is set: an engine may
+    draw while it compiles.
+    """
+
+    def __init__(self, module: GraphModule, *, always: bool = False) -> None:
         nodes = module.graph.nodes
         generators = []
-        if any(is_random(node) or is_opaque(node) for node in nodes):
+        if always or any(is_random(node) or is_opaque(node) for node in nodes):
             gpus = {t.device.index for node in nodes for t in tensors_of(node) if t.is_cuda}
             generators = [
                 torch.default_generator,
@@ -76,7 +90,7 @@ def lower(
     own.recompile()
     inputs = tuple(arg for position, arg in enumerate(args) if position not in frozen)
     try:
-        with RandomState(module):
+        with RandomState(module, always=True):
             return target.lower(Region(own, inputs))
     except Exception as error:
         return Fault.raised("lower", error)
@@ -100,34 +114,54 @@ def check(
     The random state moves on only if results are returned.
     """
     inputs = [arg for position, arg in enumerate(args) if position not in frozen]
-    before = RandomState(module)
-
-    def shake() -> Any:
-        with RandomState(module):
-            before.restore()
-            return shaken_results(module, args)
-
+    before = RandomState(module, always=True)
+    originals = [] if want is None else _copies_of_inputs(module, args)
     try:
         got = engine(*inputs)
     except Exception as error:
         before.restore()
+        _undo_writes(originals)
         if isinstance(error, Declined):
             raise
         return Fault.raised("run", error)
+
+    @contextlib.contextmanager
+    def same_draws() -> Iterator[None]:
+        with RandomState(module, always=True):
+            before.restore()
+            yield
+
     count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
-    if not isinstance(got, tuple | list) or len(got) != count:
-        fault = Fault("run", f"expected a tuple of {count} result(s), got a {type(got).__name__}")
-    elif want is not None and (wrong := excess(module, got, want, shake)):
-        fault = Fault("compare", _difference(*wrong))
+    if _undo_writes(originals):
+        fault = Fault("run", "it wrote to one of its inputs")
+    elif not isinstance(got, tuple | list) or len(got) != count:
+        found = len(got) if isinstance(got, tuple | list) else f"a {type(got).__name__}"
+        fault = Fault("run", f"expected a tuple of {count} result(s), got {found}")
+    elif want is not None and (wrong := difference(module, args, got, want, same_draws)):
+        fault = Fault("compare", wrong, results=tuple(got))
     else:
         return tuple(got)
     before.restore()
     return fault
 
 
-def _difference(error: float, allowed: float) -> str:
-    if error == float("inf"):
-        return "differs from PyTorch in shape, dtype, NaNs or infinities"
-    if allowed == 0:
-        return f"differs from PyTorch in {error:.1e} of its integer or boolean elements"
-    return f"differs from PyTorch by {error:.1e} (allowed {allowed:.0e})"
+_Copies = list[tuple[torch.Tensor, torch.Tensor]]
+
+
+def _copies_of_inputs(module: GraphModule, args: Sequence[Any]) -> _Copies:
+    """An engine that writes to its inputs must not spoil the caller's, or the search's."""
+    pairs = zip(module.graph.find_nodes(op="placeholder"), args, strict=True)
+    tensors = [arg for node, arg in pairs if type(arg) is torch.Tensor and not is_weight(node)]
+    plain = [t for t in tensors if t.layout == torch.strided and not t.is_meta]
+    return [(t, t.clone()) for t in plain if 0 not in t.stride()]
+
+
+def _undo_writes(originals: _Copies) -> bool:
+    """Returns whether there were any. NaNs are unequal to themselves, hence the second test."""
+    written = [
+        (t, old) for t, old in originals if not torch.equal(t, old) and relative_error(t, old)
+    ]
+    with torch.inference_mode():
+        for tensor, old in written:
+            tensor.copy_(old)
+    return bool(written)

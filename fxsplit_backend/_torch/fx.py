@@ -1,0 +1,54 @@
+"""FX graphs that did not come from Dynamo: their calling conventions, metadata and events."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch._logging import trace_structured
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.graph import _PyTreeCodeGen
+from torch.fx.passes.shape_prop import _extract_tensor_metadata as tensor_metadata
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "adopt_calling_convention",
+    "bind_placeholders",
+    "checks_inputs",
+    "tensor_metadata",
+    "trace_artifact",
+]
+
+
+def adopt_calling_convention(graph: Graph, source: Graph) -> None:
+    """An exported graph unpacks nested inputs and packs its outputs outside its nodes."""
+    graph.set_codegen(source._codegen)
+
+
+def bind_placeholders(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The value of each placeholder in a call. Raises as the call would for wrong arguments."""
+    stub = Graph()
+    stub.output([stub.node_copy(node) for node in graph.find_nodes(op="placeholder")])
+    codegen = graph._codegen
+    if isinstance(codegen, _PyTreeCodeGen):
+        codegen = _PyTreeCodeGen(codegen.pytree_info._replace(out_spec=None))
+    stub.set_codegen(codegen)
+    return list(GraphModule({}, stub).forward(*args, **kwargs))
+
+
+def checks_inputs(node: Node) -> bool:
+    """Whether this is the check of input shapes that `ExportedProgram.module()` puts first."""
+    return node.op == "call_module" and node.target == "_guards_fn"
+
+
+def trace_artifact(name: str, content: Callable[[], Any]) -> None:
+    """Write a JSON artifact to the log that TORCH_TRACE names. Without one it costs nothing."""
+    trace_structured(
+        "artifact",
+        metadata_fn=lambda: {"name": name, "encoding": "json"},
+        payload_fn=lambda: json.dumps(content()),
+        expect_trace_id=False,
+    )
