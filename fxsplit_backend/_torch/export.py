@@ -1,0 +1,27 @@
+"""What tracing a model without its weights takes."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import ExportedProgram
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+
+from fxsplit_backend._torch import mutates
+
+__all__ = ["FakeTensorMode", "TreeSpec", "functional_export", "tree_flatten", "tree_unflatten"]
+
+_REGIONS = ("wrap_with_autocast", "wrap_with_set_grad_enabled")
+
+
+def functional_export(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> ExportedProgram:
+    """An inference graph with no in-place operator and no autocast or grad-mode region."""
+    with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it.
+        program = torch.export.export(module, tuple(inputs), strict=False)
+        targets = {node.target for node in program.graph.nodes}
+        # The second trace takes longer than the first, and most models do not need it.
+        if any(mutates(t) or getattr(t, "__name__", "") in _REGIONS for t in targets):
+            program = program.run_decompositions({})
+    return program

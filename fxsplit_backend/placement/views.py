@@ -1,0 +1,169 @@
+"""A placement for people: as text, and as the HTML report's page."""
+
+import io
+
+import rich.console
+import rich.table
+import rich.text
+
+from fxsplit_backend.placement.stored import Json
+from fxsplit_backend.placement.trace import Trace, module_of, name_of
+from fxsplit_backend.report import words
+from fxsplit_backend.report.nodes import describe_nodes
+from fxsplit_backend.report.page import Drawing, Group, Page, Table
+
+_SOURCES = {
+    "rates": "estimated from FLOPs and bytes at the devices' rates",
+    "measure": "measured",
+    "mapping": "from the given latencies",
+}
+
+
+def text(placement: Json) -> str:
+    lines = [f"{_title(placement)}: {_model(placement)}"]
+    for table in _tables(placement):
+        grid = rich.table.Table.grid(padding=(0, 2))
+        for row in (table.columns, *table.rows):
+            grid.add_row(*(rich.text.Text(words.printable(str(cell))) for cell in row))
+        file = io.StringIO()
+        rich.console.Console(file=file, width=10_000, color_system=None, force_jupyter=False).print(
+            grid
+        )
+        lines += ["", table.title, *(f"  {line}" for line in file.getvalue().splitlines())]
+    return "\n".join(words.printable(line).rstrip() for line in [*lines, "", *_outlook(placement)])
+
+
+def page(placement: Json, traced: Trace) -> Page:
+    partition_of = {n: p["partition_id"] for p in placement["partitions"] for n in p["nodes"]}
+    members: dict[int, list[str]] = {}
+    for node in traced.nodes:
+        members.setdefault(partition_of[name_of(node)], []).append(node.name)
+    ids = [device["logical_id"] for device in placement["devices"]]
+    groups = [
+        Group(
+            _devices(placement, partition),
+            f"partition {partition['partition_id']}",
+            members[partition["partition_id"]],
+            colour=ids.index(partition["logical_device_ids"][0]),
+            facts={
+                "memory": words.size(partition["used_mem_bytes"]),
+                "latency": _time(partition["latency_sec"]),
+            },
+        )
+        for partition in sorted(placement["partitions"], key=lambda p: p["bfs_level"])
+    ]
+    changes: dict[str, Json] = {node.name: {} for node in traced.inputs}
+    changes |= {node.name: {"kind": "weight"} for node in traced.weights}
+    changes |= {node.name: {"module": module_of(node), "flops": None} for node in traced.nodes}
+    described, sources = describe_nodes(traced.graph.graph)
+    nodes = [node | changes[node["name"]] for node in described if node["name"] in changes]
+    drawing = Drawing(placement["model"]["name"], nodes, sources, groups)
+    summary = [f"{_model(placement)}.", *_outlook(placement)]
+    return Page(_title(placement), summary, [drawing], _tables(placement))
+
+
+def _title(placement: Json) -> str:
+    return f"Placement of {placement['model']['name']}"
+
+
+def _model(placement: Json) -> str:
+    model, devices = placement["model"], placement["devices"]
+    used = {id_ for part in placement["partitions"] for id_ in part["logical_device_ids"]}
+    return (
+        f"{words.count_of(model['nodes'], 'node')} and {words.size(model['weight_bytes'])} of "
+        f"weights on {len(used)} of {words.count_of(len(devices), 'device')}, "
+        f"by {placement['strategy']}"
+    )
+
+
+def _tables(placement: Json) -> list[Table]:
+    """Stages if it is a pipeline, and partitions unless they are the same thing."""
+    prediction, partitions = placement["prediction"], placement["partitions"]
+    tables = []
+    if not prediction or len(prediction["stages"]) != len(partitions):
+        tables.append(_partitions(placement))
+    return [*tables, _stages(placement) if prediction else _memory(placement)]
+
+
+def _partitions(placement: Json) -> Table:
+    rows = [
+        (
+            partition["partition_id"],
+            _devices(placement, partition),
+            partition["bfs_level"],
+            ", ".join(map(str, partition["parents"])) or "-",
+            len(partition["nodes"]),
+            words.size(partition["used_mem_bytes"]),
+            _time(partition["latency_sec"]),
+            _span(partition["modules"] or partition["nodes"]),
+        )
+        for partition in placement["partitions"]
+    ]
+    columns = ("partition", "device", "level", "parents", "nodes", "memory", "latency", "holds")
+    return Table("Partitions", columns, rows)
+
+
+def _stages(placement: Json) -> Table:
+    partitions = {partition["partition_id"]: partition for partition in placement["partitions"]}
+    memory = {d["logical_id"]: d["available_mem_bytes"] for d in placement["devices"]}
+    rows = []
+    for index, stage in enumerate(placement["prediction"]["stages"]):
+        own = [partitions[id_] for id_ in stage["partition_ids"]]
+        nodes = [name for partition in own for name in partition["nodes"]]
+        available = min(memory[id_] for id_ in stage["logical_device_ids"])
+        rows.append(
+            (
+                index,
+                _devices(placement, stage),
+                len(nodes),
+                f"{words.size(stage['used_mem_bytes'])} of {words.size(available)}",
+                words.size(stage["received_bytes"]),
+                _time(stage["seconds"]),
+                _span([path for partition in own for path in partition["modules"]] or nodes),
+            )
+        )
+    return Table("Stages", ("stage", "device", "nodes", "memory", "receives", "time", "holds"), rows)
+
+
+def _memory(placement: Json) -> Table:
+    rows = [
+        (
+            device["name"],
+            device["logical_id"],
+            f"{words.size(device['used_mem_bytes'])} of {words.size(device['available_mem_bytes'])}",
+        )
+        for device in placement["devices"]
+    ]
+    return Table("Devices", ("device", "logical id", "memory"), rows)
+
+
+def _outlook(placement: Json) -> list[str]:
+    prediction = placement["prediction"]
+    lines = [
+        f"Times are for one call on ({placement['model']['inputs']}), "
+        f"{_SOURCES.get(placement['latencies'], placement['latencies'])}.",
+        f"Latency along the critical path: {_time(placement['latency_sec'])}.",
+    ]
+    if not prediction:
+        return [*lines, f"It cannot run as a pipeline: {placement['not_a_pipeline']}."]
+    ranks = words.count_of(len(prediction["stages"]) * prediction["replicas"], "rank")
+    return [
+        *lines,
+        f"As a pipeline on {ranks}: latency {_time(prediction['seconds'])}, throughput "
+        f"{words.rate(prediction['throughput_per_sec'])} a second, slowest stage "
+        f"{prediction['slowest_stage']}.",
+    ]
+
+
+def _devices(placement: Json, holder: Json) -> str:
+    names = {device["logical_id"]: device["name"] for device in placement["devices"]}
+    return ", ".join(names[id_] for id_ in holder["logical_device_ids"])
+
+
+def _span(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} ... {names[-1]}"
+
+
+def _time(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.4g} {unit}"
