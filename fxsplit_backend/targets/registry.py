@@ -10,7 +10,9 @@ from fxsplit_backend.errors import nearest
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan.values import tensors_of
 from fxsplit_backend.target import Target
-from fxsplit_backend.targets import Eager, Inductor, OnnxRuntime, OpenVINO
+from fxsplit_backend.targets import CudaGraphs, CuDNN, Eager, Inductor, OnnxRuntime, OpenVINO
+from fxsplit_backend.targets.cudagraphs.inductors import InductorWithGraphs
+from fxsplit_backend.targets.gpu import check_machine
 
 ENTRY_POINT_GROUP = "fxsplit.targets"
 
@@ -18,6 +20,8 @@ _BUILT_IN: dict[str, Callable[[], Target]] = {
     "openvino": OpenVINO,
     "onnxruntime": OnnxRuntime,
     "inductor": Inductor,
+    "cudagraphs": CudaGraphs,
+    "cudnn": CuDNN,
     "eager": Eager,
 }
 
@@ -41,9 +45,13 @@ def target_named(name: str) -> Target:
 
 def targets_for(graph: GraphModule, kind: str, options: Options) -> tuple[Target, ...]:
     """The user's; else OpenVINO for inference on the CPU, if it is installed; else Inductor."""
-    if options.targets != "auto":
-        return options.targets
     devices = {tensor.device.type for node in graph.graph.nodes for tensor in tensors_of(node)}
+    if options.targets != "auto":
+        if "meta" not in devices:
+            check_machine(options.targets)
+        return options.targets
+    if options.mode == "reduce-overhead" and "cuda" in devices:
+        return (InductorWithGraphs(),)
     if kind == "inference" and devices <= {"cpu", "meta"} and importlib.util.find_spec("openvino"):
         return (OpenVINO(),)
     return (Inductor(),)
