@@ -3,6 +3,7 @@
 from fxsplit_backend.errors import Declined, FxsplitError, FxsplitWarning
 from fxsplit_backend.preview import preview
 from fxsplit_backend.report import Report, record
+from fxsplit_backend.split import SplitResult, split
 from fxsplit_backend.target import Region, Target
 
 __all__ = [
@@ -11,7 +12,9 @@ __all__ = [
     "FxsplitWarning",
     "Region",
     "Report",
+    "SplitResult",
     "Target",
     "preview",
     "record",
+    "split",
 ]

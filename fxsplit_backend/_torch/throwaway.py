@@ -18,6 +18,7 @@ from torch._dynamo.guards import DeletedGuardManagerWrapper
 from fxsplit_backend._torch.breaks import BreakLog
 
 _lock = threading.RLock()
+_CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
 
 #: Dead entries count towards Dynamo's accumulated limit (256), and only a reset removes them.
 _MOST_DEAD_ENTRIES = 64
@@ -34,7 +35,7 @@ def run_compiled_once(
     if isinstance(model, eval_frame.OptimizedModule):
         model = model._orig_mod
     settings: dict[str, Any] = {"backend": backend, "dynamic": dynamic}
-    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+    if _CAN_ISOLATE:
         settings["isolate_recompiles"] = True
     with _lock, _without_history(), _discarding_entries_of(backend):
         try:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from fxsplit_backend.cli import bench, preview, run, targets
 from fxsplit_backend.cli.errors import USER_ERRORS, Parser, one_line, show_warning
+from fxsplit_backend.errors import FxsplitError
 
 __all__ = ["main"]
 

@@ -73,13 +73,12 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"relative error  {'no tensor to compare' if error is None else f'{error:.1e}'}")
     print(f"eager           {eager * 1e3:.3f} ms")
     print(f"fxsplit         {compiled * 1e3:.3f} ms")
-    print(
-        f"speed-up        {eager / compiled:.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f} over {_ROUNDS} rounds)"
-    )
+    spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f} over {_ROUNDS} rounds"
+    print(f"speed-up        {eager / compiled:.2f}x ({spread})")
 
 
 def _time(call: Callable[[], object], seconds: float) -> float:
-    """The median of the later calls: the early ones share the cores with the other side's threads."""
+    """The median of the later calls: early ones share the cores with the other's threads."""
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(times) < 2 or time.perf_counter() < deadline:

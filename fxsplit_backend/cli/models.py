@@ -47,7 +47,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(namespace: argparse.Namespace) -> Call:
-    """The model in eval(), and `args` and `kwargs` that it has been seen to take.
+    """The model in eval(), and `args` and `kwargs` that, unless on meta, it has been seen to take.
 
     Raises ValueError or ImportError, with the cause in one line.
     """
@@ -71,6 +71,8 @@ def load_model(namespace: argparse.Namespace) -> Call:
             args, kwargs = _tensors(specs, (model, args, kwargs), device)
     elif device is not None:
         args, kwargs = _torch.tree_map_only(torch.Tensor, lambda x: x.to(device), (args, kwargs))
+    if device == "meta":  # Many models read a value in eager, and do not when they are traced.
+        return model, args, kwargs
     call = describe_call(args, kwargs) + ("" if args or kwargs else " (give them with --input)")
     with blamed_on(f"{name} fails on {call}"), torch.no_grad():
         model(*args, **kwargs)

@@ -16,6 +16,7 @@ from fxsplit_backend.preview.trials import with_trials
 from fxsplit_backend.report import DEFAULT_BANDWIDTH, Report
 from fxsplit_backend.report.report import reporting
 from fxsplit_backend.runtime.recording import Dossier, Recording
+from fxsplit_backend.tracker import track
 
 __all__ = ["preview"]
 
@@ -33,10 +34,10 @@ def preview(
 ) -> Report:
     """The report that `torch.compile(model, backend="fxsplit")(*args, **kwargs)` would give.
 
-    `options`, `mode` and `dynamic` are torch.compile's, and the grad mode is the caller's. The model
-    runs once, on the host; its state, its inputs and the random state are then put back. Nothing is
-    lowered unless `trial` asks to lower, run and check each acc piece. `bandwidth` is that of the
-    link to an engine, in bytes a second.
+    `options`, `mode` and `dynamic` are torch.compile's, and the grad mode is the caller's. The
+    model runs once, on the host; its state, its inputs and the random state are then put back.
+    Nothing is lowered unless `trial` asks to lower, run and check each acc piece. `bandwidth` is
+    that of the link to an engine, in bytes a second.
     """
     if not callable(model):
         raise TypeError(f"preview takes a module or a function, not a {type(model).__name__}")
@@ -50,7 +51,11 @@ def preview(
 
     def plan_only(captured: CapturedGraph) -> Callable[[list[Any]], Any]:
         plan, dossier = captured.plan(), Dossier()
-        forward = with_trials(plan, settings, trials) if trial else captured.graph.forward
+        if trial:
+            forward = with_trials(plan, settings, trials)
+        else:
+            track(plan)  # As cutting would.
+            forward = captured.graph.forward
 
         def run(inputs: list[Any]) -> Any:
             recording.saw(captured, dossier, plan)

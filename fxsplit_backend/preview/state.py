@@ -15,7 +15,7 @@ import torch
 from fxsplit_backend._torch.throwaway import set_version, version
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_NOT_THE_MODELS = sys.stdlib_module_names - {"types"}  # SimpleNamespace is plain data.
+_NOT_THE_MODELS = sys.stdlib_module_names - {"types"} | {"torch"}  # `types`: SimpleNamespace.
 _SEARCHED_FOR = (torch.Tensor, torch.nn.Module, torch.Generator, torch.optim.Optimizer)
 
 
@@ -131,11 +131,13 @@ def _reachable(roots: list[Any], parts: Callable[[Any], Iterable[Any]]) -> Itera
 
 
 def _parts(item: Any) -> Iterable[Any]:
-    """What an object owns. Functions, classes and the standard library's objects own nothing."""
+    """What an object owns. Functions, classes, and Python's and torch's machinery own nothing."""
     if isinstance(item, torch.Tensor):
         return [item.grad] if item.is_leaf else []
     if isinstance(item, list | tuple | dict):
         return item.values() if isinstance(item, dict) else item
+    if isinstance(item, torch.nn.Module | torch.optim.Optimizer):
+        return [vars(item)]
     package = (type(item).__module__ or "").partition(".")[0]
     if isinstance(item, type | ModuleType) or package in _NOT_THE_MODELS:
         return []

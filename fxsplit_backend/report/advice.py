@@ -167,7 +167,7 @@ def _sentence(item: Json) -> str:
     }
     action = " and ".join(actions[kind].format(listed(names)) for kind, names in subjects.items())
     before, after = item["pieces_before"], item["pieces_after"]
-    effects = [f"join {before} pieces into {after}"] if after < before else []
+    effects = [f"join {before:,} pieces into {after:,}"] if after < before else []
     if item["nodes"] and (not effects or item["flops_share"] >= 0.01):
         moved = f"{count_of(item['nodes'], 'node')} ({percent(item['flops_share'])} of the FLOPs)"
         cost = f", but make {after} pieces of {before}" if after > before else ""

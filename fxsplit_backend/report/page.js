@@ -55,7 +55,10 @@ function draw() {
     "div", {className: "band", colour: group.colour, style: pixels({top: group.y, height: group.height})},
     make("button", {onclick: () => describeGroup(group)}, make("b", {}, group.name), group.caption),
   )));
-  $("nodes").replaceChildren(...rowsNear(0).flatMap(row => row.nodes).map(nodeBox));
+  const focused = document.activeElement?.dataset.name;
+  const boxes = rowsNear(0).flatMap(row => row.nodes).map(nodeBox);
+  $("nodes").replaceChildren(...boxes);
+  boxes.find(box => box.dataset.name === focused)?.focus({preventScroll: true});
 
   const crosses = (a, b) => a.group && b.group && Math.max(a.y, b.y) > top && Math.min(a.y, b.y) < top + height;
   const paths = {plain: [], chosen: []};
@@ -147,7 +150,7 @@ function search() {
   const words = $("search").value.toLowerCase().split(/\s+/).filter(Boolean);
   const patterns = words.map(word => new RegExp(word.split("*").filter(Boolean).map(
     part => part.replace(/[^\w]/g, "\\$&")).join("\\S*")));
-  const nodes = drawings.flatMap(drawing => drawing.nodes);
+  const nodes = drawings.flatMap(drawing => drawing.nodes).filter(node => node.kind === "call");
   state.matches = nodes.filter(node => {
     if (!words.length) return node.alert && !node.cause;
     node.text ??= [node.name, node.op, node.module, node.source?.source, node.source?.code, node.alert,

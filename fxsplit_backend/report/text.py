@@ -93,7 +93,7 @@ def _facts(report: Json, pieces: list[views.Placed]) -> list[Entry]:
 def _refused(refused: views.Refused) -> Entry:
     where = refused.op + (f" at {refused.source}" if refused.source else "")
     where += f", in {refused.module}" if refused.module else ""
-    times = f"{refused.count} x " if refused.count > 1 else ""
+    times = f"{refused.count:,} x " if refused.count > 1 else ""
     runs_on = "the host" if refused.runs_on == "host" else refused.runs_on
     chain = f" (pulled by {' <- '.join(refused.because)})" if refused.because else ""
     return [f"{times}{where}, runs on {runs_on}", f"    {'; '.join(refused.reasons)}{chain}"]

@@ -112,7 +112,7 @@ def pieces_table(report: Json, heading: str, rows: list[list[Placed]]) -> Table:
         cells.append(
             [
                 *([f"{index} {report['graphs'][index]['kind']}"] if several else []),
-                first["name"] + (f" +{len(row) - 1} alike" if len(row) > 1 else ""),
+                first["name"] + (f" +{len(row) - 1:,} alike" if len(row) > 1 else ""),
                 first["target"] or "host",
                 len(first["nodes"]),
                 percent(share(report, row, total)),

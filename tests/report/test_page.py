@@ -1,0 +1,140 @@
+"""The HTML page, in Chromium."""
+
+import shutil
+
+import pytest
+import torch
+from torch import nn
+from torch.fx import Graph, GraphModule
+
+from fxsplit_backend.capture import CapturedGraph
+from fxsplit_backend.options import Options
+from fxsplit_backend.report.page import Drawing, Group, Page, Table
+from fxsplit_backend.report.report import reporting
+from fxsplit_backend.runtime.recording import Dossier, Recording
+from tests.report.samples import ERF_CODE, ERF_SOURCE, Block, Picky, Stack, report_of
+
+webdriver = pytest.importorskip("selenium.webdriver")
+CSS = "css selector"
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    driver = shutil.which("chromedriver")
+    if driver is None:
+        pytest.skip("chromedriver is not installed")
+    options = webdriver.ChromeOptions()
+    quiet = ("--disable-background-networking", "--disable-component-update")
+    for flag in ("--headless", "--no-sandbox", "--window-size=1400,1000", *quiet):
+        options.add_argument(flag)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+        yield browser
+
+
+@pytest.fixture
+def show(chromium, tmp_path):
+    def show(html):
+        (tmp_path / "page.html").write_text(html, encoding="utf-8")
+        chromium.get((tmp_path / "page.html").as_uri())
+        return chromium
+
+    yield show
+    # Script errors land in the log, and so does any load that the page's policy has to block.
+    assert chromium.get_log("browser") == []
+    assert chromium.execute_script("return performance.getEntriesByType('resource')") == []
+
+
+def text_of(page, selector):
+    return page.find_element(CSS, selector).text
+
+
+def click_node(page, name):
+    page.execute_async_script("requestAnimationFrame(() => requestAnimationFrame(arguments[0]))")
+    page.find_element(CSS, f".node[data-name={name}]").click()
+
+
+def chain_of(length):
+    """`sin` nodes, with an `erf` as every tenth."""
+    graph = Graph()
+    node = graph.placeholder("x")
+    value = node.meta["val"] = torch.empty(4, 8, device="meta")
+    for index in range(length):
+        operator = torch.ops.aten.sin if index % 10 else torch.ops.aten.erf
+        node = graph.create_node("call_function", operator.default, (node,), name=f"n{index}")
+        node.meta["val"] = value
+    graph.output((node,))
+    return graph
+
+
+def test_a_click_on_a_node_shows_its_reason_and_source(show):
+    page = show(report_of(Stack(2), "erf").to_html())
+    click_node(page, "addmm")
+    assert "layers.0.linear" in text_of(page, "#details")
+    assert "it has no erf" not in text_of(page, "#details")
+    click_node(page, "erf")
+    for expected in ("picky: it has no erf", ERF_SOURCE, ERF_CODE, "layers.0"):
+        assert expected in text_of(page, "#details")
+
+
+def test_search_finds_nodes_in_every_graph_and_enter_steps_through_them(show):
+    first, second = Stack(1), Stack(2)
+
+    def broken(x):
+        x = first(x)
+        torch._dynamo.graph_break()
+        return second(x)
+
+    page = show(report_of(broken, "erf").to_html())
+    search = page.find_element(CSS, "#search")
+    search.send_keys("ADDMM layers.*.linear")
+    assert text_of(page, "#found").startswith("3 of 12 nodes match")
+    search.send_keys(webdriver.Keys.ENTER * 2)
+    assert "layers.1.linear" in text_of(page, "#details")
+    assert page.find_element(CSS, "#drawing").get_attribute("value") == "1"
+    search.send_keys("(")
+    assert text_of(page, "#found").startswith("0 of")
+
+
+def test_a_row_of_a_table_leads_to_its_nodes(show):
+    page = show(report_of(Stack(3), "erf").to_html())
+    page.find_element(CSS, "tr[data-search]").click()
+    assert text_of(page, "#found").startswith("3 of 12 nodes match")
+
+
+def test_names_and_reasons_stay_text(show):
+    name = "</script><!--<u id=mine>{{7*7}}&lt;\"'"
+    model = nn.Sequential()
+    model.add_module(name, Block())
+    page = show(report_of(model, options={"targets": [Picky("erf", reason="<u>{}</u>")]}).to_html())
+    assert page.find_elements(CSS, "u") == []
+    for place in ("#details", ".table"):
+        assert name in text_of(page, place)
+        assert "<u>erf</u>" in text_of(page, place)
+
+
+def test_twenty_thousand_nodes_can_be_searched_and_clicked(show):
+    module = GraphModule(nn.Module(), chain_of(20_000))
+    captured = CapturedGraph(module, "inference", (Picky("erf"),), Options(), None)
+    recording = Recording()
+    recording.saw(captured, Dossier(), captured.plan())
+    with reporting(recording, 1e9) as report:
+        page = show(report.to_html())
+    assert "would join 4,000 pieces into 1" in text_of(page, "#advice")
+    page.find_element(CSS, "#search").send_keys("n19991")
+    assert text_of(page, "#found").startswith("1 of 20,000 nodes match")
+    click_node(page, "n19990")
+    assert "it has no erf" in text_of(page, "#details")
+    assert page.execute_script("return document.querySelectorAll('*').length") < 6000
+
+
+def test_any_graph_can_be_drawn_by_groups_with_a_table(show):
+    groups = [Group("cpu0", "stage 0", ["n0", "n1"]), Group("cpu1", "stage 1", ["n2"])]
+    drawing = Drawing.of_graph("model", chain_of(3), groups, {"n2": {"time": "3 us"}})
+    page = show(Page("Placement", [], [drawing], [Table("Stages", ["name"], [["cpu0"]])]).html())
+    boxes = page.find_elements(CSS, ".node[data-name^=n]")
+    colours = [box.value_of_css_property("border-color") for box in boxes]
+    assert colours[0] == colours[1] != colours[2]
+    click_node(page, "n2")
+    assert "3 us" in text_of(page, "#details")
+    assert "cpu0" in text_of(page, ".table")
