@@ -1,0 +1,135 @@
+"""What `profile_modules` found: as a table, in the report, and as a trace."""
+
+import gzip
+import io
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import rich.console
+import rich.table
+import rich.text
+
+from fxsplit_backend.profiling.attribution import ROOT, Kernel, label
+from fxsplit_backend.report import Report, words
+from fxsplit_backend.report.page import Table
+
+TRACE_SUFFIXES = (".json", ".json.gz")
+
+
+class ModuleTimes:
+    """`kernels` are those of one call of the model, in running order; `report` has the table."""
+
+    def __init__(
+        self,
+        kernels: Sequence[Kernel],
+        other_pieces: Mapping[str, float],
+        report: Report,
+        trace: dict[str, Any],
+    ) -> None:
+        self.kernels, self.report = tuple(kernels), report
+        self._other_pieces, self._trace = other_pieces, trace
+        report.attach(self._table(), self._node_facts())
+
+    @property
+    def attributed_share(self) -> float:
+        """The share of the kernels' time that belongs to a module; 0 if there are none."""
+        total = _seconds(self.kernels)
+        return _seconds([kernel for kernel in self.kernels if kernel.modules]) / (total or 1)
+
+    def to_text(self, top: int = 20) -> str:
+        """The `top` slowest modules."""
+        table = self._table()
+        grid = rich.table.Table.grid(padding=(0, 2))
+        for column in table.columns:
+            grid.add_column(justify="right" if column in ("ms", "share") else "left")
+        for row in (table.columns, *table.rows[:top]):
+            grid.add_row(*(rich.text.Text(words.printable(cell)) for cell in row))
+        file = io.StringIO()
+        rich.console.Console(file=file, width=10_000, color_system=None, force_jupyter=False).print(
+            grid
+        )
+        lines = [line.rstrip() for line in file.getvalue().splitlines()] if table.rows else []
+        if len(table.rows) > top:
+            lines.append(f"... and {len(table.rows) - top} more")
+        return "\n".join([table.title, *lines, table.note])
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the timeline that Perfetto opens, as .json or .json.gz."""
+        path = Path(path).expanduser()
+        check_trace_path(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "wb") as file:
+            file.write(json.dumps(self._trace).encode())
+
+    def __str__(self) -> str:
+        return self.to_text()
+
+    __repr__ = __str__
+
+    def _table(self) -> Table:
+        groups: dict[Any, list[Kernel]] = defaultdict(list)
+        for kernel in self.kernels:
+            groups[kernel.modules or kernel.source].append(kernel)
+        entries = [_entry(group) for group in groups.values()]
+        entries += [(s, [name, "", "no counters"], "") for name, s in self._other_pieces.items()]
+        entries.sort(key=lambda entry: -entry[0])
+        total = sum(seconds for seconds, _, _ in entries) or 1
+        return Table(
+            title="Slowest modules",
+            columns=["ms", "share", "module", "source", "kernels"],
+            rows=[[f"{s * 1e3:.3f}", f"{s / total:.1%}", *cells] for s, cells, _ in entries],
+            note=self._note(),
+            searches=[search for _, _, search in entries],
+        )
+
+    def _note(self) -> str:
+        if not self.kernels:
+            return "No piece ran on an engine with counters; openvino and onnxruntime have them."
+        return (
+            f"The engine's kernels take {_seconds(self.kernels) * 1e3:.3f} ms a call, and "
+            f"{words.percent(self.attributed_share)} of that is attributed to a module. "
+            "A module's time leaves out its children's."
+        )
+
+    def _node_facts(self) -> dict[int, dict[str, dict[str, str]]]:
+        kernels_of: dict[tuple[int, str], list[Kernel]] = defaultdict(list)
+        for kernel in self.kernels:
+            for node in kernel.nodes:
+                kernels_of[kernel.graph, node].append(kernel)
+        facts: dict[int, dict[str, dict[str, str]]] = defaultdict(dict)
+        for (graph, node), kernels in kernels_of.items():
+            fused = dict.fromkeys(n for kernel in kernels for n in kernel.nodes if n != node)
+            facts[graph][node] = {
+                "engine time": f"{_seconds(kernels) * 1e3:.3f} ms",
+                "kernels": _names(kernels),
+                **({"fused with": words.listed(list(fused), 8)} if fused else {}),
+            }
+        return facts
+
+
+def check_trace_path(path: Path) -> None:
+    if not path.name.lower().endswith(TRACE_SUFFIXES):
+        raise ValueError(f"{path.name!r} must end in {' or '.join(TRACE_SUFFIXES)}")
+    if path.is_dir():
+        raise IsADirectoryError(f"cannot write the trace to {path}, which is a folder")
+
+
+def _entry(kernels: list[Kernel]) -> tuple[float, list[str], str]:
+    """The seconds, the cells, and what the page searches for on a click."""
+    slowest = max(kernels, key=lambda kernel: kernel.seconds)
+    source = slowest.source or ""
+    search = next((path for path in slowest.modules if path != ROOT), source)
+    return _seconds(kernels), [label(slowest.modules), source, _names(kernels)], search
+
+
+def _seconds(kernels: Sequence[Kernel]) -> float:
+    return sum(kernel.seconds for kernel in kernels)
+
+
+def _names(kernels: Sequence[Kernel]) -> str:
+    counts = Counter(kernel.name for kernel in sorted(kernels, key=lambda k: -k.seconds))
+    return words.listed([name if n == 1 else f"{n} x {name}" for name, n in counts.items()], 2)
