@@ -1,5 +1,6 @@
 """Where a tensor's data is, and who else can reach it."""
 
+import sys
 from collections.abc import Callable
 
 import torch
@@ -16,4 +17,8 @@ lazy_clone: Callable[[torch.Tensor], torch.Tensor] = torch._lazy_clone
 def has_aliases(tensor: torch.Tensor) -> bool:
     """Whether another tensor, such as the one behind a NumPy view, shares this one's storage."""
     storage = tensor.untyped_storage()
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # `tensor` and `storage`
+    holders = torch._C._storage_Use_Count(storage._cdata) - 2  # `tensor` and `storage`
+    # A buffer from a checkpoint is a view of a base that nothing else refers to.
+    if tensor._base is not None and tensor._base._use_count() <= 2:
+        holders -= sys.getrefcount(tensor._base) <= 2
+    return bool(holders > 0)
