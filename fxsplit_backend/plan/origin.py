@@ -97,5 +97,7 @@ def source_function(node: Node) -> str | None:
     stack = node.meta.get("source_fn_stack") or node.meta.get("fwd_source_fn_stack")
     if not stack:
         return None
-    function = stack[-1][1]
+    name, function = stack[-1]
+    if isinstance(function, type):  # Inside torch's layers, only the name tells the function.
+        return re.sub(r"_\d+$", "", name)
     return function if isinstance(function, str) else getattr(function, "__name__", None)

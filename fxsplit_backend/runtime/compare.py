@@ -103,7 +103,9 @@ def difference(
     for pattern in range(2):
         with same_draws():
             shaken = wobbles.smooth(pattern) if wrong else None
-        for i in wrong if shaken is not None else ():
+        if shaken is None:
+            break
+        for i in wrong:
             noise = relative_error(shaken[i], want[i])
             allowed[i] = max(allowed[i], _NOISE_MARGIN * noise if noise < math.inf else 0.0)
         wrong = [i for i in wrong if errors[i] > allowed[i]]

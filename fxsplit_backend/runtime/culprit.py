@@ -21,6 +21,9 @@ from fxsplit_backend.target import Target
 _WITNESSES = 3
 #: Past this many unrelated faults in one piece, the engine is not trusted with the rest of it.
 _MOST_FAULTS = 16
+#: How many parts that tell nothing are halved, before further ones count as sound.
+_MOST_DETOURS = 48
+_STAGES = ("lower", "run", "compare")
 
 #: Positions in `_Search.steps`, in graph order.
 Steps = tuple[int, ...]
@@ -83,6 +86,8 @@ class _Search:
         with trial.RandomState(failure.module):
             interpreter.run(*failure.args)
         self._values = interpreter.env
+        self._passed_stages = _STAGES[: _STAGES.index(failure.fault.stage)]
+        self._detours = 0
         self._tried: dict[Steps, Failure | None] = {tuple(range(len(steps))): failure}
 
     def fails(self, steps: Steps) -> bool:
@@ -172,5 +177,20 @@ class _Search:
                 with trial.RandomState(part, always=True):
                     outcome = trial.check(outcome, part, frozen, args, want)
             except Declined:
-                return None
-        return Failure(outcome, part, args, frozen) if isinstance(outcome, Fault) else None
+                return self._try_halves(steps)
+        if not isinstance(outcome, Fault):
+            return None
+        if outcome.stage in self._passed_stages:
+            return self._try_halves(steps)
+        return Failure(outcome, part, args, frozen)
+
+    def _try_halves(self, steps: Steps) -> Failure | None:
+        """For a part that the engine declines, or that stops earlier than the whole piece did.
+
+        That comes of where the part was cut, and says nothing about the fault.
+        """
+        self._detours += 1
+        if len(steps) == 1 or self._detours > _MOST_DETOURS:
+            return None
+        halves = steps[: len(steps) // 2], steps[len(steps) // 2 :]
+        return next((self._tried[half] for half in halves if self.fails(half)), None)

@@ -37,7 +37,7 @@ def write_repro(folder: Path, target: Target, refusal: Refusal, failure: Failure
     source = environment.from_string(template).render(
         format=_FORMAT,
         finding=f"{refusal.op} on {target.name} {failure.fault}",
-        versions=f"torch {torch.__version__}; {target.name} {target.describe()}".strip(),
+        versions=f"torch {torch.__version__}; {target.describe() or target.name}",
         arguments=", ".join(names),
         body=_body(module),
         frozen=[names[position] for position in failure.frozen],

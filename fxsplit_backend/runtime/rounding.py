@@ -33,12 +33,15 @@ class Wobbles:
     def __init__(self, module: GraphModule, args: Sequence[Any]) -> None:
         self._module, self._args = module, args
         rounded: set[Node] = set()
+        self._deciders: set[Node] = set()
         #: Those that depend on a rounded value. On exact inputs, a tie has one right answer.
         self.decisions: set[Node] = set()
         for node in module.graph.nodes:
-            inexact = [n for n in node.all_input_nodes if n in rounded and _is_float(n)]
-            if inexact and _decides(node):
-                self.decisions.add(node)
+            floats = list(filter(_is_float, node.all_input_nodes))
+            if floats and _decides(node):
+                self._deciders.add(node)
+                if not rounded.isdisjoint(floats):
+                    self.decisions.add(node)
             if _rounds(node) or not rounded.isdisjoint(node.all_input_nodes):
                 rounded.add(node)
         self._rounded = rounded
@@ -46,7 +49,7 @@ class Wobbles:
 
     def smooth(self, pattern: int) -> Any:
         """Each rounded value is off by a few units in its last place, and no decision changes."""
-        if self.decisions and not self._decided:
+        if self._deciders and not self._decided:
             self._run(self._note_decision)
         return self._run(lambda run, node: self._smooth_step(run, node, pattern))
 
@@ -68,13 +71,13 @@ class Wobbles:
 
     def _note_decision(self, run: Interpreter, node: Node) -> Any:
         result = Interpreter.run_node(run, node)
-        if node in self.decisions:
+        if node in self._deciders:
             self._decided[node] = result
         return result
 
     def _smooth_step(self, run: Interpreter, node: Node, pattern: int) -> Any:
         result = Interpreter.run_node(run, node)
-        if node in self.decisions:
+        if node in self._deciders:
             decided = self._decided[node]
             if not isinstance(decided, tuple | list):
                 return decided
