@@ -23,6 +23,7 @@ from fxsplit_backend.plan.support import module_matches, pattern_name
 from fxsplit_backend.plan.values import WEIGHT, is_call, value_of
 from fxsplit_backend.target import Target
 from fxsplit_backend.targets.registry import targets_for
+from fxsplit_backend.twins import compile_once
 
 GraphKind = Literal["inference", "forward", "backward"]
 
@@ -75,8 +76,10 @@ def for_each_aten_graph(
             _check_grad_mode(modules)
         targets = targets_for(aten, kind, options)
         ending = None if kind == "backward" else graph_break
-        run = compiler(CapturedGraph(aten, cast(GraphKind, kind), targets, options, ending))
-        return _torch.boxed(run)
+        captured = CapturedGraph(aten, cast(GraphKind, kind), targets, options, ending)
+        if kind == "inference":
+            return _torch.boxed(compile_once(aten, lambda: compiler(captured)))
+        return _torch.boxed(compiler(captured))
 
     return _torch.through_aot_autograd(graph, inputs, compile_aten)
 

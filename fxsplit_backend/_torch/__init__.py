@@ -12,9 +12,11 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fxsplit_backend._torch.dynamo import (
     boxed,
+    compile_context,
     compiling,
     graph_break_after,
     running_modules,
+    size_assumptions,
     through_aot_autograd,
     traced_module,
     weight_positions,
@@ -36,6 +38,7 @@ __all__ = [
     "address",
     "all_arguments",
     "boxed",
+    "compile_context",
     "compile_lock",
     "compiling",
     "decompose",
@@ -52,6 +55,7 @@ __all__ = [
     "operator_names",
     "profiler_is_on",
     "running_modules",
+    "size_assumptions",
     "through_aot_autograd",
     "traced_module",
     "tree_leaves",

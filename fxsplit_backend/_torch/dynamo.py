@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import keyword
 import os
 import re
 import sys
@@ -76,13 +77,35 @@ def running_modules() -> tuple[torch.nn.Module | None, list[torch.nn.Module]]:
 
 def traced_module(path: str) -> torch.nn.Module | None:
     """The module behind a path of Dynamo's, such as "L['self'].blocks.0", in the traced frame."""
-    path = re.sub(r"\.(\d[^.\[]*|\w*-[^.\[]*)", r"._modules['\1']", path)
+    path = re.sub(r"\.([^.\[\]()]+)", _as_python, path)
     try:
         output = InstructionTranslator.current_tx().output
         found = eval(path, {"L": output.local_scope, "G": output.global_scope})
     except (AttributeError, LookupError, NameError, SyntaxError, TypeError):
         return None  # A module made inside the frame has no path.
     return found if isinstance(found, torch.nn.Module) else None
+
+
+def _as_python(step: re.Match[str]) -> str:
+    """Dynamo writes each child as an attribute, whatever its name."""
+    name = step[1]
+    return (
+        step[0] if name.isidentifier() and not keyword.iskeyword(name) else f"._modules[{name!r}]"
+    )
+
+
+def compile_context() -> object | None:
+    """What stands for the call of `torch.compile` whose function is being traced."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "compile_wrapper":
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals.get("self")
+
+
+def size_assumptions() -> str:
+    """What has been assumed so far about the symbolic sizes of the graph being compiled."""
+    shapes = getattr(TracingContext.get().fake_mode, "shape_env", None)
+    return "" if shapes is None else str(([g.expr for g in shapes.guards], shapes.var_to_range))
 
 
 @contextlib.contextmanager
@@ -108,6 +131,7 @@ def _unlock_in_child() -> None:
         compile_lock.release()
     else:
         compile_lock._at_fork_reinit()  # type: ignore[attr-defined]
+        torch.compiler._is_compiling_flag = False
 
 
 if hasattr(os, "register_at_fork"):
