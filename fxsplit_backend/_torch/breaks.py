@@ -49,8 +49,8 @@ def breaks_on_the_way() -> list[Break]:
 def _breaks(reasons: list[Any], compilations: list[Any]) -> list[Break]:
     found = []
     for entry in reasons:
-        frame = entry.user_stack[-1] if entry.user_stack else None
-        found.append(Break(entry.reason, frame and frame.filename, frame and frame.lineno))
+        places = [(frame.filename, frame.lineno) for frame in entry.user_stack] or [(None, 0)]
+        found.append(Break(entry.reason, *places[-1]))
     for entry in compilations:
         if entry.fail_reason and "BackendCompilerFailed" not in (entry.fail_type or ""):
             file = entry.fail_user_frame_filename or entry.co_filename

@@ -14,6 +14,7 @@ from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
 from torch._dynamo import convert_frame, eval_frame, pgo
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.guards import DeletedGuardManagerWrapper
+from torch._subclasses.fake_tensor import fake_tensor_tls
 
 from fxsplit_backend._torch.breaks import BreakLog
 
@@ -29,7 +30,9 @@ def run_compiled_once(
     backend: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    *,
     dynamic: bool | None,
+    meta: bool,
 ) -> None:
     """Call `model` as its first compilation would, and raise the backend's errors unwrapped."""
     if isinstance(model, eval_frame.OptimizedModule):
@@ -37,11 +40,22 @@ def run_compiled_once(
     settings: dict[str, Any] = {"backend": backend, "dynamic": dynamic}
     if _CAN_ISOLATE:
         settings["isolate_recompiles"] = True
-    with _lock, _without_history(), _discarding_entries_of(backend):
+    with _lock, _without_history(), _discarding_entries_of(backend), _meta_constants(meta):
         try:
             torch.compile(model, **settings)(*args, **kwargs)
         except BackendCompilerFailed as failure:
             raise failure.inner_exception from failure.inner_exception.__cause__
+
+
+@contextlib.contextmanager
+def _meta_constants(allowed: bool) -> Iterator[None]:
+    """`torch.tensor(..., device="meta")` slips past the fake mode, which then rejects it."""
+    before = fake_tensor_tls.allow_non_fake_inputs_override
+    fake_tensor_tls.allow_non_fake_inputs_override = allowed or before
+    try:
+        yield
+    finally:
+        fake_tensor_tls.allow_non_fake_inputs_override = before
 
 
 @contextlib.contextmanager

@@ -133,7 +133,7 @@ def _find(name: str) -> Callable[[], Any]:
         raise ValueError(
             f"{where} has no {attribute!r}.{nearest(attribute, dir(module))}"
         ) from None
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def _tensors(

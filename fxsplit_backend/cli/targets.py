@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _state(name: str) -> tuple[str, str]:
     try:
-        return "installed", target_named(name).describe()
+        return "available", target_named(name).describe()
     except ImportError as error:
         return "missing", one_line(error)
     except Exception as error:  # One vendor's broken engine must not hide the others.

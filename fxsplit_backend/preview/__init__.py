@@ -81,7 +81,9 @@ def preview(
         reporting(recording, bandwidth, trials) as report,
         SavedState(model, args, kwargs) as state,
     ):
-        run_compiled_once(model, backend, args, kwargs, dynamic)
+        run_compiled_once(
+            model, backend, args, kwargs, dynamic=dynamic, meta=state.has_meta_tensors
+        )
     if settings.report is not None:
         report.save(settings.report)
     return report

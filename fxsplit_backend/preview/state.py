@@ -34,6 +34,7 @@ class SavedState(contextlib.ExitStack):
         self.callback(self._restore_tensors)
         self._owned = list(_reachable([*_used_by(model), *arguments], _parts))
         self.add_tensors(self._owned)
+        self.has_meta_tensors = any(isinstance(x, torch.Tensor) and x.is_meta for x in self._owned)
         for item in self._owned:
             if isinstance(item, torch.Generator):
                 self.callback(item.set_state, item.get_state())

@@ -41,7 +41,7 @@ def _on_trial(
     def compute(*args: Any) -> Sequence[Any]:
         if key not in outcomes:
             outcomes[key] = _try(target, core, args, options)
-        return core.forward(*args)  # type: ignore[no-any-return]
+        return core.forward(*args)
 
     shell, core = separate(module, target, compute)
     return shell

@@ -133,7 +133,8 @@ def ranked(graphs: Sequence[Json], changes_by_graph: Sequence[Sequence[Json]]) -
             item = merged.setdefault(str(change["obstacles"]), blank | dict.fromkeys(sums, 0))
             share = calls[index] * change["flops"] / (all_flops or 1)
             saved = calls[index] * (change["pieces_before"] - change["pieces_after"])
-            change = {**change, "flops_share": share, "gain": share + saved / (all_pieces or 1)}
+            gain = share + saved / max(all_pieces, all_pieces - saved)
+            change = {**change, "flops_share": share, "gain": gain}
             item.update({key: item[key] + change[key] for key in sums})
             item["graphs"].append(index)
             item["sources"] = list(dict.fromkeys(item["sources"] + change["sources"]))

@@ -2,7 +2,7 @@
 
 const NODE = {width: 150, height: 34};
 const STEP = {x: 162, y: 50};
-const BAND = {top: 30, bottom: 0};
+const BAND_LABEL = 30;
 const PALETTE = ["#2b6fd4", "#12897a", "#8a53c9", "#b8407e", "#6d8413", "#1287ad", "#96652a", "#5560b8"];
 
 // Links a drawing's nodes to each other and to their groups. Weights are not drawn.
@@ -68,7 +68,7 @@ function layOut(drawing, width) {
   let y = 0;
   for (const group of drawing.groups) {
     group.y = y;
-    y += BAND.top;
+    y += BAND_LABEL;
     for (const layer of layersOf(group)) {
       for (const node of layer) {
         const near = node.inputs.filter(input => input.group && !input.floats && y - input.y < 3 * STEP.y);
@@ -83,7 +83,6 @@ function layOut(drawing, width) {
         y += STEP.y;
       }
     }
-    y += BAND.bottom;
     group.height = y - group.y;
   }
   Object.assign(drawing, {width, height: y});
@@ -96,8 +95,7 @@ function edgePath(from, to, top) {
   const gap = y2 - y1;
   if (gap > 0 && gap < STEP.y) return `M${x1} ${y1}C${x1} ${y1 + gap * .7} ${x2} ${y2 - gap * .7} ${x2} ${y2}`;
   const lane = Math.max(8, Math.min(from.x, to.x) - 6 - Math.min(90, Math.abs(gap) / 14));
-  const [start, end] = [from.x, to.x];
   const [ya, yb] = [y1 - NODE.height / 2, y2 + NODE.height / 2];
   const turn = Math.sign(gap) * 24;
-  return `M${start} ${ya}Q${lane} ${ya} ${lane} ${ya + turn}V${yb - turn}Q${lane} ${yb} ${end} ${yb}`;
+  return `M${from.x} ${ya}Q${lane} ${ya} ${lane} ${ya + turn}V${yb - turn}Q${lane} ${yb} ${to.x} ${yb}`;
 }

@@ -21,6 +21,7 @@ function make(tag, properties, ...children) {
 
 const pixels = sizes => Object.fromEntries(Object.entries(sizes).map(([key, size]) => [key, `${size}px`]));
 const label = node => node.op?.replace(/^(aten|operator)\./, "").replace(/\.default$/, "") ?? node.name;
+const brief = value => value.replace(/float(?=\d)/g, "f").replace(/int(?=\d)/g, "i").replaceAll(" ", "");
 const count = number => number.toLocaleString("en");
 
 function show(drawing) {
@@ -88,7 +89,7 @@ function nodeBox(node) {
     title: [node.op ?? node.name, node.module].filter(Boolean).join("\n"),
     style: pixels({left: node.x, top: node.y, ...NODE}),
     onclick: () => choose(node, {scroll: false}),
-  }, make("span", {}, label(node)), make("small", {}, node.value));
+  }, make("span", {}, label(node)), make("small", {}, brief(node.value)));
   box.dataset.name = node.name;
   return box;
 }

@@ -1,6 +1,7 @@
 """Reads a saved report, and checks that it is whole."""
 
 import json
+import math
 from pathlib import Path
 from types import NoneType
 from typing import Any
@@ -72,7 +73,7 @@ _REPORT = {
 
 def read(path: Path) -> Json:
     try:
-        report = json.loads(path.read_bytes())
+        report = json.loads(path.read_bytes(), parse_float=_number, parse_constant=_number)
     except ValueError as error:
         raise ValueError(
             f"{path} is not JSON, the one format that can be loaded: {error}"
@@ -86,12 +87,20 @@ def read(path: Path) -> Json:
     return report
 
 
+def _number(text: str) -> int | float:
+    """JSON has one kind of number, so 2.0 is 2; and it has no NaN or infinity."""
+    number = float(text)
+    if not math.isfinite(number):
+        raise ValueError(f"{text} is not a number")
+    return int(number) if number.is_integer() else number
+
+
 def _fault(value: Any, shape: Any) -> str | None:
     """The first place where `value` does not have the shape, and what is wrong there."""
     if isinstance(shape, tuple):
         faults = [_fault(value, alternative) for alternative in shape]
         return faults[0] if all(faults) else None
-    kind = shape if isinstance(shape, type) else type(shape)
+    kind: Any = shape if isinstance(shape, type) else type(shape)
     if not isinstance(value, kind):
         return f" is {value!r:.40}, where {kind.__name__} is expected"
     if isinstance(shape, list):

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from fxsplit_backend.report import words
 from fxsplit_backend.report.nodes import Json
@@ -114,7 +114,7 @@ def pieces_table(report: Json, heading: str, rows: list[list[Placed]]) -> Table:
                 *([f"{index} {report['graphs'][index]['kind']}"] if several else []),
                 first["name"] + (f" +{len(row) - 1:,} alike" if len(row) > 1 else ""),
                 first["target"] or "host",
-                len(first["nodes"]),
+                f"{len(first['nodes']):,}",
                 percent(share(report, row, total)),
                 words.size(max(piece["bytes_in"] for piece in pieces)),
                 words.size(max(piece["bytes_out"] for piece in pieces)),
@@ -176,7 +176,7 @@ def refused(report: Json) -> list[Refused]:
         first = group[0]
         same = all(other.module == first.module for other in group)
         module = first.module if same else words.module_pattern(first.module)
-        folded.append(Refused(**vars(first) | {"count": len(group), "module": module}))
+        folded.append(replace(first, count=len(group), module=module))
     return sorted(folded, key=lambda r: (r.runs_on != "host", bool(r.because), -r.count))
 
 
@@ -187,7 +187,7 @@ def reason_of(refusal: Json) -> str:
 
 def support_table(report: Json) -> Table:
     rows = [row for graph in report["graphs"] for row in graph["support"]]
-    cells = []
+    cells: list[list[Any]] = []
     for group in grouped(rows, lambda r: (r["target"], r["op"], str(r["dtypes"]), r["reason"])):
         row, count = group[0], sum(other["count"] for other in group)
         verdict = "yes" if row["supported"] else f"no: {row['reason']}"

@@ -39,6 +39,8 @@ def rate(per_second: float | None) -> str:
 def note(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key}: {note(item)}" for key, item in value.items())
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
     if isinstance(value, float):
         return f"{value:.3g}"
     return value if isinstance(value, str) else json.dumps(value)

@@ -197,7 +197,7 @@ def test_targets_lists_versions_and_how_to_get_what_is_missing(fxsplit, monkeypa
     monkeypatch.setitem(registry._BUILT_IN, "acme", absent)
     status, out, _ = fxsplit("targets")
     assert status == 0
-    assert re.search(r"^openvino +installed +OpenVINO \d+.*CPU", out, re.MULTILINE)
+    assert re.search(r"^openvino +available +OpenVINO \d+.*CPU", out, re.MULTILINE)
     assert re.search(r"^acme +missing +pip install acme-npu$", out, re.MULTILINE)
 
 

@@ -127,6 +127,14 @@ def test_nothing_is_lowered_and_meta_tensors_will_do():
     assert target.lowered == 0
 
 
+def test_a_constant_made_on_the_meta_device_is_traced():
+    def shifted(x):
+        return torch.cat([torch.tensor([], device=x.device), x]) + torch.tensor(2, device=x.device)
+
+    report = fxsplit.preview(shifted, torch.empty(3, device="meta"), options=EAGER)
+    assert {"aten.cat.default", "aten.add.Tensor"} <= set(pieces_of(report)[0]["ops"])
+
+
 def test_a_trial_lowers_runs_and_checks_each_acc_piece():
     class Flawed(Picky):
         def lower(self, region):
