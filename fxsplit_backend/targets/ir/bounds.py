@@ -8,6 +8,7 @@ from fxsplit_backend.targets.ir.value import BOOL, FLOAT, Size, Value
 
 Bounds = tuple[float, float]
 ANY: Bounds = (-math.inf, math.inf)
+_AS_FIRST_INPUT = shapes.RESHAPING | {"take", "gather", "cast", "amax", "amin", "only_if"}
 
 
 def bounds_of(value: Value, known: Mapping[Value, Bounds]) -> Bounds:
@@ -23,7 +24,9 @@ def bounds_of(value: Value, known: Mapping[Value, Bounds]) -> Bounds:
         axes = value.attrs.get("axes") or [value.attrs["axis"]]
         count = math.prod(_most(value.inputs[0].shape[axis], known) for axis in axes)
         return _product(inputs[0], (0, count))
-    if value.op in shapes.RESHAPING or value.op in ("take", "gather", "cast", "amax", "amin"):
+    if value.op == "largest":
+        return 0, _most(value.inputs[0].shape[value.attrs["axis"]], known) - 1
+    if value.op in _AS_FIRST_INPUT:
         return inputs[0]
     return _RULES[value.op](*inputs) if value.op in _RULES else ANY
 
@@ -46,12 +49,28 @@ def _no_larger(a: Bounds) -> Bounds:
     return -largest, largest
 
 
+def _same_width(a: Bounds, b: Bounds) -> Bounds:
+    low, high = _union(a, b)
+    if math.isinf(high - low):
+        return ANY
+    width = max(int(high), -int(low) - 1).bit_length()
+    return (0 if low >= 0 else -(2**width)), 2**width - 1
+
+
+def _masked(a: Bounds, b: Bounds) -> Bounds:
+    masks = [high for low, high in (a, b) if low >= 0]
+    return (0, min(masks)) if masks else _same_width(a, b)
+
+
 _RULES: dict[str, Callable[..., Bounds]] = {
     "add": lambda a, b: (a[0] + b[0], a[1] + b[1]),
     "sub": lambda a, b: (a[0] - b[1], a[1] - b[0]),
     "mul": _product,
     "floordiv": lambda a, b: _union(a, (0, 0)) if b[0] > 0 else _no_larger(a),
     "mod": lambda a, b: (0, b[1] - 1) if b[0] > 0 else _no_larger(b),
+    "bit_and": _masked,
+    "bit_or": _same_width,
+    "bit_xor": _same_width,
     "abs": lambda a: (max(a[0], 0), _no_larger(a)[1]),
     "maximum": lambda a, b: (max(a[0], b[0]), max(a[1], b[1])),
     "minimum": lambda a, b: (min(a[0], b[0]), min(a[1], b[1])),

@@ -14,6 +14,8 @@ from fxsplit_backend.targets.ir.value import BOOL, FLOAT, INT, Kind, Unsupported
 
 aten = torch.ops.aten
 HALVES = (torch.float16, torch.bfloat16)
+#: Work on constants is done once, by PyTorch, unless it adds more than this many elements.
+MAX_GROWTH = 1 << 22
 
 #: The key in `meta` for a node's definition. It is traced while Dynamo can still add guards.
 _DEFINITION = "fxsplit_definition"
@@ -56,6 +58,8 @@ def _tensors(node: Node) -> str | None:
         kind_of(tensor.dtype)
         if tensor.device.type not in ("cpu", "meta"):
             return f"the engine takes tensors from the CPU, not from {tensor.device.type}"
+        if tensor.is_nested:
+            return "the engine has no nested tensors"
         if tensor.layout != torch.strided:
             return f"the engine has no {tensor.layout} tensors"
     return None
@@ -83,31 +87,7 @@ def _reads_nothing(node: Node) -> str | None:
     return None if one_empty_result else "one of its inputs has no elements"
 
 
-def _rounds_on_purpose(node: Node) -> str | None:
-    """Half precision is computed in float32, which would undo a cast that is there to round."""
-
-    def casts(candidate: Node) -> bool:
-        return candidate.target in _CASTS and value_of(candidate.args[0]).dtype != _dtype(candidate)  # type: ignore[arg-type]
-
-    if casts(node) and _dtype(node) in HALVES and node.users and all(map(casts, node.users)):
-        return "it is there to round, and the engine computes half precision in float32"
-    return None
-
-
-def _dtype(node: Node) -> Any:
-    return value_of(node).dtype
-
-
-_CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
-_RULES = (
-    _opaque,
-    _effects,
-    _tensors,
-    _data_dependent,
-    _not_a_size,
-    _reads_nothing,
-    _rounds_on_purpose,
-)
+_RULES = (_opaque, _effects, _tensors, _data_dependent, _not_a_size, _reads_nothing)
 
 
 def definition_of(node: Node) -> GraphModule | None:

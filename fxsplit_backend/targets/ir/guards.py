@@ -48,10 +48,15 @@ class _Guards:
             port = self._program.arguments[value.attrs["position"]]
             assert port is not None
             low, high = torch.iinfo(port.dtype).min, torch.iinfo(port.dtype).max
+        if value.op == "only_if":
+            self._flag(value.inputs[1], value.attrs["reason"], value)
+            return value.inputs[0]
         if value.op == "within":
             value = self._within(value, *value.inputs)
             if value in self._bounds:
                 return value
+        elif value.op == "floordiv" and min(self._bounds[x][0] for x in value.inputs) < 0:
+            value = _rounded_down(value, *value.inputs)
         elif value.kind is INT and value in self._data and max(-low, high) > self._limit:
             # Sizes get a quarter of the room, so that sums of a few need no guard.
             limit = self._limit // 4 if value.op == "dim" else self._limit
@@ -103,6 +108,12 @@ class _Guards:
         self.flags.append((flag, reason))
 
 
+def _rounded_down(quotient: Value, a: Value, b: Value) -> Value:
+    """OpenVINO rounds a negative quotient towards zero wherever it comes from shapes alone."""
+    rest = a - quotient * b
+    return quotient - cast(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), INT)
+
+
 def _witness(value: Value) -> Value:
     """Something that is large whenever `value` is, even if `value` itself has wrapped round."""
     if value.op == "cast":
@@ -120,7 +131,7 @@ def _data_values(program: Program) -> set[Value]:
     values = program.values()
     data = {*program.results, *program.assertions}
     for value in reversed(values):
-        if value.op in ("floordiv", "mod", "range"):
+        if value.op in ("floordiv", "mod", "range", "only_if"):
             data.update(value.inputs)
         elif value.op == "within":
             data.add(value.inputs[0])

@@ -7,7 +7,7 @@ from fxsplit_backend.targets.ir import shapes
 from fxsplit_backend.targets.ir.program import EntryCheck, Program
 from fxsplit_backend.targets.ir.value import FLOAT, Value, array_of, elementwise, in_order, where
 
-#: From inputs and weights no larger than this, the `_TAME` operations make no NaN short of overflow.
+#: From inputs and weights up to this, the `_TAME` operations make no NaN short of overflow.
 TAME_LIMIT = 1e8
 _TAME = shapes.MOVING | {"conv", "conv_transpose", "matmul", "add", "sub", "mul", "mean", "cast"}
 _TAME |= {"relu", "clamp", "max_pool", "avg_pool", "sigmoid", "tanh", "silu", "hardswish", "gelu"}

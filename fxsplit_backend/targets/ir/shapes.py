@@ -106,7 +106,7 @@ def narrow(x: Value, axis: int, start: Size, stop: Size, step: int = 1) -> Value
     """A slice along one axis, with Python's rules for ends that are negative or too large."""
     size = x.shape[axis]
     start, stop = (s if isinstance(s, Value) else max(-END, min(s, END)) for s in (start, stop))
-    if start == 0 and step == 1 and (stop == END or stop == size):
+    if start == 0 and step == 1 and stop in (END, size):
         return x
     length = None
     if isinstance(size, int) and isinstance(start, int) and isinstance(stop, int):

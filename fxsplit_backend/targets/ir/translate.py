@@ -11,7 +11,14 @@ from torch.fx import GraphModule, Node, map_arg
 from fxsplit_backend import _torch
 from fxsplit_backend.plan.values import SYMBOLIC, memory_order, op_name, tensors_of, value_of
 from fxsplit_backend.targets.ir import shapes
-from fxsplit_backend.targets.ir.eligibility import HALVES, definition_of, kind_of, require_eligible
+from fxsplit_backend.targets.ir.context import require_fitting_context
+from fxsplit_backend.targets.ir.eligibility import (
+    HALVES,
+    MAX_GROWTH,
+    definition_of,
+    kind_of,
+    require_eligible,
+)
 from fxsplit_backend.targets.ir.memory import strided_view
 from fxsplit_backend.targets.ir.program import Port, Program
 from fxsplit_backend.targets.ir.rules import RULES
@@ -27,8 +34,6 @@ from fxsplit_backend.targets.ir.value import (
     within,
 )
 
-#: Work on constants is done once, by PyTorch, unless it makes them larger than this many elements.
-_MAX_GROWTH = 1 << 22
 #: A half-precision constant of this many elements stays so, which halves the memory read.
 _LARGE = 1 << 16
 _MAX_DEPTH = 12
@@ -52,6 +57,7 @@ def translate(module: GraphModule) -> Program:
 
 def translate_alone(node: Node) -> Program:
     """The node as a program of its own, with the results that its graph uses."""
+    require_fitting_context(node)
     translator = _Translator(folds=False)
     known = {source: translator.argument(source) for source in node.all_input_nodes}
     result = translator.node(node, known)
@@ -64,6 +70,20 @@ def translate_alone(node: Node) -> Program:
         if value.op == "unavailable":
             raise Unsupported(value.attrs["reason"])
     return translator.program
+
+
+class _NoSuchOperator(Unsupported):
+    def __init__(self, node: Node) -> None:
+        super().__init__("the engine has no such operator")
+        self.operator = op_name(node)
+
+
+def _because_of_a_part(node: Node, error: Unsupported) -> str:
+    if not isinstance(error, _NoSuchOperator):
+        return f"the engine has no such operator, and for a step of torch's definition {error}"
+    if error.operator == op_name(node):
+        return str(error)
+    return f"{error}, nor {error.operator}, by which torch defines it"
 
 
 class _Translator:
@@ -140,18 +160,16 @@ class _Translator:
     def _by_definition(self, node: Node, given: list[Any]) -> Any:
         definition = definition_of(node) if self._depth < _MAX_DEPTH else None
         if definition is None:
-            raise Unsupported("the engine has no such operator")
+            raise _NoSuchOperator(node)
         self._depth += 1
         try:
-            result = self.graph(definition, given)
+            return self.graph(definition, given)
         except Unsupported as error:
             if self._depth > 1:
                 raise
-            message = f"the engine has no such operator, nor all that {op_name(node)} is made of"
-            raise Unsupported(message) from error
+            raise Unsupported(_because_of_a_part(node, error)) from error
         finally:
             self._depth -= 1
-        return result
 
     def _settle(self, result: Any, traced: Any) -> Any:
         """Give a rule's result the kind, the range and the sizes that were traced."""
@@ -162,11 +180,8 @@ class _Translator:
             return size if isinstance(size, int) else self._sizes.setdefault(size, result)
         if not isinstance(traced, torch.Tensor) or not isinstance(result, Value):
             return result
-        if result.op == "unavailable":
-            return result
-        if (
-            traced.dtype is torch.float64
-        ):  # An unused slot, or `require_eligible` would have refused.
+        # A float64 here is an unused slot, or `require_eligible` would have refused.
+        if result.op == "unavailable" or traced.dtype is torch.float64:
             return result
         value = cast(result, kind_of(traced.dtype))
         if value.kind is INT and traced.dtype is not torch.int64:
@@ -217,4 +232,4 @@ def _is_constant_work(node: Node, given: list[Any]) -> bool:
     if getattr(node.target, "is_view", False):
         return True
     made = sum(math.prod(map(_torch.hint, tensor.shape)) for tensor in tensors_of(node))
-    return made <= _MAX_GROWTH + sum(t.numel() for t in leaves if isinstance(t, torch.Tensor))
+    return made <= MAX_GROWTH + sum(t.numel() for t in leaves if isinstance(t, torch.Tensor))

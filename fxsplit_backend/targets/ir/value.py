@@ -114,12 +114,17 @@ def cast(operand: Operand, kind: Kind) -> Value:
 _PREDICATES = frozenset({"eq", "lt", "le", "isnan"})
 _LOGIC = frozenset({"and", "or", "not"})
 _ON_BOOL = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
-_EXACT_ON_INT = frozenset({"add", "sub", "mul", "floordiv", "mod", "maximum", "minimum", "abs"})
+_EXACT_ON_INT = {"add", "sub", "mul", "floordiv", "mod", "maximum", "minimum", "abs"}
+_EXACT_ON_INT |= {"bit_and", "bit_or", "bit_xor"}
 _FOLDS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
+    "abs": np.abs,
+    "minimum": np.minimum,
     "sqrt": np.sqrt,
     "eq": np.equal,
     "lt": np.less,
@@ -170,13 +175,17 @@ def broadcast(*shapes: Sequence[Size]) -> list[Size]:
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True)
     stretched = ([size for size in column if size != 1] for column in columns)
-    return [min(sizes, key=lambda s: isinstance(s, Value), default=1) for sizes in stretched]
+    return [min(sizes or [1], key=lambda size: isinstance(size, Value)) for sizes in stretched]
 
 
 def within(x: Value, low: Operand, high: Operand, reason: str) -> Value:
-    """`x`, in a call where all of it lies in [low, high]. Any other call is left to the host."""
-    limits = [cast(limit, x.kind) for limit in (low, high)]
-    return Value("within", [x, *limits], x.kind, x.shape, reason=reason)
+    """Integers `x`, in a call where all lie in [low, high]. Any other call is left to the host."""
+    return Value("within", [x, cast(low, INT), cast(high, INT)], INT, x.shape, reason=reason)
+
+
+def only_if(x: Value, fine: Value, reason: str) -> Value:
+    """`x`, in a call where all of `fine` is true. Any other call is left to the host."""
+    return Value("only_if", [x, fine], x.kind, x.shape, reason=reason)
 
 
 def in_order(roots: Iterable[Value]) -> list[Value]:

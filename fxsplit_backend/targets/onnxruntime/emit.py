@@ -48,9 +48,11 @@ class OnnxModel:
         opsets = [onnx.helper.make_opsetid("", _OPSET)]
         self.proto = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
-    def node(self, op: str, *inputs: str, **attrs: Any) -> str:
+    def node(self, op: str, *inputs: str, result: int = 0, **attrs: Any) -> str:
+        """`result` says which of the node's results is meant."""
         name = f"v{len(self._nodes)}"
-        self._nodes.append(onnx.helper.make_node(op, inputs, [name], name, **attrs))
+        results = [*(f"{name}_unused_{index}" for index in range(result)), name]
+        self._nodes.append(onnx.helper.make_node(op, inputs, results, name, **attrs))
         self.origins[name] = self._current
         return name
 
@@ -144,6 +146,11 @@ def _attention(
     return model.node("MatMul", model.node("Softmax", scores, axis=-1), v)
 
 
+def _largest(model: OnnxModel, value: Value, x: str) -> str:
+    axis = value.attrs["axis"]
+    return model.node("TopK", x, model.constant([value.shape[axis]]), result=1, axis=axis)
+
+
 def _floordiv(model: OnnxModel, value: Value, a: str, b: str) -> str:
     return model.node("Div", model.node("Sub", a, model.node("Mod", a, b)), b)
 
@@ -157,13 +164,16 @@ def _plain(op: str, model: OnnxModel, value: Value, *inputs: str) -> str:
     return model.node(op, *inputs, **axis)
 
 
-_SAME_NAME = """add sub mul div mod pow abs sqrt exp log sin cos tan asin acos atan sinh cosh tanh erf
-    sigmoid relu floor ceil round gelu and or not where reshape expand concat softmax"""
+_SAME_NAME = """add sub mul div mod pow abs sqrt exp log sin cos tan asin acos atan sinh cosh tanh
+    erf sigmoid relu floor ceil round gelu and or not where reshape expand concat softmax"""
 _PLAIN = {
     **{name: name.capitalize() for name in _SAME_NAME.split()},
     "maximum": "Max",
     "minimum": "Min",
     "hardswish": "HardSwish",
+    "bit_and": "BitwiseAnd",
+    "bit_or": "BitwiseOr",
+    "bit_xor": "BitwiseXor",
     "eq": "Equal",
     "lt": "Less",
     "le": "LessOrEqual",
@@ -199,6 +209,7 @@ _EMITTERS: dict[str, Callable[..., str]] = {
         "Pad", x, m.node("Concat", before, after, axis=0), fill
     ),
     "scatter": _scatter,
+    "largest": _largest,
     "cumsum": lambda m, v, x: m.node("CumSum", x, m.constant(v.attrs["axis"])),
     "normalize": _normalize,
     "conv": _convolution,

@@ -57,9 +57,9 @@ def _index_select(node: Node, x: Value, dim: int, index: Value) -> Value:
     return picked if x.rank else reshape(picked, [])
 
 
-def _cropped(x: Value, shape: Sequence[Size], but: int | None = None) -> Value:
+def _cropped(x: Value, shape: Sequence[Size]) -> Value:
     for axis, size in enumerate(shape):
-        if axis != but and size != x.shape[axis]:
+        if size != x.shape[axis]:
             x = narrow(x, axis, 0, size)
     return x
 
@@ -67,7 +67,11 @@ def _cropped(x: Value, shape: Sequence[Size], but: int | None = None) -> Value:
 @rule(aten.gather.default)
 def _gather(node: Node, x: Value, dim: int, index: Value, *_sparse: bool) -> Value:
     axis, source, flat = axis_of(x, dim), _at_least_1d(x), _at_least_1d(index)
-    inputs = [_cropped(source, flat.shape, axis), _checked(flat, source.shape[axis])]
+    for other, size in enumerate(flat.shape):
+        if other != axis and size != source.shape[other]:
+            # Not a slice, which OpenVINO would remove and then miss.
+            source = shapes.take(source, shapes.count_to(size), other)
+    inputs = [source, _checked(flat, source.shape[axis])]
     return reshape(Value("gather", inputs, x.kind, flat.shape, axis=axis), index.shape)
 
 
@@ -124,15 +128,17 @@ def _select_scatter(node: Node, x: Value, part: Value, dim: int, index: Size) ->
     return _put_along(x, axis, position, shapes.unsqueeze(part, axis))
 
 
+def _refuse_masks(node: Node) -> None:
+    listed: Any = node.args[1]
+    if any(tensors_of(n)[0].element_size() == 1 for n in listed if n is not None):
+        raise Unsupported("the number of elements that a mask picks has to be read from the data")
+
+
 class _Indexed:
     """`x[indices]` as one index into one axis: `flat`, `index` and `axis`."""
 
     def __init__(self, node: Node, x: Value, indices: list[Value | None]) -> None:
-        listed: Any = node.args[1]
-        if any(tensors_of(n)[0].element_size() == 1 for n in listed if n is not None):
-            raise Unsupported(
-                "the number of elements that a mask picks has to be read from the data"
-            )
+        _refuse_masks(node)
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
         axes, others = list(given), [axis for axis in range(x.rank) if axis not in given]
         # Indexed axes that are not side by side move to the front.
@@ -148,8 +154,29 @@ class _Indexed:
             self.index = self.index * x.shape[axis] + _wrapped(given[axis], x.shape[axis])
 
 
+def _outer_product(node: Node, indices: list[Value | None]) -> dict[int, Value] | None:
+    """Each axis's own index, if they are as in `x[rows[:, None], columns]`, which resizing uses."""
+    _refuse_masks(node)
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    last, rows = max(given), {}
+    if last - min(given) >= len(given) or max(i.rank for i in given.values()) != len(given):
+        return None
+    for axis, index in given.items():
+        own = axis - last - 1
+        if index.rank < -own or any(
+            n != 1 for i, n in enumerate(index.shape, -index.rank) if i != own
+        ):
+            return None
+        rows[axis] = reshape(index, [index.shape[own]])
+    return rows
+
+
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(node: Node, x: Value, indices: list[Value | None]) -> Value:
+    if rows := _outer_product(node, indices):
+        for axis, row in rows.items():
+            x = shapes.take(x, _wrapped(row, x.shape[axis]), axis)
+        return x
     indexed = _Indexed(node, x, indices)
     return shapes.take(indexed.flat, indexed.index, indexed.axis)
 

@@ -1,6 +1,7 @@
 """Rules for operators that make tensors, or rearrange them by their shapes alone."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,9 +52,27 @@ def _view(node: Node, x: Value, shape: list[Size], *_strides: Any) -> Value:
             if size in above:
                 above.remove(size)
                 below.remove(size)
-        rest = shapes.product(above) // shapes.product(below) if below else shapes.product(above)
-        shape[shape.index(-1)] = rest
+        fixed = [math.prod(n for n in sizes if isinstance(n, int)) for sizes in (above, below)]
+        top, bottom = (
+            shapes.product([whole // math.gcd(*fixed), *(n for n in sizes if isinstance(n, Value))])
+            for whole, sizes in zip(fixed, (above, below), strict=True)
+        )
+        shape[shape.index(-1)] = top if bottom == 1 else top // bottom
     return reshape(x, shape)
+
+
+@rule(aten.as_strided.default)
+def _as_strided(node: Node, x: Value, _sizes: Any, _strides: Any, offset: Any) -> Value:
+    """Pooling to one element gives its result new strides, on axes where they mean nothing."""
+
+    def layout(tensor: Any) -> list[Any]:
+        pairs = zip(tensor.shape, tensor.stride(), strict=True)
+        terms = ((_torch.expression(size), _torch.expression(step)) for size, step in pairs)
+        return [1 if size == 1 else (size, step) for size, step in terms]
+
+    if offset is not None or layout(value_of(node)) != layout(value_of(node.all_input_nodes[0])):
+        raise Unsupported("it depends on how memory is laid out, which the engine chooses")
+    return x
 
 
 @rule(aten.unsqueeze, aten.unsqueeze_copy)
@@ -159,7 +178,7 @@ def _unfold(node: Node, x: Value, dim: int, size: int, step: int) -> Value:
 def _pad(node: Node, x: Value, amounts: list[Size], fill: Operand) -> Value:
     pairs = [*zip(amounts[::2], amounts[1::2], strict=True), *[(0, 0)] * x.rank][: x.rank][::-1]
     before, after = [], []
-    for axis, (left, right) in enumerate(pairs):
+    for left, right in pairs:
         grow = [
             elementwise("maximum", n, 0) if isinstance(n, Value) else max(n, 0)
             for n in (left, right)

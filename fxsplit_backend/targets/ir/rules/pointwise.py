@@ -11,7 +11,15 @@ from torch.fx import Node
 
 from fxsplit_backend.plan.values import tensors_of
 from fxsplit_backend.targets.ir.eligibility import HALVES
-from fxsplit_backend.targets.ir.rules.table import RULES, aten, prims, result_kind, rule
+from fxsplit_backend.targets.ir.rules import exact
+from fxsplit_backend.targets.ir.rules.table import (
+    RULES,
+    aten,
+    prims,
+    result_kind,
+    rule,
+    unavailable,
+)
 from fxsplit_backend.targets.ir.value import (
     BOOL,
     FLOAT,
@@ -19,7 +27,6 @@ from fxsplit_backend.targets.ir.value import (
     Operand,
     Unsupported,
     Value,
-    array_of,
     as_value,
     cast,
     elementwise,
@@ -48,9 +55,9 @@ def _rounding(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
 
 
 def _clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
-    numbers = isinstance(low, int | float) and isinstance(high, int | float)
-    if numbers and x.kind is FLOAT and -1e30 < low <= high < 1e30:  # type: ignore[operator]
-        return Value("clamp", [x], FLOAT, x.shape, low=float(low), high=float(high))  # type: ignore[arg-type]
+    numbers = [float(end) for end in (low, high) if isinstance(end, int | float)]
+    if len(numbers) == 2 and x.kind is FLOAT and -1e30 < numbers[0] <= numbers[1] < 1e30:
+        return Value("clamp", [x], FLOAT, x.shape, low=numbers[0], high=numbers[1])
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
 
@@ -65,56 +72,17 @@ def _expm1(x: Value) -> Value:
 
 def _pow(x: Operand, exponent: Operand) -> Value:
     x = as_value(x)
-    if isinstance(exponent, int | float) and exponent in (1, 2, 3):
-        if x.kind is FLOAT and exponent != 1:
-            return elementwise("pow", x, exponent)  # The form that the engines fuse into norms.
-        return functools.reduce(operator.mul, [x] * int(exponent))
     if max(x.kind, as_value(exponent).kind) is not FLOAT:
-        raise Unsupported("the engine has no exact power of integers")
+        return exact.integer_power(x, exponent)
     if exponent in (0.5, -0.5):
         return sqrt(x) if exponent == 0.5 else 1 / sqrt(x)
-    return elementwise("pow", x, exponent)
-
-
-def _divisor(a: Operand, b: Operand) -> Value:
-    a, b = as_value(a), as_value(b)
-    if FLOAT in (a.kind, b.kind):
-        raise Unsupported("engines round a floating-point quotient or remainder differently")
-    if (array := array_of(b)) is not None and array.all():
-        return cast(b, INT)
-    return _sign(b) * within(abs_(b), 1, 2**62, "an integer is divided by zero") + eq(b, 0)
-
-
-def _floordiv(a: Operand, b: Operand) -> Value:
-    return a // _divisor(a, b)
-
-
-def _truncdiv(a: Operand, b: Operand) -> Value:
-    if FLOAT in (as_value(a).kind, as_value(b).kind):
-        return trunc(as_value(a) / b)
-    return abs_(a) // abs_(_divisor(a, b)) * _sign(a) * _sign(b)
+    return x if exponent == 1 else elementwise("pow", x, exponent)
 
 
 def _div(a: Operand, b: Operand, mode: str | None = None) -> Value:
-    return {None: _op("div"), "floor": _floordiv, "trunc": _truncdiv}[mode](a, b)
-
-
-def _sign(operand: Operand) -> Value:
-    x = as_value(operand)
-    return cast(x > 0, INT) - cast(x < 0, INT)
-
-
-def _logic(function: Callable[..., Value]) -> Callable[..., Value]:
-    def on_booleans(*operands: Operand) -> Value:
-        if any(as_value(operand).kind is not BOOL for operand in operands):
-            raise Unsupported("the engine has no bitwise arithmetic on integers")
-        return function(*operands)
-
-    return on_booleans
-
-
-def _xor(a: Operand, b: Operand) -> Value:
-    return ~eq(cast(a, BOOL), cast(b, BOOL))
+    if mode is None:
+        return as_value(a) / b
+    return exact.floor_divide(a, b) if mode == "floor" else exact.trunc_divide(a, b)
 
 
 def _softplus(x: Value, beta: float, threshold: float) -> Value:
@@ -134,12 +102,12 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "mul": _op("mul"),
     "div": _div,
     "true_divide": _div,
-    "floor_divide": _floordiv,
-    "remainder": lambda a, b: a % _divisor(a, b),
-    "fmod": lambda a, b: abs_(a) % abs_(_divisor(a, b)) * _sign(a),
+    "floor_divide": exact.floor_divide,
+    "remainder": exact.remainder,
+    "fmod": exact.fmod,
     "neg": operator.neg,
-    "sign": _sign,
-    "sgn": _sign,
+    "sign": exact.sign,
+    "sgn": exact.sign,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / sqrt(x),
     "pow": _pow,
@@ -165,10 +133,10 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "gelu": lambda x, approximate: elementwise("gelu_tanh" if approximate == "tanh" else "gelu", x),
     "softplus": _softplus,
     "elu": _elu,
-    "bitwise_and": _logic(_op("and")),
-    "bitwise_or": _logic(_op("or")),
-    "bitwise_xor": _logic(_xor),
-    "bitwise_not": _logic(_op("not")),
+    **{f"bitwise_{op}": functools.partial(exact.bitwise, op) for op in ("and", "or", "xor")},
+    "bitwise_not": exact.invert,
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), exact.shift_left),
+    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), exact.shift_right),
 }
 
 #: Operands arrive as they are.
@@ -184,13 +152,15 @@ _PREDICATES: dict[str, Callable[..., Any]] = {
     "isfinite": lambda x: abs_(x) < math.inf,
     "logical_and": _op("and"),
     "logical_or": _op("or"),
-    "logical_xor": _xor,
+    "logical_xor": exact.xor,
     "logical_not": _op("not"),
 }
 
 
 def _arithmetic(function: Callable[..., Any], node: Node, *args: Any) -> Any:
     kind = result_kind(node)
+    if function is exact.invert and tensors_of(node)[0].dtype is torch.uint8:
+        return 255 - args[0]
     return function(*(cast(arg, kind) if isinstance(arg, Value) else arg for arg in args))
 
 
@@ -233,6 +203,12 @@ def _round(node: Node, x: Value) -> Value:
     return _rounding(_op("round"))(x)
 
 
+@rule(aten.log_sigmoid_forward.default)
+def _log_sigmoid(node: Node, x: Value) -> tuple[Value, Value]:
+    result = where(x < 0, x, 0) - _log1p(exp(-abs_(x)))
+    return result, unavailable("the engine does not fill the buffer for the backward pass")
+
+
 @rule(aten.where.self, prims.where)
 def _where(node: Node, condition: Value, a: Value, b: Value) -> Value:
     return where(condition, a, b)
@@ -253,8 +229,8 @@ _ON_SIZES: dict[Any, Callable[..., Any]] = {
     operator.sub: operator.sub,
     operator.mul: operator.mul,
     operator.neg: operator.neg,
-    operator.floordiv: _floordiv,
-    operator.mod: _ARITHMETIC["remainder"],
+    operator.floordiv: exact.floor_divide,
+    operator.mod: exact.remainder,
     torch.sym_max: maximum,
     torch.sym_min: minimum,
     aten.sym_size.int: lambda x, dim: x.shape[dim],

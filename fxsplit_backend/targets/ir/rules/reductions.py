@@ -21,13 +21,9 @@ from fxsplit_backend.targets.ir.value import (
 
 def _axes(dims: Any) -> list[int] | None:
     """No dimensions means all of them. In an overload that takes none, `dims` is a dtype."""
-    return (
-        [dims]
-        if isinstance(dims, int)
-        else list(dims)
-        if isinstance(dims, list | tuple) and dims
-        else None
-    )
+    if isinstance(dims, int):
+        return [dims]
+    return list(dims) if isinstance(dims, list | tuple) and dims else None
 
 
 def _reduction(op: str) -> Any:
@@ -116,8 +112,3 @@ def _softmax(node: Node, x: Value, dim: int, *_half_to_float: bool) -> Value:
 def _safe_softmax(node: Node, x: Value, dim: int, *_dtype: Any) -> Value:
     masked = reduce("amin", elementwise("eq", x, float("-inf")), [dim], keep=True)
     return where(masked, 0.0, _softmax(node, x, dim))
-
-
-@rule(aten.topk, aten.sort)
-def _sort(node: Node, *_args: Any) -> Value:
-    raise Unsupported("engines order equal elements and NaNs differently")

@@ -1,0 +1,63 @@
+"""Refusals of a node for what its neighbours do with it, asked once of the whole graph."""
+
+import math
+
+import torch
+from torch.fx import Node
+
+from fxsplit_backend import _torch
+from fxsplit_backend.plan.values import value_of
+from fxsplit_backend.targets.ir.eligibility import HALVES, MAX_GROWTH
+from fxsplit_backend.targets.ir.value import Unsupported
+
+aten = torch.ops.aten
+_CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+_LOGARITHMS = (aten.log, aten.log2, aten.log10)
+_ROUNDING = (aten.floor, aten.ceil, aten.trunc)
+_SCALING = (aten.mul, aten.div, aten.add, aten.sub, aten.rsub, aten.neg, aten.clamp)
+#: How many steps of scaling are followed from a logarithm.
+_REACH = 4
+
+
+def require_fitting_context(node: Node) -> None:
+    if _rounds_on_purpose(node):
+        raise Unsupported("it is there to round, and the engine computes half precision in float32")
+    if _operator(node) in _LOGARITHMS and _is_cut_off(node, _REACH) and not _is_folded(node):
+        raise Unsupported("it is cut to a whole number, which the engine's last digit could change")
+
+
+def _operator(node: Node) -> object:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _cast_to(node: Node) -> torch.dtype | None:
+    if node.target not in _CASTS:
+        return None
+    dtype: torch.dtype = value_of(node).dtype
+    return None if dtype == value_of(node.all_input_nodes[0]).dtype else dtype
+
+
+def _rounds_on_purpose(node: Node) -> bool:
+    return _cast_to(node) in HALVES and bool(node.users) and all(map(_cast_to, node.users))
+
+
+def _is_cut_off(node: Node, reach: int) -> bool:
+    """Buckets of relative positions, as in T5, have their borders at exact logarithms."""
+    return any(
+        _operator(user) in _ROUNDING
+        or _cast_to(user) in (torch.int32, torch.int64)
+        or (reach and _operator(user) in _SCALING and _is_cut_off(user, reach - 1))
+        for user in node.users
+    )
+
+
+def _is_folded(node: Node) -> bool:
+    """Whether PyTorch will compute it, once, because it depends on no argument."""
+    seen, pending = {node}, [node]
+    while pending:
+        fresh = [source for source in pending.pop().all_input_nodes if source not in seen]
+        if any(source.op == "placeholder" for source in fresh):
+            return False
+        seen.update(fresh)
+        pending += fresh
+    return math.prod(map(_torch.hint, value_of(node).shape)) <= MAX_GROWTH
