@@ -46,7 +46,9 @@ class Checkpoint:
         names = list(names)
         wanted = set(names)
         shifts = Counter({("", ""): sum(name in self.file_of for name in names)})
-        shifts.update((p, "") for name in names for p, rest in _splits(name) if rest in self.file_of)
+        shifts.update(
+            (p, "") for name in names for p, rest in _splits(name) if rest in self.file_of
+        )
         shifts.update(("", p) for key in self.file_of for p, rest in _splits(key) if rest in wanted)
         (best, count), *others = shifts.most_common(2)
         strip, add = ("", "") if others and others[0][1] == count else best

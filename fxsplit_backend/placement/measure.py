@@ -36,7 +36,7 @@ def measured_latencies(
     parts = _parts(cost)
     part_of = {node: n for n, part in enumerate(parts) for op in part for node in runs[op]}
     device = device_for(next(iter(cost.devices.values())))
-    seconds: dict[Node, float] = {}
+    seconds: dict[str, float] = {}
 
     def data(tensor: Tensor | None, shape: Shape) -> Tensor:
         return (_stand_in(shape) if tensor is None or tensor.is_meta else tensor).to(device)
@@ -57,10 +57,10 @@ def measured_latencies(
                 values.update(zip(graph.gives, timer.run(*arguments), strict=True))
             total = _median_seconds(compiled(module, options), arguments, device)
             scale = total / sum(timer.seconds.values())
-            seconds.update((node, own * scale) for node, own in timer.seconds.items())
+            seconds.update((name, own * scale) for name, own in timer.seconds.items())
             values = {node: values[node] for node in graph.leaving}
             del weights, module, timer
-    return [NodeLatency(0.0, sum(seconds.get(node, 0.0) for node in run)) for run in runs]
+    return [NodeLatency(0.0, sum(seconds[node.name] for node in run)) for run in runs]
 
 
 def _parts(cost: CostModel) -> list[range]:
@@ -103,12 +103,12 @@ def _median_seconds(run: Callable[..., Any], args: list[Tensor], device: torch.d
 
 
 class _Timer(Interpreter):
-    """Keeps the least time of each node of the traced graph."""
+    """Keeps the least time of each node, by its name in the traced graph."""
 
     def __init__(self, module: GraphModule, device: torch.device) -> None:
         super().__init__(module)
         self._device = device
-        self.seconds: dict[Node, float] = {}
+        self.seconds: dict[str, float] = {}
 
     def run_node(self, node: Node) -> Any:
         if node.op != "call_function":

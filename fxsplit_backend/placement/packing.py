@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxsplit_backend._torch.export import TreeSpec, tree_flatten, tree_unflatten
 from fxsplit_backend.placement.errors import PlacementError
+from fxsplit_backend.plan.values import SYMBOLIC
 
 
 class Shape(NamedTuple):
@@ -29,38 +29,41 @@ class Packing:
     """A value without its tensors.
 
     Pickling reaches the tensors in objects that pytree does not know, such as a key-value cache.
+    `classes` are kept by reference, as pickle cannot name one that a function defines.
     """
 
-    containers: TreeSpec
-    leaves: bytes
+    pickled: bytes
+    classes: tuple[type, ...]
 
     def fill(self, tensors: Sequence[torch.Tensor]) -> Any:
-        class Filler(pickle.Unpickler):
-            def persistent_load(self, index: int) -> torch.Tensor:
-                return tensors[index]
+        parts: dict[str, Sequence[Any]] = {"tensor": tensors, "class": self.classes}
 
-        return tree_unflatten(Filler(io.BytesIO(self.leaves)).load(), self.containers)
+        class Filler(pickle.Unpickler):
+            def persistent_load(self, key: tuple[str, int]) -> Any:
+                return parts[key[0]][key[1]]
+
+        return Filler(io.BytesIO(self.pickled)).load()
 
 
 def unpack(value: Any) -> tuple[list[torch.Tensor], Packing]:
-    tensors: list[torch.Tensor] = []
+    parts: dict[str, list[Any]] = {"tensor": [], "class": []}
 
     class Collector(pickle.Pickler):
-        def persistent_id(self, part: Any) -> int | None:
-            if isinstance(part, torch.SymInt | torch.SymFloat | torch.SymBool):
+        def persistent_id(self, part: Any) -> tuple[str, int] | None:
+            if isinstance(part, SYMBOLIC):
                 raise TypeError("a Python number depends on the data; return it as a tensor")
-            if not isinstance(part, torch.Tensor):
+            if not isinstance(part, torch.Tensor | type):
                 return None
-            tensors.append(part)
-            return len(tensors) - 1
+            kind = "class" if isinstance(part, type) else "tensor"
+            parts[kind].append(part)
+            return kind, len(parts[kind]) - 1
 
-    leaves, containers = tree_flatten(value)
     stream = io.BytesIO()
     try:
-        Collector(stream).dump(leaves)
+        Collector(stream).dump(value)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise PlacementError(f"a model's arguments and results must pickle: {error}") from error
-    return tensors, Packing(containers, stream.getvalue())
+    return parts["tensor"], Packing(stream.getvalue(), tuple(parts["class"]))
 
 
 @dataclass(frozen=True)

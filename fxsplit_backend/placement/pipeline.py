@@ -1,7 +1,6 @@
 """Runs a placement on `torch.distributed.pipelining`."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -73,7 +72,7 @@ class Pipeline:
         stages = [number[partition] for partition in layout.partition_of]
         runs = runs_of(subject.traced)
         self._stage_of = {n: stage for run, stage in zip(runs, stages, strict=True) for n in run}
-        self._prepared: dict[tuple[Any, ...], _Prepared] = {}
+        self._prepared: dict[Call, _Prepared] = {}
         self._weights: dict[str, Tensor] = {}
         self._failure: str | None = None
 
@@ -85,7 +84,7 @@ class Pipeline:
                 "the ranks have different placements or microbatches. Measured latencies differ "
                 "from rank to rank: place once, save the placement, and load it on every rank"
             )
-        self._open_checkpoint = functools.cache(lambda: checkpoint and Checkpoint(checkpoint))
+        self._checkpoint = self._together(lambda: Checkpoint(checkpoint) if checkpoint else None)
         self._together(lambda: self._stage_graph(subject.traced))
         subject.skeleton.keep_only(self._weights)
 
@@ -108,9 +107,8 @@ class Pipeline:
         call, inputs = call_of(args, kwargs)
         with self._talking():
             call = self._rank.from_first(call)
-        key = (call.shapes, call.packing.leaves, str(call.packing.containers))
-        prepared = self._prepared.pop(key, None) or self._together(lambda: self._prepare(call))
-        self._prepared[key] = prepared
+        prepared = self._prepared.pop(call, None) or self._together(lambda: self._prepare(call))
+        self._prepared[call] = prepared
         if len(self._prepared) > _SHAPES_KEPT:
             del self._prepared[next(iter(self._prepared))]
 
@@ -132,7 +130,8 @@ class Pipeline:
         is_first = self.stage == 0
         module = StageModule(
             graph,
-            self._weights | {name: value.to(rank.device) for name, value in micro.constants.items()},
+            self._weights
+            | {name: value.to(rank.device) for name, value in micro.constants.items()},
             self._options,
             device=rank.device,
             wire=rank.wire,
@@ -164,8 +163,7 @@ class Pipeline:
         graph = StageGraph(traced, stage_of, rank.stage, rank.stages)
         missing = graph.weights - self._weights.keys() - traced.constants.keys()
         with torch.inference_mode(False):
-            checkpoint = self._open_checkpoint() or None
-            self._weights |= load_weights(subject.skeleton, missing, checkpoint, rank.device)
+            self._weights |= load_weights(subject.skeleton, missing, self._checkpoint, rank.device)
         return graph
 
     def _together(self, step: Callable[[], T]) -> T:

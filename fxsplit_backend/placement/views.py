@@ -122,7 +122,9 @@ def _stages(placement: Json) -> Table:
                 _span([path for partition in own for path in partition["modules"]] or nodes),
             )
         )
-    return Table("Stages", ("stage", "device", "nodes", "memory", "receives", "time", "holds"), rows)
+    return Table(
+        "Stages", ("stage", "device", "nodes", "memory", "receives", "time", "holds"), rows
+    )
 
 
 def _memory(placement: Json) -> Table:

@@ -1,6 +1,7 @@
 """Stages that are runs of consecutive operations: how far one can reach, and why none fits."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fxsplit_backend.placement.cost import CostModel, Layout
@@ -19,6 +20,14 @@ def layout_of(runs: Sequence[Run]) -> Layout:
         [index for index, run in enumerate(runs) for _ in range(run.start, run.end)],
         {index: (run.device,) for index, run in enumerate(runs)},
     )
+
+
+def runs_on(device_of: Sequence[int]) -> Iterator[Run]:
+    start = 0
+    for device, ops in itertools.groupby(device_of):
+        end = start + len(list(ops))
+        yield Run(start, end, device)
+        start = end
 
 
 def reaches(cost: CostModel) -> dict[int, list[int]]:

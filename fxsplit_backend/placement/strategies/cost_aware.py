@@ -1,15 +1,26 @@
 """Starts from many small partitions, and merges them while the latency falls."""
 
 import itertools
+import random
 from collections.abc import Iterator
 
 from fxsplit_backend.placement.cost import CostModel, Layout
-from fxsplit_backend.placement.strategies.contiguous import Run, layout_of, shortfall
-from fxsplit_backend.placement.strategies.search import Search, fastest, on_one_device
-from fxsplit_backend.placement.strategies.size_based import Room, fillings, runs_on
+from fxsplit_backend.placement.strategies.contiguous import Run, layout_of, runs_on, shortfall
+from fxsplit_backend.placement.strategies.search import (
+    Search,
+    devices_by_op,
+    fastest,
+    on_one_device,
+    tidied,
+)
+from fxsplit_backend.placement.strategies.size_based import Room, fillings
 
 #: A graph with more nodes than this starts from runs of nodes, not from single ones.
 _MOST_PARTITIONS = 48
+_PACKINGS = 12
+_STRAYS = 3
+#: A small graph is merged from many starts, and a large one from the best two.
+_NODES_IN_STARTS = 300
 
 
 def cost_aware(cost: CostModel) -> Layout:
@@ -19,47 +30,65 @@ def cost_aware(cost: CostModel) -> Layout:
 
 
 def merged_layouts(cost: CostModel) -> list[Layout]:
-    """One for each way of starting, after those starts themselves. All fit."""
+    """Merging ends in the nearest optimum, so it starts from several layouts. All fit."""
     whole = on_one_device(cost)
     starts = [whole] if whole else fillings(cost)
-    starts += filter(None, (_packed(cost, largest_first) for largest_first in (True, False)))
+    rng = random.Random(0)
+    starts += filter(None, (_packed(cost, rng) for _ in range(_PACKINGS)))
+    if len(cost.workload.ops) <= _MOST_PARTITIONS:
+        starts += filter(None, (_clustered(cost, rng) for _ in range(_PACKINGS)))
     if not starts:
         raise shortfall(cost)
-    layouts = [*starts]
-    for device_of in dict.fromkeys(map(_device_of, starts)):
+    starts.sort(key=lambda layout: cost.timing(layout).latency)
+    layouts = [tidied(cost, starts[0])]
+    affordable = max(2, _NODES_IN_STARTS // len(cost.workload.ops))
+    for device_of in list(dict.fromkeys(map(devices_by_op, starts)))[:affordable]:
         search = Search(cost, _in_small_partitions(device_of))
         search.descend(_merges_across_devices)
+        search.descend(_merges_making_room)
         layouts.append(tidied(cost, search.layout))
     return layouts
 
 
-def tidied(cost: CostModel, layout: Layout) -> Layout:
-    """Merges the partitions of each device wherever the latency does not rise."""
-    search = Search(cost, layout)
-    device_of = _device_of(layout)
-    by_device = Layout(device_of, {device: (device,) for device in device_of})
-    if not search.offer(by_device, or_equal=True):
-        search.offer(layout_of(list(runs_on(device_of))), or_equal=True)
-        search.descend(_merges_within_devices, or_equal=True)
-    return search.layout
-
-
-def _device_of(layout: Layout) -> tuple[int, ...]:
-    return tuple(layout.devices_of[partition][0] for partition in layout.partition_of)
-
-
-def _packed(cost: CostModel, largest_first: bool) -> Layout | None:
-    """Each node on the first device with room, trying those of its inputs before the others."""
-    order = sorted(cost.devices, key=cost.capacity, reverse=largest_first)
-    rooms = {device: Room(cost.workload, cost.capacity(device)) for device in order}
+def _packed(cost: CostModel, rng: random.Random) -> Layout | None:
+    """Most nodes go beside one of their inputs if there is room, and the rest anywhere."""
+    rooms = {device: Room(cost.workload, cost.capacity(device)) for device in cost.devices}
     device_of: list[int] = []
     for op, producers in enumerate(cost.workload.producers):
-        choices = [*(device_of[producer] for producer in reversed(producers)), *order]
+        strays = rng.random() < _STRAYS / len(cost.workload.ops)
+        beside = [] if strays else [device_of[producer] for producer in reversed(producers)]
+        choices = [*beside, *rng.sample(list(rooms), len(rooms))]
         device = next((device for device in choices if rooms[device].take(op)), None)
         if device is None:
             return None
         device_of.append(device)
     return layout_of(list(runs_on(device_of)))
+
+
+def _clustered(cost: CostModel, rng: random.Random) -> Layout | None:
+    """Joins the two ends of each transfer, large ones mostly first, while the groups still pack."""
+    workload = cost.workload
+    group_of = list(range(len(workload.ops)))
+    links = cost.timing(Layout(group_of, dict.fromkeys(group_of, tuple(cost.devices)))).links
+    device_of = _first_fit(cost, group_of)
+    for one, other in sorted(links, key=lambda link: -links[link] * rng.uniform(0.2, 1)):
+        joined = [group_of[one] if group == group_of[other] else group for group in group_of]
+        if packed := _first_fit(cost, joined):
+            group_of, device_of = joined, packed
+    return layout_of(list(runs_on(device_of))) if device_of else None
+
+
+def _first_fit(cost: CostModel, group_of: list[int]) -> list[int] | None:
+    """Each node's device, with the largest groups placed first."""
+    memory = cost.workload.memory
+    residents: dict[int, list[int]] = {device: [] for device in cost.devices}
+    for ops in sorted(Layout(group_of, {}).members().values(), key=memory, reverse=True):
+        roomy = (d for d, there in residents.items() if memory(there + ops) <= cost.capacity(d))
+        if (device := next(roomy, None)) is None:
+            return None
+        residents[device] += ops
+    device_of = {op: device for device, ops in residents.items() for op in ops}
+    return [device_of[op] for op in range(len(group_of))]
 
 
 def _in_small_partitions(device_of: tuple[int, ...]) -> Layout:
@@ -84,10 +113,20 @@ def _merges_across_devices(search: Search) -> Iterator[Layout]:
                 yield Layout(partition_of, {**devices_of, mover: devices_of[host]})
 
 
-def _merges_within_devices(search: Search) -> Iterator[Layout]:
-    neighbours = list(search.timing.links)
-    for pair in dict.fromkeys([*neighbours, *itertools.pairwise(search.timing.spans)]):
-        partition_of, devices_of = search.layout
-        kept, merged = pair
-        if devices_of[kept] == devices_of[merged] and search.timing.spans.keys() >= set(pair):
-            yield Layout([kept if p == merged else p for p in partition_of], devices_of)
+def _merges_making_room(search: Search) -> Iterator[Layout]:
+    """Where neither device has room for both, they meet on a third, or another partition leaves."""
+    yield from _merges_across_devices(search)
+    links, partition_of = search.timing.links, search.layout.partition_of
+    for link in sorted(links, key=links.__getitem__, reverse=True):
+        for device in search.cost.devices:
+            devices_of = search.layout.devices_of
+            if devices_of[link[0]] == devices_of[link[1]]:
+                break
+            merged = {**devices_of, **dict.fromkeys(link, (device,))}
+            if search.cost.fits(Layout(partition_of, merged)):
+                yield Layout(partition_of, merged)
+                continue
+            others = [p for p in merged if merged[p] == (device,) and p not in link]
+            for other, away in itertools.product(others, search.cost.devices):
+                if away != device:
+                    yield Layout(partition_of, {**merged, other: (away,)})

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator
 
 from fxsplit_backend.placement.cost import CostModel, Layout
-from fxsplit_backend.placement.strategies.cost_aware import merged_layouts, tidied
-from fxsplit_backend.placement.strategies.search import Search, fastest
+from fxsplit_backend.placement.strategies.cost_aware import merged_layouts
+from fxsplit_backend.placement.strategies.search import Search, fastest, tidied
 
 #: Swaps grow as the square of the nodes: those that send or receive the most take part.
 _MOST_SWAPPED = 24

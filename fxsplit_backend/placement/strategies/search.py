@@ -1,9 +1,11 @@
 """Improves a layout by trial, within a budget that keeps planning linear in the graph."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from fxsplit_backend.placement.cost import CostModel, Layout
+from fxsplit_backend.placement.strategies.contiguous import layout_of, runs_on
 
 #: A trial takes time linear in the graph. A search gets this many, and fewer on a large graph.
 _MOST_TRIALS = 2000
@@ -63,3 +65,27 @@ def on_one_device(cost: CostModel) -> Layout | None:
     needed = cost.workload.memory(range(len(everything)))
     roomy = [device for device in cost.devices if cost.capacity(device) >= needed]
     return fastest(cost, (Layout(everything, {0: (device,)}) for device in roomy))
+
+
+def tidied(cost: CostModel, layout: Layout) -> Layout:
+    """Merges the partitions of each device wherever the latency does not rise."""
+    search = Search(cost, layout)
+    device_of = devices_by_op(layout)
+    by_device = Layout(device_of, {device: (device,) for device in device_of})
+    if not search.offer(by_device, or_equal=True):
+        search.offer(layout_of(list(runs_on(device_of))), or_equal=True)
+        search.descend(_merges_within_devices, or_equal=True)
+    return search.layout
+
+
+def devices_by_op(layout: Layout) -> tuple[int, ...]:
+    return tuple(layout.devices_of[partition][0] for partition in layout.partition_of)
+
+
+def _merges_within_devices(search: Search) -> Iterator[Layout]:
+    neighbours = list(search.timing.links)
+    for pair in dict.fromkeys([*neighbours, *itertools.pairwise(search.timing.spans)]):
+        partition_of, devices_of = search.layout
+        kept, merged = pair
+        if devices_of[kept] == devices_of[merged] and search.timing.spans.keys() >= set(pair):
+            yield Layout([kept if p == merged else p for p in partition_of], devices_of)

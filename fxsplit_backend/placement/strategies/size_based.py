@@ -1,20 +1,22 @@
 """Fills devices by memory, one after another."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from fxsplit_backend.placement.cost import CostModel, Layout
 from fxsplit_backend.placement.strategies.balanced import balanced_runs
 from fxsplit_backend.placement.strategies.contiguous import Run, fill, layout_of, reaches, shortfall
-from fxsplit_backend.placement.strategies.search import Search, fastest, on_one_device
+from fxsplit_backend.placement.strategies.search import Search, fastest, on_one_device, tidied
 from fxsplit_backend.placement.workload import Workload
+
+#: Stopping a little short of full moves the cuts, and may bring in another device.
+_SHARES = (1.0, 0.97, 0.94, 0.9, 0.85, 0.8)
 
 
 def size_based(cost: CostModel) -> Layout:
     layout = on_one_device(cost) or fastest(cost, fillings(cost))
     if layout is None:
         raise shortfall(cost)
-    return layout
+    return tidied(cost, layout)
 
 
 def fillings(cost: CostModel) -> list[Layout]:
@@ -24,7 +26,7 @@ def fillings(cost: CostModel) -> list[Layout]:
     orders = list(dict.fromkeys(map(tuple, (cost.devices, by_size))))
     filled = [runs for order in orders if (runs := fill(reach, order)) and runs[-1].end == count]
     layouts = [_with_cheap_cuts(cost, reach, runs) for runs in filled]
-    layouts += filter(None, (_using_gaps(cost, order) for order in orders))
+    layouts += filter(None, (_using_gaps(cost, o, share) for share in _SHARES for o in orders))
     if not layouts and (exact := balanced_runs(cost)):
         layouts.append(_with_cheap_cuts(cost, reach, exact))
     return layouts
@@ -46,27 +48,25 @@ def _with_cheap_cuts(cost: CostModel, reach: dict[int, list[int]], runs: list[Ru
     return search.layout
 
 
-def _using_gaps(cost: CostModel, order: Sequence[int]) -> Layout | None:
-    """When the last device is full, later nodes go back to the room left on earlier ones."""
+def _using_gaps(cost: CostModel, order: Sequence[int], share: float) -> Layout | None:
+    """Fills `share` of each device. The nodes left over go singly where they leave least room."""
     rooms = {device: Room(cost.workload, cost.capacity(device)) for device in order}
-    device_of: list[int] = []
-    current = 0
-    for op in range(len(cost.workload.ops)):
-        turns = [*range(current, len(order)), *range(current)]
-        found = next((turn for turn in turns if rooms[order[turn]].take(op)), None)
+    count = len(cost.workload.ops)
+    runs: list[Run] = []
+    end = 0
+    for device in order:
+        start, spare = end, (1 - share) * cost.capacity(device)
+        while end < count and rooms[device].take(end, spare):
+            end += 1
+        if end > start:
+            runs.append(Run(start, end, device))
+    for op in range(end, count):
+        fullest = sorted(order, key=lambda device: rooms[device].free)
+        found = next((device for device in fullest if rooms[device].take(op)), None)
         if found is None:
             return None
-        current = found
-        device_of.append(order[current])
-    return layout_of(list(runs_on(device_of)))
-
-
-def runs_on(device_of: Sequence[int]) -> Iterator[Run]:
-    start = 0
-    for device, ops in itertools.groupby(device_of):
-        end = start + len(list(ops))
-        yield Run(start, end, device)
-        start = end
+        runs.append(Run(op, op + 1, found))
+    return layout_of(runs)
 
 
 class Room:
@@ -74,21 +74,21 @@ class Room:
 
     def __init__(self, workload: Workload, capacity: int) -> None:
         self._workload = workload
-        self._free = capacity
+        self.free = capacity
         self._ops: set[int] = set()
         self._held: set[object] = set()
 
-    def take(self, op: int) -> bool:
-        """Put the operation here if it fits."""
+    def take(self, op: int, spare: float = 0) -> bool:
+        """Put the operation here if that leaves `spare` bytes."""
         values = self._workload.values
         needs: dict[object, int] = dict(self._workload.ops[op].holds.items())
         for value in self._workload.ops[op].reads:
             if values[value].producer not in self._ops:
                 needs["input", value] = values[value].nbytes
         extra = sum(nbytes for key, nbytes in needs.items() if key not in self._held)
-        if extra > self._free:
+        if extra > self.free - spare:
             return False
-        self._free -= extra
+        self.free -= extra
         self._ops.add(op)
         self._held.update(needs)
         return True

@@ -112,7 +112,9 @@ def _layout(workload: Workload, device_of: list[int]) -> Layout:
             feeds_lookup[producer] |= feeds_lookup[op]
     depth: list[int] = []  # Rises at each change of device, so the partitions have no cycle.
     for op, producers in enumerate(workload.producers):
-        depth.append(max((depth[p] + (device_of[p] != device_of[op]) for p in producers), default=0))
+        depth.append(
+            max((depth[p] + (device_of[p] != device_of[op]) for p in producers), default=0)
+        )
     keys = list(zip(depth, feeds_lookup, device_of, strict=True))
     number = {key: index for index, key in enumerate(dict.fromkeys(keys))}
     return Layout([number[key] for key in keys], {n: (key[2],) for key, n in number.items()})
