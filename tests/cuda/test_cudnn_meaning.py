@@ -17,6 +17,7 @@ from fxsplit_backend.targets.cudnn.fuse import as_traced, fuse
 from fxsplit_backend.targets.cudnn.graph import Dtypes
 from fxsplit_backend.targets.cudnn.match import Matches
 from tests.cuda.cases import CASES, batch_norm, heads, image, rand, ready
+from tests.cuda.gpu import compiled
 from tests.cuda.interpreter import Interpreted
 
 aten = torch.ops.aten
@@ -26,11 +27,6 @@ aten = torch.ops.aten
 def _inference_with_attention_in_parts():
     with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
         yield
-
-
-def compiled(program, target, dynamic=None, **options):
-    options = {"targets": [target], "verify": False, "on_error": "raise", **options}
-    return torch.compile(program, backend="fxsplit", dynamic=dynamic, options=options)
 
 
 def assert_equal(got, want):

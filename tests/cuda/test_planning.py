@@ -87,6 +87,13 @@ def test_a_resnet_leaves_cudnn_only_its_pooling():
     assert set(refused) == {"aten.max_pool2d_with_indices.default", "aten.mean.dim"}
 
 
+def test_the_blocks_of_a_transformer_are_one_cudnn_piece():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 32}
+    config = transformers.BertConfig(**sizes, num_hidden_layers=2, num_attention_heads=2)
+    encoder = transformers.BertModel(config).encoder.half().eval()
+    assert targets_of(plan(encoder, rand(2, 4, 16))) == ["cudnn"]
+
+
 def _twice(x, w):
     product = x @ w
     return product.relu(), product
@@ -159,7 +166,10 @@ def traced_on_cuda(program):
 @pytest.mark.parametrize(
     ("program", "refused"),
     [
-        (lambda x, _: aten.sin(aten.nonzero(x)), {"nonzero": "synchronises", "sin": "data-dependent"}),
+        (
+            lambda x, _: aten.sin(aten.nonzero(x)),
+            {"nonzero": "synchronises", "sin": "data-dependent"},
+        ),
         (lambda x, _: x.sum().item(), {"_local_scalar_dense": "synchronises"}),
         (lambda x, _: aten.index_put(x, [x > 0], x.sum()), {"index_put": "synchronises"}),
         (lambda x, _: aten.index_put(x, [x.argmax(0)], x.sum()), {}),

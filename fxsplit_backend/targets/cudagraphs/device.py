@@ -24,7 +24,7 @@ class _Pool:
         # The allocator reuses a block only on the stream that first had it.
         self.stream = torch.cuda.Stream(device)
         self._device = device
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._finished = torch.cuda.Event()
         # A pool lives as long as one of its graphs does.
         self._anchor = self.capture(lambda: torch.zeros(1, device=device))
@@ -73,18 +73,22 @@ class Replay:
         self._device = device
         with torch.cuda.device(device), torch.inference_mode(False), torch.no_grad():
             self._pool = _pools.get(device) or _pools.setdefault(device, _Pool(device))
-            self._staging = Staging(args, in_place)
-            self._staging.load(args)
-            staged = self._staging.staged(args)
-            self._warm_up(staged, draws)
-            try:
-                self._graph, self._results = self._pool.capture(lambda: function(*staged))
-            except Exception:
-                # A capture that fails can leave its pool and the generator in capture mode. The
-                # new pool's own capture takes the generator out of it.
-                stop_allocating_to(device, self._pool.handle)
-                _pools[device] = _Pool(device)
-                raise
+            with self._pool.turn():
+                self._staging = Staging(args, in_place)
+                self._staging.load(args)
+                staged = self._staging.staged(args)
+                self._warm_up(staged, draws)
+                self._graph, self._results = self._capture(staged)
+
+    def _capture(self, staged: Sequence[Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+        try:
+            return self._pool.capture(lambda: self._function(*staged))
+        except Exception:
+            # A capture that fails can leave its pool and the generator in capture mode. The new
+            # pool's own capture takes the generator out of it.
+            stop_allocating_to(self._device, self._pool.handle)
+            _pools[self._device] = _Pool(self._device)
+            raise
 
     def _warm_up(self, staged: Sequence[Any], draws: bool) -> None:
         """Compiling, tuning and loading a kernel all wait for the device, so they come first."""

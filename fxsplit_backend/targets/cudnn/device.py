@@ -8,6 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -104,7 +105,8 @@ def notes_to_avoid(graph: OpGraph) -> tuple[str, ...]:
     notes = ["DOWN_CONVERT_INPUTS"]
     if torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic:
         notes.append("NONDETERMINISTIC")
-    settings = {"conv_fprop": torch.backends.cudnn.conv, "matmul": torch.backends.cuda.matmul}
+    backends: Any = torch.backends
+    settings = {"conv_fprop": backends.cudnn.conv, "matmul": backends.cuda.matmul}
     setting = settings.get(graph.operations[0].kind)
     if graph.output.dtype == torch.float32 and setting and setting.fp32_precision != "tf32":
         notes.append("TENSOR_CORE")

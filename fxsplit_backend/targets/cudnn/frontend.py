@@ -8,7 +8,7 @@ import torch
 from fxsplit_backend.errors import FxsplitError
 from fxsplit_backend.targets.cudnn.graph import OpGraph
 
-INSTALL = "pip install 'fxsplit[cudnn]'"
+INSTALL = "pip install nvidia-cudnn-frontend==1.23.0"
 _OLDEST = 91200
 
 

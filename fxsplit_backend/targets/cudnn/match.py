@@ -22,6 +22,9 @@ from fxsplit_backend.targets.cudnn.tails import BATCH_NORMS, DTYPES, RESHAPES, T
 #: A tail ends here, so that a long pointwise chain does not become one huge kernel to compile.
 _MAX_LINKS = 12
 
+#: A way to add a node to a pattern, and the input of the node to try it with.
+_Attempt = tuple[Callable[[Node, Node], None], Node]
+
 
 def refusals(
     graph: Graph, io_dtype: torch.dtype | None, declines: Callable[[Pattern], str | None]
@@ -34,6 +37,8 @@ def refusals(
         while links and (reason := declines(Pattern(tuple(links)))):
             reasons.update(dict.fromkeys(links.pop().nodes, reason))
         accepted.update(node for link in links for node in link.nodes)
+    attended = {p.result for p in found.patterns if p.head.kind == "sdpa"} & accepted
+    accepted.update(copy for result in attended for copy in _copies_of_views(result))
     refused = {}
     for node in reversed(graph.nodes):
         if node in accepted or not is_call(node) or isinstance(value_of(node), SYMBOLIC):
@@ -45,6 +50,14 @@ def refusals(
         else:
             accepted.add(node)  # Else it would cut the patterns on its two sides apart.
     return refused
+
+
+def _copies_of_views(node: Node) -> list[Node]:
+    """After attention, these join the heads. On a GPU they are mostly absent, and cost no cut."""
+    copies = [user for user in node.users if user.target is torch.ops.aten.clone.default]
+    return copies + [
+        copy for view in filter(is_view, node.users) for copy in _copies_of_views(view)
+    ]
 
 
 class Matches:
@@ -81,7 +94,7 @@ class Matches:
         elif node.target in TAILS:
             # Of two branches that meet, the later one goes on: the other's result is ready by then.
             ends = sorted((n for n in node.all_input_nodes if n in self._by_result), reverse=True)
-            attempts = [(self._extend, end) for end in ends]
+            attempts: list[_Attempt] = [(self._extend, end) for end in ends]
             if node.target in BATCH_NORMS or (self._cut and _computes(node)):
                 attempts += [(self._start_pointwise, n) for n in node.all_input_nodes]
             _first_that_fits(node, attempts)
@@ -141,9 +154,7 @@ def _computes(node: Node) -> bool:
     return not is_view(node) and node.target is not torch.ops.aten.clone.default
 
 
-def _first_that_fits(
-    node: Node, attempts: Sequence[tuple[Callable[[Node, Node], None], Node]]
-) -> None:
+def _first_that_fits(node: Node, attempts: Sequence[_Attempt]) -> None:
     failures = []
     for attempt, source in attempts:
         try:
