@@ -42,11 +42,12 @@ def cut(plan: Plan, *, return_tuple: bool = False) -> GraphModule:
     for node in filter(fx.checks_inputs, source.find_nodes(op="call_module")):
         check = _as_function(plan.graph.get_submodule(node.target))
         root.call_function(check, tuple(copies[given] for given in node.args))
+    pieces: dict[str, GraphModule] = {}
     attributes: dict[str, Any] = {}
     for piece, excerpt in zip(plan.pieces, excerpts, strict=True):
         results = [node for node in piece.nodes if node in needed]
         bare = len(results) == 1 and not return_tuple
-        attributes[piece.name] = excerpt.finish(plan.graph, results[0] if bare else tuple(results))
+        pieces[piece.name] = excerpt.finish(plan.graph, results[0] if bare else tuple(results))
         call = root.call_module(piece.name, tuple(copies[node] for node in excerpt.inputs))
         for index, node in enumerate(results):
             copies[node] = call if bare else root.call_function(operator.getitem, (call, index))
@@ -59,7 +60,10 @@ def cut(plan: Plan, *, return_tuple: bool = False) -> GraphModule:
                 attributes[node.target] = operator.attrgetter(node.target)(plan.graph)
     root.node_copy(output, copies.__getitem__)
     fx.adopt_calling_convention(root, source)
-    module = GraphModule(attributes, root)
+    # The pieces join afterwards: a new GraphModule generates its children's code all over again.
+    module = GraphModule({**attributes, **dict.fromkeys(pieces, torch.nn.Module())}, root)
+    for name, submodule in pieces.items():
+        setattr(module, name, submodule)
     module.training = plan.graph.training
     return module
 
