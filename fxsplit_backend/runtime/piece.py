@@ -12,6 +12,7 @@ from fxsplit_backend.plan import Piece, Refusal
 from fxsplit_backend.plan.values import acts_on_the_world, is_weight, value_of
 from fxsplit_backend.runtime import trial
 from fxsplit_backend.runtime.layout import layout_restorer
+from fxsplit_backend.runtime.lowering import Lowering, Measured
 from fxsplit_backend.runtime.shell import separate
 from fxsplit_backend.runtime.snapshot import Snapshots
 from fxsplit_backend.runtime.trial import Fault
@@ -28,12 +29,14 @@ class AccPiece:
         piece: Piece,
         module: GraphModule,
         options: Options,
+        lowering: Lowering,
         count: Callable[[str | None], None],
         evict: Callable[[Piece, Sequence[Refusal], str], None],
     ) -> None:
         assert piece.target is not None
         self.piece, self._target = piece, piece.target
-        self._options, self._count, self._evict = options, count, evict
+        self._options, self._lowering = options, lowering
+        self._count, self._evict = count, evict
         shell, self._core = separate(module, piece.target, self._compute)
         self.run = shell.forward
         graph = self._core.graph
@@ -109,10 +112,12 @@ class AccPiece:
         verify = self._options.verify and self._repeatable
         want = trial.run_on_host(self._core, args) if verify else None
         if variant.engine is None:
-            engine = trial.lower(self._target, self._core, variant.frozen, args)
+            engine = trial.lower(self._lowering, self._core, variant.frozen, args)
             if isinstance(engine, Fault):
                 return engine
             variant.engine = engine
+        if isinstance(variant.engine, Measured):
+            want = None
         outcome = trial.check(variant.engine, self._core, variant.frozen, args, want)
         if not isinstance(outcome, Fault):
             variant.checked = True
