@@ -10,6 +10,7 @@ from fxsplit_backend.options import parse_options
 from fxsplit_backend.profiling import sessions
 from fxsplit_backend.profiling.config import from_environment
 from fxsplit_backend.runtime.graph import CompiledGraph
+from fxsplit_backend.runtime.tuned_graph import TunedGraph
 
 
 def backend(
@@ -24,7 +25,7 @@ def backend(
     profiler = settings.profiler if "profiler" in (options or {}) else from_environment()
 
     def compile_aten(captured: capture.CapturedGraph) -> Callable[[list[Any]], Any]:
-        compiled = CompiledGraph(captured)
+        compiled = (TunedGraph if settings.autotune else CompiledGraph)(captured)
         return sessions.watched(compiled, profiler, backward=captured.kind == "backward")
 
     return capture.for_each_aten_graph(graph, inputs, settings, compile_aten)

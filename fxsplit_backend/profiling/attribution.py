@@ -80,7 +80,7 @@ def _kernel(time: KernelTime, nodes: list[Node], graph: int, piece: str) -> Kern
         piece=piece,
         nodes=tuple(node.meta[ORIGINAL] for node in work),
         modules=tuple(dict.fromkeys(paths)),
-        source=source and str(source),
+        source=None if source is None else str(source),
     )
 
 

@@ -25,7 +25,7 @@ def marker(
 ) -> str:
     """A key with nothing to say is left out. `ast.literal_eval` reads the result."""
     parameters = () if module is None else module.named_parameters(recurse=False)
-    fields = {
+    fields: dict[str, Any] = {
         "Module": name,
         "TrainableParams": {key: _shape(p) for key, p in parameters if not nn.parameter.is_lazy(p)},
         "Inputs": _shapes(inputs),
@@ -107,7 +107,7 @@ def _per_axis(axes: int, describe: Callable[[nn.Module], dict[str, Any]]) -> Cal
     return lambda module: {key: expand(value) for key, value in describe(module).items()}
 
 
-_EPSILON = {"epsilon": ("eps", "variance_epsilon")}
+_EPSILON: dict[str, tuple[str, ...]] = {"epsilon": ("eps", "variance_epsilon")}
 _BY_NAME: dict[str, dict[str, tuple[str, ...]]] = {
     "RMSNorm": _EPSILON,
     "LayerNorm": _EPSILON,

@@ -13,11 +13,13 @@ import rich.console
 import rich.table
 import rich.text
 
-from fxsplit_backend.profiling.attribution import ROOT, Kernel, label
+from fxsplit_backend.profiling.attribution import ROOT, Kernel, label, shared_path
 from fxsplit_backend.report import Report, words
 from fxsplit_backend.report.page import Table
 
 TRACE_SUFFIXES = (".json", ".json.gz")
+
+_LONGEST_NAME = 80
 
 
 class ModuleTimes:
@@ -75,7 +77,7 @@ class ModuleTimes:
         for kernel in self.kernels:
             groups[kernel.modules or kernel.source].append(kernel)
         entries = [_entry(group) for group in groups.values()]
-        entries += [(s, [name, "", "no counters"], "") for name, s in self._other_pieces.items()]
+        entries += [_piece_entry(*piece) for piece in self._other_pieces.items()]
         entries.sort(key=lambda entry: -entry[0])
         total = sum(seconds for seconds, _, _ in entries) or 1
         return Table(
@@ -124,6 +126,15 @@ def _entry(kernels: list[Kernel]) -> tuple[float, list[str], str]:
     source = slowest.source or ""
     search = next((path for path in slowest.modules if path != ROOT), source)
     return _seconds(kernels), [label(slowest.modules), source, _names(kernels)], search
+
+
+def _piece_entry(name: str, seconds: float) -> tuple[float, list[str], str]:
+    """A piece with no counters is one row, named as its range is but more briefly."""
+    title, _, modules = name.partition("] ")
+    shared = ".".join(shared_path(modules.split(", ")))
+    if len(name) > _LONGEST_NAME:
+        name = f"{title}] in {shared}" if shared else words.shortened(name, _LONGEST_NAME)
+    return seconds, [name, "", "no counters"], shared
 
 
 def _seconds(kernels: Sequence[Kernel]) -> float:

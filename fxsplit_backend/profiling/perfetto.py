@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,23 +14,27 @@ Event = dict[str, Any]
 
 #: With a number after it, the range around one call of an engine.
 ENGINE_RANGE = "engine call"
-_TRACK = "inside the engine (mean times)"
+_TRACK = "inside the engine"
 _PIECE = re.compile(r"\w+\d \[")
 _MICROSECONDS = 1e6
 
 
 def draw_kernels(events: Sequence[Event], runs: Sequence[Sequence[Kernel]]) -> list[Event]:
-    """Counters give durations alone, so each run's kernels lie end to end from where it began."""
+    """Counters give durations alone, so each run's kernels lie end to end from where it began.
+
+    They were timed in other calls, and are shrunk to fit if this one was quicker.
+    """
     drawn: list[Event] = []
-    clock = 0.0
     for call, kernels in _engine_calls(events, runs):
         track = {"pid": call["pid"], "tid": 0}
         if not drawn:
             drawn.append({"ph": "M", "name": "thread_name", **track, "args": {"name": _TRACK}})
-        durations = (kernel.seconds * _MICROSECONDS for kernel in kernels)
         # Whole numbers, because a viewer drops a slice that outlasts its parent by a rounding.
-        times = list(map(round, itertools.accumulate(durations, initial=max(clock, call["ts"]))))
-        clock = times[-1]
+        start = math.ceil(call["ts"])
+        room = max(math.floor(call["ts"] + call["dur"]) - start, 0)
+        elapsed = list(itertools.accumulate((kernel.seconds for kernel in kernels), initial=0.0))
+        scale = min(_MICROSECONDS, room / (elapsed[-1] or 1))
+        times = [start + round(seconds * scale) for seconds in elapsed]
         spans = list(zip(kernels, times, times[1:], strict=False))
         drawn += ({"ph": "X", **track, **event} for event in _slices(spans, 0))
     return drawn
@@ -73,7 +78,12 @@ def _slices(spans: list[tuple[Kernel, int, int]], depth: int) -> Iterator[Event]
             yield from _slices(inside, depth + 1)
             continue
         for kernel, start, end in inside:
-            facts = {"modules": kernel.modules, "source": kernel.source, "nodes": kernel.nodes}
+            facts = {
+                "modules": kernel.modules,
+                "source": kernel.source,
+                "nodes": kernel.nodes,
+                "mean_us": round(kernel.seconds * _MICROSECONDS, 1),
+            }
             yield {
                 "cat": "engine_kernel",
                 "name": kernel.name,

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import json
 import math
 import os
+import shutil
 import socket
 import tempfile
 import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import fsspec
 import torch
@@ -41,14 +43,14 @@ class CudaRecorder:
             )
 
     def start(self) -> None:
-        torch.cuda.synchronize()
         torch.cuda.profiler.start()
 
     def sees_this_thread(self) -> bool:
         return True
 
     def stop(self) -> None:
-        torch.cuda.synchronize()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # The last iteration's kernels belong in the capture.
         torch.cuda.profiler.stop()
 
     def discard(self) -> None:
@@ -95,13 +97,18 @@ class TorchRecorder:
             )
         self._profile.stop()
         name = _unique_name()
-        trace = trace_of(self._profile)
-        if self._config.ignore_frontend:
-            trace["traceEvents"] = _without_frontend(trace["traceEvents"])
         suffix = ".gz" if self._config.torch_profiler_use_gzip else ""
-        self._write(f"{name}.pt.trace.json{suffix}", json.dumps(trace))
+        with self._created(f"{name}.pt.trace.json{suffix}") as file:
+            if self._config.ignore_frontend:
+                trace = trace_of(self._profile)
+                trace["traceEvents"] = _without_frontend(trace["traceEvents"])
+                file.write(json.dumps(trace).encode())
+            else:
+                with _exported(self._profile) as path, path.open("rb") as exported:
+                    shutil.copyfileobj(exported, file)
         if self._config.torch_profiler_dump_cuda_time_total:
-            self._write(f"{name}.summary.txt", self._summary())
+            with self._created(f"{name}.summary.txt") as file:
+                file.write(self._summary().encode())
 
     def discard(self) -> None:
         if self.sees_this_thread():
@@ -123,24 +130,31 @@ class TorchRecorder:
         order = "self_cuda_time_total" if torch.cuda.is_available() else "self_cpu_time_total"
         return str(events.key_averages().table(sort_by=order, row_limit=100))
 
-    def _write(self, name: str, text: str) -> None:
+    @contextlib.contextmanager
+    def _created(self, name: str) -> Iterator[BinaryIO]:
         path = f"{self._folder}/{name}"
         try:
             self._files.makedirs(self._folder, exist_ok=True)
             with self._files.open(path, "wb", compression="infer") as file:
-                file.write(text.encode())
+                yield file
         except Exception as error:
             raise FxsplitError(f"{path} cannot be written: {error}") from error
 
 
 def trace_of(profile: torch.profiler.profile) -> dict[str, Any]:
     """A stopped profile in the Chrome trace format, which Perfetto opens."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "trace.json")
-        profile.export_chrome_trace(str(path))
+    with _exported(profile) as path:
         trace: dict[str, Any] = json.loads(path.read_text("utf-8", "replace"), strict=False)
     trace.pop("traceName", None)  # The temporary file's path.
     return trace
+
+
+@contextlib.contextmanager
+def _exported(profile: torch.profiler.profile) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "trace.json")
+        profile.export_chrome_trace(str(path))
+        yield path
 
 
 def _unique_name() -> str:

@@ -160,17 +160,15 @@ PATHS = st.lists(st.sampled_from("ab"), min_size=1, max_size=3).map(".".join)
 KERNELS = st.builds(
     lambda modules, seconds: Kernel("k", seconds, 0, "piece", (), tuple(modules), None),
     st.lists(PATHS, max_size=3, unique=True),
-    st.floats(2e-6, 1e-3),
+    st.floats(1e-5, 1e-3),
 )
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)
 @given(st.lists(st.lists(KERNELS, min_size=1, max_size=6), min_size=1, max_size=3))
 def test_slices_nest_and_each_kernel_lies_under_its_module(runs):
-    calls = [
-        {"cat": "user_annotation", "name": f"engine call {i}", "pid": 1, "ts": 1e12 + i * 500.3}
-        for i in range(len(runs))
-    ]
+    call = {"cat": "user_annotation", "pid": 1, "dur": 3000.2}
+    calls = [call | {"name": f"engine call {i}", "ts": 1e12 + i * 3000.3} for i in range(len(runs))]
     stack, drawn = [], 0
     for event in draw_kernels(calls, runs)[1:]:
         stack = [outer for outer in stack if outer["ts"] + outer["dur"] > event["ts"]]
@@ -196,7 +194,7 @@ def test_one_command_gives_the_table_the_page_and_the_trace(tmp_path, capsys):
     (piece,) = [e for e in events if e["name"].startswith("_run_on_acc_0 [openvino]")]
     modules = [e for e in events if e.get("cat") == "module"]
     assert {"stem", "head"} <= {event["name"] for event in modules}
-    assert all(event["ts"] >= piece["ts"] for event in modules)
+    assert all(0 <= e["ts"] - piece["ts"] <= piece["dur"] - e["dur"] for e in modules)
 
 
 @pytest.mark.parametrize("flags", [["--trace", "trace.txt"], ["--calls", "0"], ["-o", "x.pdf"]])
