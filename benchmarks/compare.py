@@ -3,21 +3,18 @@
 import argparse
 import json
 import math
-import platform
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 
 import numpy as np
-import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from benchmarks import tables, timing
+from benchmarks import machine, tables, timing
 from benchmarks.contenders import CONTENDERS
 from benchmarks.models import CASES
 from benchmarks.results import Failed, Measured, Results, judge
@@ -72,23 +69,9 @@ def _relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(np.abs(actual - expected).max() / np.abs(expected).max())
 
 
-def _machine() -> dict[str, str]:
-    cpu = platform.processor() or platform.machine()
-    with suppress(OSError, IndexError):
-        cpu = Path("/proc/cpuinfo").read_text().split("model name\t: ")[1].splitlines()[0]
-    machine = {
-        "cpu": f"{cpu} ({torch.backends.cpu.get_cpu_capability()})",
-        "threads": str(torch.get_num_threads()),
-    }
-    for package in ("torch", "openvino", "onnxruntime", "transformers"):
-        with suppress(metadata.PackageNotFoundError):
-            machine[package] = metadata.version(package)
-    return machine
-
-
 def _save(path: Path, results: Mapping[str, Results]) -> None:
     cases = {case: {name: asdict(rows[name]) for name in rows} for case, rows in results.items()}
-    document = {"machine": _machine(), "cases": cases, "goals": asdict(judge(results))}
+    document = {"machine": machine.facts(), "cases": cases, "goals": asdict(judge(results))}
     path.write_text(json.dumps(document, indent=2) + "\n")
 
 
@@ -128,7 +111,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
     contenders = list(dict.fromkeys(["eager", *args.contenders]))
     console = Console(highlight=False)
-    console.print(", ".join(f"{key} {value}" for key, value in _machine().items()), end="\n\n")
+    console.print(machine.describe(), end="\n\n")
     start = time.perf_counter()
     results: dict[str, Results] = {}
     columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")

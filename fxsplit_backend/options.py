@@ -1,9 +1,10 @@
 """The options dict, checked once and frozen."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,11 +12,13 @@ import torch
 from torch.fx.passes.operator_support import OperatorSupportBase
 
 from fxsplit_backend import _torch
+from fxsplit_backend.cache import DEFAULT_MAX_BYTES, Cache, default_folder
 from fxsplit_backend.errors import nearest
 from fxsplit_backend.profiling.config import ProfilerConfig, parse_profiler
 from fxsplit_backend.target import Target
 
 ACC_PREFIX = "_run_on_acc_"
+Precision = Literal["bf16", "f16"]
 REPORT_SUFFIXES = (".txt", ".json", ".html", ".dot")
 
 
@@ -37,12 +40,21 @@ class Options:
     require_full: bool = False
     verify: bool = True
     freeze_weights: bool = True
+    precision: Precision | None = None
+    tolerance: float = 2e-2
+    autotune: bool = False
+    cache_dir: Path | None = field(default_factory=default_folder)
+    cache_max_bytes: int = DEFAULT_MAX_BYTES
     repro_dir: Path | None = None
     nvtx: bool = True
     profiler: ProfilerConfig | None = None
     report: Path | None = None
     #: torch.compile's `mode`, which is not a key of the dict.
     mode: str = "default"
+
+    @property
+    def cache(self) -> Cache | None:
+        return None if self.cache_dir is None else Cache(self.cache_dir, self.cache_max_bytes)
 
 
 def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> Options:
@@ -53,8 +65,8 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
         )
     if not isinstance(given, Mapping | None):
         raise ValueError(f"fxsplit's options must be a dict, not {type(given).__name__}")
-    keys = [field.name for field in dataclasses.fields(Options) if field.name != "mode"]
-    values = {}
+    keys = [key.name for key in dataclasses.fields(Options) if key.name != "mode"]
+    values: dict[str, Any] = {"autotune": str(mode).startswith("max-autotune")}
     for key, value in (given or {}).items():
         if key not in keys:
             hint = nearest(str(key), keys) or f" The options are: {', '.join(keys)}."
@@ -63,6 +75,8 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
             values[key] = _PARSERS.get(key, _flag)(value)
         except ValueError as error:
             raise ValueError(f"fxsplit option {key!r}: {error}") from None
+    if "tolerance" in values and values.get("precision") is None:
+        raise ValueError("fxsplit option 'tolerance' has no effect without 'precision'")
     return Options(**values, mode=mode or "default")
 
 
@@ -166,7 +180,27 @@ def _report_path(value: Any) -> Path | None:
     return path
 
 
-_MODES = ("default", "reduce-overhead")
+def _precision(value: Any) -> str | None:
+    name = str(value).removeprefix("torch.").lower()
+    if name not in _PRECISIONS:
+        raise ValueError(
+            f"expected 'bf16' or 'f16', got {value!r}.{nearest(name, ('bf16', 'f16'))}"
+        )
+    return _PRECISIONS[name]
+
+
+def _tolerance(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"expected a relative error above 0, such as 0.01, got {value!r}")
+    return float(value)
+
+
+_PRECISIONS = {
+    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
+    **dict.fromkeys(("f16", "fp16", "float16"), "f16"),
+    **dict.fromkeys(("none", "f32", "fp32", "float32")),
+}
+_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "targets": _targets,
@@ -177,6 +211,10 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "max_acc_splits": _whole_number(-1),
     "non_acc_submodule_name": _host_prefix,
     "on_error": _on_error,
+    "precision": _precision,
+    "tolerance": _tolerance,
+    "cache_dir": _path,
+    "cache_max_bytes": _whole_number(0),
     "repro_dir": _path,
     "profiler": parse_profiler,
     "report": _report_path,

@@ -32,6 +32,9 @@ class Target(ABC):
     #: Whether weights arrive as attributes of `Region.module`, rather than as its inputs.
     freezes_weights: bool = True
 
+    #: Whether the engine computes on CPU threads of its own. If so, PyTorch's are kept out of the way.
+    has_own_threads: bool = False
+
     @abstractmethod
     def refusal(self, node: Node) -> str | None:
         """Why the engine cannot run this node, or None to accept it.

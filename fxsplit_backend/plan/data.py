@@ -23,6 +23,7 @@ Rule = Literal[
     "views",
     "min_acc_module_size",
     "max_acc_splits",
+    "autotune",
 ]
 
 #: A piece that has no name yet: its target (None for the host) and its nodes.

@@ -10,9 +10,12 @@ from torch.fx import GraphModule
 from fxsplit_backend.capture import CapturedGraph
 from fxsplit_backend.cut import cut
 from fxsplit_backend.plan import Piece, Plan, Refusal
+from fxsplit_backend.runtime.lowering import Lowering
 from fxsplit_backend.runtime.piece import AccPiece
 from fxsplit_backend.runtime.ranges import in_range
 from fxsplit_backend.runtime.recording import Tally, identity
+from fxsplit_backend.runtime.threads import sharing_cores
+from fxsplit_backend.targets.gpu import check_machine
 
 _PLANNED_FOR_HOST = "the plan puts it on the host"
 
@@ -21,11 +24,12 @@ class CompiledGraph:
     """Plans and cuts at once, and does both again when a piece names a culprit."""
 
     def __init__(self, captured: CapturedGraph) -> None:
+        check_machine(captured.targets)
         self._captured = captured
         self._tally = Tally(captured)
         self._culprits: list[Refusal] = []
         self._acc_pieces: dict[Hashable, AccPiece] = {}
-        self._install(captured.plan())
+        self._install(self._plan_with(()))
 
     def __call__(self, args: list[Any]) -> Any:
         self._tally.runs(self._plan)
@@ -33,34 +37,50 @@ class CompiledGraph:
         self._tally.ran()
         return results
 
+    def _plan_with(self, culprits: Sequence[Refusal]) -> Plan:
+        return self._captured.plan(culprits)
+
     def _install(self, plan: Plan) -> None:
         module = cut(plan, return_tuple=True)
         earlier, self._acc_pieces = self._acc_pieces, {}
         for piece in plan.pieces:
-            run = self._runner(piece, module.get_submodule(piece.name), earlier)
+            run = self._runner(plan, piece, module.get_submodule(piece.name), earlier)
+            run = sharing_cores(piece, run, plan)
             run = in_range(piece, run, self._captured.options)
             delattr(module, piece.name)
             setattr(module, piece.name, run)
         self._plan, self._forward = plan, module.forward
 
     def _runner(
-        self, piece: Piece, module: Any, earlier: dict[Hashable, AccPiece]
+        self, plan: Plan, piece: Piece, module: Any, earlier: dict[Hashable, AccPiece]
     ) -> Callable[..., Any]:
         count = functools.partial(self._tally.count, identity(piece))
         if piece.target is None:
             return functools.partial(_run_on_host, module, count)
-        key = identity(piece), tuple(n.name for n in module.graph.find_nodes(op="placeholder"))
+        key = self._key(piece, module)
         acc = earlier.get(key)
         if acc is None:
             graph = weakref.proxy(self)
-            acc = AccPiece(piece, module, self._captured.options, count, lambda *a: graph.evict(*a))
+            acc = self._new_acc(plan, piece, module, count, lambda *a: graph.evict(*a))
         acc.piece = piece
         self._acc_pieces[key] = acc
         return acc.run
 
+    @staticmethod
+    def _key(piece: Piece, module: GraphModule) -> Hashable:
+        return identity(piece), tuple(n.name for n in module.graph.find_nodes(op="placeholder"))
+
+    def _new_acc(self, plan: Plan, piece: Piece, module: GraphModule, *listeners: Any) -> AccPiece:
+        assert piece.target is not None
+        options, note = self._captured.options, functools.partial(self._tally.note, identity(piece))
+        share = 1 / sum(other.target is not None for other in plan.pieces)
+        return AccPiece(
+            piece, module, options, Lowering(piece.target, options, share, note), *listeners
+        )
+
     def evict(self, faulty: Piece, culprits: Sequence[Refusal], reason: str) -> None:
         """Plan again with `culprits` on the host, which has just served a call of `faulty`."""
-        plan = self._captured.plan([*self._culprits, *culprits])
+        plan = self._plan_with([*self._culprits, *culprits])
         self._culprits += culprits
         self._install(plan)
         self._tally.runs(plan)

@@ -13,6 +13,7 @@ from fxsplit_backend import _torch
 from fxsplit_backend.errors import Declined
 from fxsplit_backend.plan.values import is_opaque, is_random, is_weight, tensors_of
 from fxsplit_backend.runtime.compare import difference, relative_error
+from fxsplit_backend.runtime.lowering import Lowering
 from fxsplit_backend.target import Region, Target
 
 #: Frozen weights, by the position of the argument that each stands for.
@@ -73,7 +74,7 @@ class RandomState:
 
 
 def lower(
-    target: Target, module: GraphModule, frozen: Frozen, args: Sequence[Any]
+    target: Target | Lowering, module: GraphModule, frozen: Frozen, args: Sequence[Any]
 ) -> Callable[..., Any] | Fault:
     """The target gets a copy of `module`, so that the host can still run the original."""
     own = copy.deepcopy(module)

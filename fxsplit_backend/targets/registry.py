@@ -12,7 +12,6 @@ from fxsplit_backend.plan.values import tensors_of
 from fxsplit_backend.target import Target
 from fxsplit_backend.targets import CudaGraphs, CuDNN, Eager, Inductor, OnnxRuntime, OpenVINO
 from fxsplit_backend.targets.cudagraphs.inductors import InductorWithGraphs
-from fxsplit_backend.targets.gpu import check_machine
 
 ENTRY_POINT_GROUP = "fxsplit.targets"
 
@@ -47,8 +46,6 @@ def targets_for(graph: GraphModule, kind: str, options: Options) -> tuple[Target
     """The user's; else OpenVINO for inference on the CPU, if it is installed; else Inductor."""
     devices = {tensor.device.type for node in graph.graph.nodes for tensor in tensors_of(node)}
     if options.targets != "auto":
-        if "meta" not in devices:
-            check_machine(options.targets)
         return options.targets
     if options.mode == "reduce-overhead" and "cuda" in devices:
         return (InductorWithGraphs(),)

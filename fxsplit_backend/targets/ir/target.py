@@ -6,12 +6,17 @@ from typing import Any, ClassVar
 
 from torch.fx import Node
 
+from fxsplit_backend.options import Precision
 from fxsplit_backend.target import Region, Target
+from fxsplit_backend.targets.extras import ExtendedRegion
 from fxsplit_backend.targets.ir.call import Call, Session
 from fxsplit_backend.targets.ir.eligibility import require_eligible
+from fxsplit_backend.targets.ir.entry import Entry
 from fxsplit_backend.targets.ir.guards import place_guards
 from fxsplit_backend.targets.ir.nans import keep_nans
+from fxsplit_backend.targets.ir.precision import keep_bfloat16, reduce_parts
 from fxsplit_backend.targets.ir.program import Port, Program
+from fxsplit_backend.targets.ir.retiring import session_for
 from fxsplit_backend.targets.ir.rewrites import merge_duplicates, simplify
 from fxsplit_backend.targets.ir.translate import translate, translate_alone
 from fxsplit_backend.targets.ir.value import Unsupported
@@ -20,13 +25,18 @@ from fxsplit_backend.targets.ir.value import Unsupported
 class IrTarget(Target):
     """A subclass states how its engine differs from PyTorch, and compiles programs."""
 
+    has_own_threads = True
+
     #: The engine's integer arithmetic is exact for magnitudes below 2 to this power.
     int_bits: ClassVar[int]
     #: The operations in which the engine loses a NaN or an infinity.
     loses_nans: ClassVar[frozenset[str]]
 
     @abstractmethod
-    def compile(self, program: Program) -> Session: ...
+    def compile(self, program: Program, entry: Entry) -> Session: ...
+
+    def precision_obstacle(self, precision: Precision) -> str | None:
+        return f"the {self.name} target computes in float32 alone"
 
     def refusal(self, node: Node) -> str | None:
         try:
@@ -38,7 +48,11 @@ class IrTarget(Target):
 
     def lower(self, region: Region) -> Callable[..., Any]:
         program, ports = self.program_for(region)
-        return Call(program, ports, self.compile(program) if program.results else _Idle())
+        if not program.results:
+            return Call(program, ports, _Idle())
+        extended = ExtendedRegion.of(region)
+        entry = Entry(extended.cache, extended.note)
+        return Call(program, ports, session_for(program, lambda: self.compile(program, entry)))
 
     def program_for(self, region: Region) -> tuple[Program, list[Port]]:
         """The program that the engine gets, and the ports of the region's results."""
@@ -51,6 +65,10 @@ class IrTarget(Target):
         keep_nans(program, self.loses_nans)
         place_guards(program, self.int_bits)
         merge_duplicates(program)
+        if isinstance(region, ExtendedRegion) and region.precision is not None:
+            reduce_parts(program, region.precision, region.reduced)
+        if any("half" in v.attrs for v in program.values()) and not self.precision_obstacle("bf16"):
+            keep_bfloat16(program)
         return program, ports
 
 

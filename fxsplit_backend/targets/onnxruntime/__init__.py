@@ -5,6 +5,7 @@ from typing import Any
 
 from fxsplit_backend.target import Region
 from fxsplit_backend.targets.ir.call import Call, Session
+from fxsplit_backend.targets.ir.entry import Entry
 from fxsplit_backend.targets.ir.program import Program
 from fxsplit_backend.targets.ir.target import IrTarget
 from fxsplit_backend.targets.kernels import KernelTime
@@ -38,10 +39,10 @@ class OnnxRuntime(IrTarget):
 
         return engine.describe()
 
-    def compile(self, program: Program) -> Session:
+    def compile(self, program: Program, entry: Entry) -> Session:
         from fxsplit_backend.targets.onnxruntime.session import OnnxSession
 
-        return OnnxSession(program, self._providers, self._config)
+        return OnnxSession(program, self._providers, self._config, entry)
 
     def kernel_times(self, region: Region, calls: int) -> list[KernelTime]:
         from fxsplit_backend.targets.onnxruntime.session import profiled_session

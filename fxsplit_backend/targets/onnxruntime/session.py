@@ -11,34 +11,62 @@ from typing import Any
 import numpy as np
 
 from fxsplit_backend.targets.ir.call import Allocate
+from fxsplit_backend.targets.ir.entry import Entry
 from fxsplit_backend.targets.ir.program import Program
 from fxsplit_backend.targets.kernels import KernelTime
 from fxsplit_backend.targets.onnxruntime.emit import OnnxModel
-from fxsplit_backend.targets.onnxruntime.engine import PROCESS, ort, session_options
+from fxsplit_backend.targets.onnxruntime.engine import PROCESS, onnx, ort, session_options
+
+#: An optimized model is one protobuf message, which cannot pass 2 GB.
+_MAX_STORED_BYTES = 2_000_000_000
 
 
 class OnnxSession:
     def __init__(
-        self, program: Program, providers: Sequence[Any], config: Mapping[str, Any]
+        self, program: Program, providers: Sequence[Any], config: Mapping[str, Any], entry: Entry
     ) -> None:
         self._idle: list[Any] = []
-        if not PROCESS.is_open:  # Every call is declined, with the reason.
-            return
-        model = OnnxModel(program)
-        self._inputs, self._results = model.input_names, model.result_names
-        self._origins = model.origins
+        if PROCESS.is_open:  # Otherwise every call is declined, with the reason.
+            with PROCESS:
+                PROCESS.adopt(self)
+                self._session = self._compile(program, providers, config, entry)
+                self._session.disable_fallback()
+                self._session._model_bytes = None  # Kept only for that fallback.
+                self._inputs = [declared.name for declared in self._session.get_inputs()]
+                self._results = [declared.name for declared in self._session.get_outputs()]
+
+    def _compile(
+        self, program: Program, providers: Sequence[Any], config: Mapping[str, Any], entry: Entry
+    ) -> Any:
         fixed = all(port.is_fixed for _, port in program.inputs())
-        with PROCESS:
-            PROCESS.adopt(self)
+
+        def load(stored: np.ndarray) -> Any:
             options = session_options(config, fixed_shapes=fixed)
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            return ort.InferenceSession(stored.tobytes(), options, providers)
+
+        def make(path: Path | None) -> Any:
+            model, options = OnnxModel(program), session_options(config, fixed_shapes=fixed)
+            self._origins = model.origins
             # ONNX Runtime copies them, and frees those that it has packed.
             weights = [ort.OrtValue.ortvalue_from_numpy(a) for a in model.weights.values()]
             if weights:
                 options.add_external_initializers(list(model.weights), weights)
-            self._session = ort.InferenceSession(
-                model.proto.SerializeToString(), options, providers
-            )
-            self._session.disable_fallback()
+            if path is not None:
+                options.optimized_model_filepath = str(path)
+            try:
+                return ort.InferenceSession(model.proto.SerializeToString(), options, providers)
+            except Exception as error:
+                if path is None:
+                    raise
+                raise OSError(str(error)) from error  # It is tried again without the cache.
+
+        # Other providers compile their nodes in ways that a saved model cannot hold.
+        if list(providers) != ["CPUExecutionProvider"] or "optimized_model_filepath" in config:
+            entry = Entry()
+        elif sum(4 * weight.numel() for weight in program.weights) > _MAX_STORED_BYTES:
+            entry = Entry()
+        return entry.load_or_make(program, (ort.__version__, dict(config)), load, make)
 
     def run(
         self, inputs: list[np.ndarray], results: list[np.ndarray | None], allocate: Allocate
@@ -70,20 +98,21 @@ class OnnxSession:
         for _ in range(calls + 1):
             call()
         events = json.loads(Path(self._session.end_profiling()).read_bytes())
+        saved = self._session.get_session_options().optimized_model_filepath
+        # A fused kernel gets a new name, and keeps the name of its result.
+        results = {n.name: n.output for n in onnx.load(saved, load_external_data=False).graph.node}
         kernels: dict[tuple[str, str], list[int]] = {}
         for event in events:
-            if event["name"].endswith("_kernel_time"):
-                kernels.setdefault((event["name"], event["args"]["op_name"]), []).append(
-                    event["dur"]
-                )
+            if (name := event["name"].removesuffix("_kernel_time")) != event["name"]:
+                kernels.setdefault((name, event["args"]["op_name"]), []).append(event["dur"])
         times: list[KernelTime] = []
         for (name, op), microseconds in kernels.items():
-            nodes = [n for found in re.findall(r"v\d+", name) for n in self._origins.get(found, ())]
-            # A kernel that ONNX Runtime added, such as a change of layout, goes with the one before.
+            found = re.findall(r"v\d+", " ".join([name, *results.get(name, ())]))
+            nodes = [node for value in found for node in self._origins.get(value, ())]
+            # A kernel that ONNX Runtime added, such as a change of layout, goes with the last one.
             nodes = nodes or list(times[-1].nodes if times else ())
-            times.append(
-                KernelTime(op, tuple(dict.fromkeys(nodes)), sum(microseconds[1:]) / calls / 1e6)
-            )
+            seconds = sum(microseconds[1:]) / calls / 1e6
+            times.append(KernelTime(op, tuple(dict.fromkeys(nodes)), seconds))
         return times
 
 
@@ -92,5 +121,10 @@ def profiled_session(
     program: Program, providers: Sequence[Any], config: Mapping[str, Any]
 ) -> Iterator[OnnxSession]:
     with tempfile.TemporaryDirectory() as folder:
-        profiling = {"enable_profiling": True, "profile_file_prefix": str(Path(folder, "kernels"))}
-        yield OnnxSession(program, providers, {**config, **profiling})
+        profiling = {
+            "enable_profiling": True,
+            "profile_file_prefix": str(Path(folder, "kernels")),
+            "optimized_model_filepath": str(Path(folder, "model.onnx")),
+            "session.optimized_model_external_initializers_file_name": "weights",
+        }
+        yield OnnxSession(program, providers, {**config, **profiling}, Entry())

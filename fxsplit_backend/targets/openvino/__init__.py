@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fxsplit_backend.options import Precision
 from fxsplit_backend.target import Region
 from fxsplit_backend.targets.ir.call import Call, Session
+from fxsplit_backend.targets.ir.entry import Entry
 from fxsplit_backend.targets.ir.program import Program
 from fxsplit_backend.targets.ir.target import IrTarget
 from fxsplit_backend.targets.kernels import KernelTime
@@ -30,10 +32,16 @@ class OpenVINO(IrTarget):
 
         return engine.describe()
 
-    def compile(self, program: Program) -> Session:
+    def precision_obstacle(self, precision: Precision) -> str | None:
+        from fxsplit_backend.targets.openvino import engine
+
+        fast = engine.has_instructions(self._device, precision)
+        return None if fast else f"this {self._device} has no {precision} arithmetic"
+
+    def compile(self, program: Program, entry: Entry) -> Session:
         from fxsplit_backend.targets.openvino.session import OpenVinoSession
 
-        return OpenVinoSession(program, self._device, self._config)
+        return OpenVinoSession(program, self._device, self._config, entry)
 
     def kernel_times(self, region: Region, calls: int) -> list[KernelTime]:
         from fxsplit_backend.targets.openvino.session import OpenVinoSession
@@ -41,6 +49,7 @@ class OpenVINO(IrTarget):
         program, ports = self.program_for(region)
         if not program.results:
             return []
-        session = OpenVinoSession(program, self._device, {**self._config, "PERF_COUNT": True})
+        config = {**self._config, "PERF_COUNT": True}
+        session = OpenVinoSession(program, self._device, config, Entry())
         call = Call(program, ports, session)
         return session.kernel_times(lambda: call(*region.example_inputs), calls)

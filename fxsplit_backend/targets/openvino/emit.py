@@ -1,6 +1,7 @@
 """Builds an OpenVINO model from a program. Each operation is a row of `_EMITTERS`."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,54 +10,107 @@ import torch
 
 from fxsplit_backend.targets.ir.memory import NUMPY_DTYPES
 from fxsplit_backend.targets.ir.program import Program
-from fxsplit_backend.targets.ir.value import BOOL, FLOAT, INT, Value
+from fxsplit_backend.targets.ir.shapes import is_fixed
+from fxsplit_backend.targets.ir.value import BOOL, FLOAT, INT, Value, array_of
 from fxsplit_backend.targets.openvino.engine import ov
 
 ops = ov.opset15
 _TYPES = {BOOL: ov.Type.boolean, INT: ov.Type.i64, FLOAT: ov.Type.f32}
-_HALF_TYPES = {torch.float16: ov.Type.f16, torch.bfloat16: ov.Type.bf16}
+_HALF_TYPES: dict[Any, Any] = {
+    **dict.fromkeys((torch.float16, "f16"), ov.Type.f16),
+    **dict.fromkeys((torch.bfloat16, "bf16"), ov.Type.bf16),
+}
 
 
-def emit(program: Program) -> tuple[Any, dict[str, tuple[str, ...]]]:
-    """The model, and for the name of each of its nodes the FX nodes that it stands for."""
-    made: dict[Value, Any] = {}
-    parameters = []
-    for value, port in program.inputs():
-        parameters.append(ops.parameter(port.engine_shape, NUMPY_DTYPES[port.carrier]))
-        made[value] = _as(parameters[-1].output(0), _TYPES[value.kind])
+class OpenVinoModel:
+    """`model` points into the arrays in `memory`. `origins` gives each node's FX nodes."""
 
-    def output_of(value: Value) -> Any:
-        if value not in made:  # A constant, which a product may have taken in its own way.
-            made[value] = _constant(value, value.attrs["array"])
-        return made[value]
+    def __init__(self, program: Program) -> None:
+        self.memory: list[np.ndarray] = []
+        self.origins: dict[str, tuple[str, ...]] = {}
+        self._made: dict[tuple[Value, bool], Any] = {}
+        self._named: set[int] = set()
+        parameters = []
+        for value, port in program.inputs():
+            parameters.append(ops.parameter(port.engine_shape, NUMPY_DTYPES[port.carrier]))
+            # Even to its own type: a result that is a parameter itself would never be written.
+            self._made[value, False] = ops.convert(parameters[-1], _TYPES[value.kind]).output(0)
+            self._named.add(self._made[value, False].get_node().get_instance_id())
+        users = program.users()
+        for value in users:
+            if value.op not in ("input", "constant"):
+                node = self._node(value)
+                if _is_faster_in_onednn(value, users):
+                    node = ops.prelu(node, ov.op.Constant(_ones_like_row(value)))
+                self._made[value, False] = node.output(0)
+                self._name(node, value)
+        results = [
+            ops.result(_as(self._output(value), ov.Type(NUMPY_DTYPES[port.carrier])))
+            for value, port in zip(program.results, program.result_ports, strict=True)
+        ]
+        self.model = ov.Model(results, parameters, "fxsplit")
 
-    origins: dict[str, tuple[str, ...]] = {}
-    named = {parameter.get_instance_id() for parameter in parameters}
-    for value in program.values():
-        if value.op == "matmul":
-            node = _matmul(value, output_of)
-        elif value.op not in ("input", "constant"):
-            node = _EMITTERS[value.op](value, *map(output_of, value.inputs))
-        else:
-            continue
-        made[value] = node.output(0)
-        _name(node, value, origins, named)
-    results = [
-        ops.result(_as(output_of(value), ov.Type(NUMPY_DTYPES[port.carrier])))
-        for value, port in zip(program.results, program.result_ports, strict=True)
-    ]
-    return ov.Model(results, parameters, "fxsplit"), origins
+    def _node(self, value: Value) -> Any:
+        precision = value.attrs.get("precision")
+        if value.op != "matmul":
+            return _EMITTERS[value.op](value, *(self._output(x, precision) for x in value.inputs))
+        a, b = value.inputs
+        flip = b.op == "constant" and b.rank == 2 and b.attrs["array"].T.flags.c_contiguous
+        return ops.matmul(self._output(a, precision), self._output(b, precision, flip), False, flip)
+
+    def _output(self, value: Value, precision: str | None = None, flip: bool = False) -> Any:
+        """The value in its user's precision. `flip` asks for a constant's transpose."""
+        if (value, flip) not in self._made:
+            array = value.attrs["array"]
+            self._made[value, flip] = self._constant(value, array.T if flip else array)
+        output = self._made[value, flip]
+        return (
+            _as(output, _HALF_TYPES.get(precision, ov.Type.f32)) if value.kind is FLOAT else output
+        )
+
+    def _constant(self, value: Value, array: np.ndarray) -> Any:
+        if array.size <= 64 and "half" not in value.attrs:
+            return ov.op.Constant(np.array(array, order="C")).output(0)
+        self.memory.append(array := np.ascontiguousarray(array))
+        element_type = _HALF_TYPES.get(value.attrs.get("half"), _TYPES[value.kind])
+        tensor = ov.Tensor(array, ov.Shape(array.shape), element_type)
+        return ov.op.Constant(tensor, shared_memory=True).output(0)
+
+    def _name(self, node: Any, value: Value) -> None:
+        """Name `node`, and the new nodes behind it."""
+        if node.get_instance_id() not in self._named and (sources := node.input_values()):
+            self._named.add(node.get_instance_id())
+            name = f"v{len(self.origins)}"
+            node.set_friendly_name(name)
+            self.origins[name] = value.origins
+            self._name(sources[0].get_node(), value)
 
 
-def _name(node: Any, value: Value, origins: dict[str, tuple[str, ...]], named: set[int]) -> None:
-    """Name `node`, and the new nodes behind it."""
-    if node.get_instance_id() not in named and (sources := node.input_values()):
-        named.add(node.get_instance_id())
-        name = f"v{len(origins)}"
-        node.set_friendly_name(name)
-        origins[name] = value.origins
-        if value.op in ("normalize", "dim"):
-            _name(sources[0].get_node(), value, origins, named)
+def _is_faster_in_onednn(value: Value, users: dict[Value, list[Value | None]]) -> bool:
+    """OpenVINO gives a linear layer to MLAS, unless an activation follows it, even one that changes
+    nothing. With AVX-512, oneDNN measures faster on wide layers with many rows."""
+    product = value.inputs[0] if value.op == "add" and value.inputs[1].op == "constant" else value
+    if product.op != "matmul" or product.inputs[1].op != "constant" or "precision" in product.attrs:
+        return False
+    fused = ("add", "gelu", "gelu_tanh", "silu", "relu", "tanh", "sigmoid")
+    for user in users[value]:
+        if (
+            user is not None
+            and user.op in fused
+            and all(x is value or x.op == "constant" for x in user.inputs)
+        ):
+            return False
+    *rows, width = product.inputs[0].shape
+    large = is_fixed([*rows, width]) and math.prod(rows) >= 64 and width >= 512  # type: ignore[arg-type,operator]
+    return (
+        large
+        and product.inputs[1].rank == 2
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    )
+
+
+def _ones_like_row(value: Value) -> np.ndarray:
+    return np.ones([1] * (value.rank - 1) + [value.shape[-1]], np.float32)  # type: ignore[arg-type]
 
 
 def _as(output: Any, element_type: Any) -> Any:
@@ -64,27 +118,8 @@ def _as(output: Any, element_type: Any) -> Any:
     return output if same else ops.convert(output, element_type).output(0)
 
 
-def _constant(value: Value, array: np.ndarray) -> Any:
-    """Shares the array's memory, which the program keeps alive."""
-    if array.size <= 64:
-        return ov.op.Constant(np.array(array, order="C")).output(0)
-    array = np.ascontiguousarray(array)
-    if "half" not in value.attrs:
-        return ov.op.Constant(array, shared_memory=True).output(0)
-    value.attrs.setdefault("copies", []).append(array)
-    tensor = ov.Tensor(array, ov.Shape(array.shape), _HALF_TYPES[value.attrs["half"]])
-    return ops.convert(ov.op.Constant(tensor, shared_memory=True), ov.Type.f32).output(0)
-
-
 def _ints(numbers: Any) -> Any:
     return ov.op.Constant(np.array(numbers, np.int64))
-
-
-def _matmul(value: Value, output_of: Callable[[Value], Any]) -> Any:
-    a, b = value.inputs
-    if b.op == "constant" and b.rank == 2 and b.attrs["array"].T.flags.c_contiguous:
-        return ops.matmul(output_of(a), _constant(b, b.attrs["array"].T), False, True)
-    return ops.matmul(output_of(a), output_of(b), False, False)
 
 
 def _convolution(value: Value, x: Any, weight: Any) -> Any:
@@ -123,6 +158,24 @@ def _scatter(value: Value, x: Any, index: Any, updates: Any) -> Any:
     return ops.scatter_elements_update(x, index, updates, _ints(value.attrs["axis"]), reduction)
 
 
+def _divide(value: Value, a: Any, b: Any) -> Any:
+    """OpenVINO would multiply by the reciprocal, by which 41 / 41 is less than 1."""
+    node = ops.divide(a, b)
+    numerator, divisor = map(array_of, value.inputs)
+    same_either_way = (numerator is not None and (numerator == 1).all()) or (
+        divisor is not None and (abs(np.frexp(divisor)[0]) == 0.5).all()
+    )
+    if not same_either_way:
+        node.get_rt_info()["nonconvertable_divide_0"] = ""
+    return node
+
+
+def _largest(value: Value, x: Any) -> Any:
+    axis = value.attrs["axis"]
+    top = ops.topk(x, _ints(value.shape[axis]), axis, "max", "value", "i64", stable=True)
+    return ops.convert(top.output(1), ov.Type.i64)
+
+
 def _normalize(value: Value, x: Any, weight: Any = None, bias: Any = None) -> Any:
     x = ops.mvn(x, _ints(value.attrs["axes"]), True, value.attrs["eps"], "inside_sqrt")
     x = x if weight is None else ops.multiply(x, weight)
@@ -147,7 +200,9 @@ _PLAIN = {
     **{name: getattr(ops, name) for name in _SAME_NAME.split()},
     "sub": ops.subtract,
     "mul": ops.multiply,
-    "div": ops.divide,
+    "bit_and": ops.bitwise_and,
+    "bit_or": ops.bitwise_or,
+    "bit_xor": ops.bitwise_xor,
     "floordiv": ops.divide,
     "mod": ops.floor_mod,
     "pow": ops.power,
@@ -186,6 +241,8 @@ _EMITTERS: dict[str, Callable[..., Any]] = {
     "clamp": lambda v, x: ops.clamp(x, v.attrs["low"], v.attrs["high"]),
     "dim": lambda v, x: ops.gather(ops.shape_of(x), _ints(v.attrs["axis"]), _ints(0)),
     "permute": lambda v, x: ops.transpose(x, _ints(v.attrs["order"])),
+    "div": _divide,
+    "largest": _largest,
     "slice": _slice,
     "concat": lambda v, *parts: ops.concat(list(parts), v.attrs["axis"]),
     "take": lambda v, x, index: ops.gather(x, index, _ints(v.attrs["axis"])),

@@ -43,6 +43,17 @@ def describe() -> str:
     )
 
 
+def device_name(device: str) -> str:
+    return str(core().get_property(device, "FULL_DEVICE_NAME"))
+
+
+def has_instructions(device: str, precision: str) -> bool:
+    if device.partition(":")[0] in _VIRTUAL_DEVICES:
+        return False
+    capability = {"bf16": "BF16", "f16": "FP16"}[precision]
+    return capability in core().get_property(device, "OPTIMIZATION_CAPABILITIES")
+
+
 def check_settings(device: str, config: Mapping[str, Any]) -> None:
     if device == "CPU" and not config:
         return  # Listing devices loads every plug-in.

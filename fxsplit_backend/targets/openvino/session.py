@@ -1,32 +1,53 @@
 """A compiled OpenVINO model, and the requests through which threads call it."""
 
+import io
 import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fxsplit_backend.targets.ir.call import Allocate
+from fxsplit_backend.targets.ir.entry import Entry
 from fxsplit_backend.targets.ir.program import Port, Program
 from fxsplit_backend.targets.kernels import KernelTime
-from fxsplit_backend.targets.openvino.emit import emit
-from fxsplit_backend.targets.openvino.engine import PROCESS, core, ov, settings
+from fxsplit_backend.targets.openvino.emit import OpenVinoModel
+from fxsplit_backend.targets.openvino.engine import PROCESS, core, device_name, ov, settings
 
 #: Up to this many elements, copying a tensor is quicker than handing its memory over.
 _SMALL = 1 << 14
 
 
 class OpenVinoSession:
-    def __init__(self, program: Program, device: str, config: Mapping[str, Any]) -> None:
+    def __init__(
+        self, program: Program, device: str, config: Mapping[str, Any], entry: Entry
+    ) -> None:
         self._input_ports = [port for _, port in program.inputs()]
         self._result_ports = program.result_ports
-        self._constants = [value for value in program.values() if value.op == "constant"]
         self._idle: list[_Request] = []
         if PROCESS.is_open:  # Otherwise every call is declined, with the reason.
             with PROCESS:
                 PROCESS.adopt(self)
-                model, self._origins = emit(program)
-                self._compiled = core().compile_model(model, device, settings(device, config))
+                self._compile(program, device, settings(device, config), entry)
+
+    def _compile(self, program: Program, device: str, config: dict[str, Any], entry: Entry) -> None:
+        def load(stored: np.ndarray) -> Any:
+            self._memory = [stored]
+            return core().import_model(ov.Tensor(stored, True), device, config)
+
+        def make(path: Path | None) -> Any:
+            model = OpenVinoModel(program)
+            self._memory, self._origins = model.memory, model.origins
+            compiled = core().compile_model(model.model, device, config)
+            if path is not None:
+                _export(compiled, path)
+            return compiled
+
+        if device.partition(".")[0] not in ("CPU", "GPU", "NPU"):
+            entry = Entry()  # A virtual device cannot export its models.
+        engine = ov.get_version(), device, entry.cache and device_name(device), config
+        self._compiled = entry.load_or_make(program, engine, load, make)
 
     def run(
         self, inputs: list[np.ndarray], results: list[np.ndarray | None], allocate: Allocate
@@ -66,6 +87,26 @@ class OpenVinoSession:
             if nodes or not kernel.inputs():
                 return tuple(dict.fromkeys(nodes))
             kernel = kernel.input_value(0).get_node()
+
+
+def _export(compiled: Any, path: Path) -> None:
+    """OpenVINO takes only a `BytesIO`, which would hold the weights in memory once more."""
+    failures: list[OSError] = []
+    with path.open("wb") as file:
+
+        class ToFile(io.BytesIO):
+            seek, tell = staticmethod(file.seek), staticmethod(file.tell)  # type: ignore[assignment]
+
+            def write(self, data: Any) -> int:
+                try:
+                    return file.write(data)
+                except OSError as error:  # The C++ stream in between would swallow it.
+                    failures.append(error)
+                    return len(data)
+
+        compiled.export_model(ToFile())
+    if failures:
+        raise failures[0]
 
 
 class _Request:

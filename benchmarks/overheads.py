@@ -1,0 +1,79 @@
+"""What fxsplit itself costs: cuts in a real model, and the fixed cost of a small call."""
+
+import copy
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+import fxsplit_backend as fxsplit
+from benchmarks import timing
+from benchmarks.machine import describe
+from benchmarks.models import CASES
+from fxsplit_backend.targets.openvino.engine import core, ov, settings
+
+
+def checked_pieces(fast: Callable[..., Any], model: nn.Module, *inputs: torch.Tensor) -> int:
+    """The number of acc pieces, after checking the result and that each ran on its engine."""
+    with fxsplit.record() as report:
+        torch.testing.assert_close(fast(*inputs), model(*inputs), rtol=1e-4, atol=1e-4)
+    acc = [p for graph in report.to_dict()["graphs"] for p in graph["pieces"] if p["target"]]
+    assert all(piece["calls"]["engine"] == 1 for piece in acc)
+    return len(acc)
+
+
+def medians(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    bursts = {name: partial(timing.burst, call) for name, call in calls.items()}
+    return {name: t.median for name, t in timing.interleave(bursts, rounds).items()}
+
+
+def cuts() -> None:
+    case = CASES["distilbert"]
+    model, inputs = case.load().eval(), case.inputs()[0]
+    whole = torch.compile(model, backend="fxsplit")
+    cut = torch.compile(model, backend="fxsplit", options={"exclude_ops": ["aten.gelu"]})
+    pieces = checked_pieces(whole, model, *inputs), checked_pieces(cut, model, *inputs)
+    twin = copy.deepcopy(model)
+
+    def eager_after(call: Callable[..., object]) -> float:
+        call(*inputs)
+        timing.settle()
+        return timing.seconds_of(partial(twin, *inputs))
+
+    times = medians({"whole": partial(whole, *inputs), "cut": partial(cut, *inputs)}, 15)
+    after = statistics.median(eager_after(cut) / eager_after(twin) for _ in range(15))
+    print(
+        f"distilbert 1x128: {times['whole'] * 1e3:.1f} ms in {pieces[0]} acc piece, "
+        f"{times['cut'] * 1e3:.1f} ms in {pieces[1]}: {times['cut'] / times['whole']:.2f} times\n"
+        f"eager after a cut call, over eager after eager: {after:.2f}"
+    )
+
+
+def small_call() -> None:
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)).eval()
+    x = torch.randn(1, 64)
+    fast = torch.compile(model, backend="fxsplit")
+    checked_pieces(fast, model, x)
+    result = (model(x),)
+    dynamo = torch.compile(model, backend=lambda graph, inputs: lambda *args: result)
+    exported = ov.convert_model(copy.deepcopy(model), example_input=x, input=[list(x.shape)])
+    request = core().compile_model(exported, "CPU", settings("CPU", {})).create_infer_request()
+    calls = {
+        "fxsplit": partial(fast, x),
+        "Dynamo alone": partial(dynamo, x),
+        "the engine alone": partial(request.infer, [x.numpy()]),
+    }
+    times = {name: seconds * 1e6 for name, seconds in medians(calls, 9).items()}
+    extra = times["fxsplit"] - times["Dynamo alone"] - times["the engine alone"]
+    listed = ", ".join(f"{name} {micro:.0f} µs" for name, micro in times.items())
+    print(f"a two-layer MLP: {listed}: {extra:+.0f} µs")
+
+
+if __name__ == "__main__":
+    print(describe())
+    with torch.no_grad():
+        cuts()
+        small_call()

@@ -1,0 +1,43 @@
+"""The OpenMP threads behind torch's CPU operators. Everything here is local to the calling thread.
+
+`torch.set_num_threads` is not: a thread that first uses torch meanwhile keeps that count for good.
+"""
+
+import ctypes
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_LIBRARY = ctypes.PyDLL(torch._C.__file__)  # Its symbols include those of the libraries it links.
+_PAUSE_SOFT = 1
+
+
+def _function(name: str) -> Callable[[int], Any]:
+    """A build of torch without OpenMP or MKL has no such threads to restrain."""
+    function: Callable[[int], Any] = getattr(_LIBRARY, name, lambda argument: 0)
+    return function
+
+
+_set_openmp_threads = _function("omp_set_num_threads")
+_set_mkl_threads = _function("MKL_Set_Num_Threads_Local")
+_pause = _function("omp_pause_resource_all")
+_PROCESS = os.getpid()
+
+
+def on_one_thread(function: Callable[..., Any], *args: Any) -> Any:
+    count = torch.get_num_threads()  # A thread's first use of torch sets its count, so do that now.
+    _set_openmp_threads(1)
+    mkl_count = _set_mkl_threads(1)
+    try:
+        return function(*args)
+    finally:
+        _set_mkl_threads(mkl_count)
+        _set_openmp_threads(count)
+
+
+def dismiss_threads() -> None:
+    """End the workers, which spin for milliseconds after an operator. The next one starts them."""
+    if os.getpid() == _PROCESS:  # A forked child would wait for workers that it does not have.
+        _pause(_PAUSE_SOFT)

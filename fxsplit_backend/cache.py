@@ -1,0 +1,141 @@
+"""Compiled pieces and tuning results on disk.
+
+An entry is one file: its contents, then a trailer with the format's version, the length and a
+checksum. It is written under another name and renamed, so processes never see half of one.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import struct
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+import torch
+
+from fxsplit_backend.errors import warn
+
+DEFAULT_MAX_BYTES = 4 << 30
+
+_TRAILER = struct.Struct("<8sQI")
+_FORMAT = b"fxsplit1"
+_ENTRY, _UNFINISHED = ".fxsplit", ".fxsplit-unfinished"
+_MAX_ENTRIES = 2000
+_ABANDONED_SECONDS = 3600
+
+_warned_of: set[Path] = set()
+
+
+def default_folder() -> Path:
+    return platformdirs.user_cache_path("fxsplit")
+
+
+def key_of(parts: Iterable[Any]) -> str:
+    """A digest of arrays' bytes, of the `repr` of anything else, and of this kind of machine."""
+    digest = hashlib.sha256(_machine().encode())
+    for part in parts:
+        digest.update(part.data if isinstance(part, np.ndarray) else repr(part).encode() + b"\0")
+    return digest.hexdigest()
+
+
+@functools.cache
+def _machine() -> str:
+    """Engines choose their kernels and layouts by the CPU's model and instructions."""
+    facts = [platform.machine(), platform.processor(), torch.backends.cpu.get_cpu_capability()]
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+        facts += [line for line in lines if line.startswith(("model", "flags", "Features"))]
+    return repr(facts)
+
+
+@dataclass(frozen=True)
+class Cache:
+    """No failure of the disk is an error: it costs one warning for the folder, and a recompile."""
+
+    folder: Path
+    max_bytes: int = DEFAULT_MAX_BYTES
+
+    def get(self, key: str) -> np.ndarray | None:
+        """The entry's bytes, mapped into memory."""
+        path = self.folder / (key + _ENTRY)
+        try:
+            data = np.memmap(path, np.uint8, "c")
+            if data[-_TRAILER.size :].tobytes() != _trailer(data[: -_TRAILER.size]):
+                raise ValueError("it is truncated or damaged")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError) as error:
+            self.reject(key, error)
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return data[: -_TRAILER.size]
+
+    def reject(self, key: str, error: Exception) -> None:
+        """Drop an entry that cannot be used."""
+        with contextlib.suppress(OSError):
+            (self.folder / (key + _ENTRY)).unlink()
+        self._warn(f"an entry of the cache in {self.folder} cannot be used ({error})")
+
+    def put(self, key: str, write: Callable[[Path], object]) -> None:
+        """`write` fills a file, or raises OSError."""
+        path = None
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            handle, name = tempfile.mkstemp(_UNFINISHED, dir=self.folder)
+            os.close(handle)
+            write(path := Path(name))
+            with path.open("r+b") as file:
+                checksum = 0
+                while chunk := file.read(1 << 20):
+                    checksum = zlib.crc32(chunk, checksum)
+                file.write(_TRAILER.pack(_FORMAT, file.tell(), checksum))
+            if path.stat().st_size <= self.max_bytes:
+                path.replace(self.folder / (key + _ENTRY))
+                self._trim()
+        except OSError as error:
+            self._warn(f"the cache in {self.folder} cannot be written ({error.strerror or error})")
+        finally:
+            if path is not None:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+    def entries(self, suffix: str = _ENTRY) -> list[tuple[Path, os.stat_result]]:
+        """The most recently used first. Other files in the folder are never touched."""
+        found = []
+        for path in self.folder.glob("*" + suffix):
+            with contextlib.suppress(FileNotFoundError):  # Another process has removed it.
+                found.append((path, path.stat()))
+        return sorted(found, key=lambda entry: -entry[1].st_mtime_ns)
+
+    def clear(self) -> None:
+        for path, _ in self.entries() + self.entries(_UNFINISHED):
+            path.unlink(missing_ok=True)
+
+    def _trim(self) -> None:
+        total = 0
+        for count, (path, status) in enumerate(self.entries()):
+            total += status.st_size
+            if total > self.max_bytes or count >= _MAX_ENTRIES:
+                path.unlink(missing_ok=True)
+        for path, status in self.entries(_UNFINISHED):
+            if time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                path.unlink(missing_ok=True)
+
+    def _warn(self, problem: str) -> None:
+        if self.folder not in _warned_of:
+            _warned_of.add(self.folder)
+            warn(f"{problem}, so pieces are compiled anew. Set cache_dir to a folder, or to None.")
+
+
+def _trailer(contents: np.ndarray) -> bytes:
+    return _TRAILER.pack(_FORMAT, len(contents), zlib.crc32(contents.data))

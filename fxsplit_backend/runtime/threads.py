@@ -1,0 +1,69 @@
+"""Keeps PyTorch's threads off the cores that an engine's threads need.
+
+After an operator, PyTorch's workers spin in wait for the next, and halve the speed of an engine that
+starts meanwhile. So a small host piece never wakes them, and a large acc piece dismisses them.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fxsplit_backend import _torch
+from fxsplit_backend._torch.threads import dismiss_threads, on_one_thread
+from fxsplit_backend.plan import Piece, Plan
+from fxsplit_backend.plan.values import is_opaque, is_view, is_weight, tensors_of
+from fxsplit_backend.plan.work import flops, result_bytes
+
+# Rough rates of one core. They only have to tell microseconds from milliseconds.
+_FLOPS_A_SECOND = 5e10
+_BYTES_A_SECOND = 5e9
+#: Work of less than this many seconds on one core is not worth starting or dismissing threads for.
+_BRIEF = 1e-3
+
+
+def sharing_cores(piece: Piece, run: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
+    """`run`, with the threads that suit the piece's work at each call's sizes."""
+    if not any(p.target is not None and p.target.has_own_threads for p in plan.pieces):
+        return run
+    if piece.target is not None:
+        if not piece.target.has_own_threads:
+            return run
+        return _by_size(piece, run, functools.partial(_alone, run))
+    if any(map(is_opaque, piece.nodes)):  # Nothing says how much work is inside.
+        return run
+    return _by_size(piece, functools.partial(on_one_thread, run), run)
+
+
+def _alone(run: Callable[..., Any], *args: Any) -> Any:
+    dismiss_threads()
+    return run(*args)
+
+
+def _by_size(
+    piece: Piece, brief: Callable[..., Any], long: Callable[..., Any]
+) -> Callable[..., Any]:
+    inside = set(piece.nodes)
+    sources = {s for node in piece.nodes for s in node.all_input_nodes if s not in inside}
+    moved = sum(
+        result_bytes(n) for n in (*sources, *piece.nodes) if not (n in inside and is_view(n))
+    )
+    seconds = sum(map(flops, piece.nodes)) / _FLOPS_A_SECOND + moved / _BYTES_A_SECOND
+    inputs = [t for source in sources if not is_weight(source) for t in tensors_of(source)]
+    changing = [t.numel() for t in inputs if isinstance(t.numel(), torch.SymInt)]
+    if not changing or (piece.target is not None and seconds >= _BRIEF):
+        return brief if seconds < _BRIEF else long
+    # Take the work to grow with the elements of the inputs.
+    traced = sum(map(_torch.hint, changing))
+    fixed = sum(t.numel() for s in sources for t in tensors_of(s) if type(t.numel()) is int)
+    most = fixed + traced * _BRIEF / max(seconds, 1e-9)
+
+    def choose(*args: Any) -> Any:
+        return (brief if _elements(args) < most else long)(*args)
+
+    return choose
+
+
+def _elements(args: Sequence[Any]) -> int:
+    return sum(arg.numel() for arg in args if isinstance(arg, torch.Tensor))

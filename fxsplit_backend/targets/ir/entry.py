@@ -1,0 +1,76 @@
+"""A compiled program in the cache, under a key of all that can change it."""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fxsplit_backend.cache import Cache, key_of
+from fxsplit_backend.targets.ir.program import Program
+
+Compiled = TypeVar("Compiled")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`note` hears whether the cache had the program."""
+
+    cache: Cache | None = None
+    note: Callable[[str, Any], None] = lambda key, value: None
+
+    def load_or_make(
+        self,
+        program: Program,
+        engine: Any,
+        load: Callable[[np.ndarray], Compiled],
+        make: Callable[[Path | None], Compiled],
+    ) -> Compiled:
+        """`engine` is its version and settings. `make` also writes to the path, if it gets one."""
+        size = sum(v.attrs["array"].nbytes for v in program.values() if v.op == "constant")
+        if self.cache is None or size > self.cache.max_bytes:
+            return make(None)
+        key = key_of(itertools.chain([engine], _fingerprint(program)))
+        if (stored := self.cache.get(key)) is not None:
+            try:
+                compiled = load(stored)
+            except Exception as error:
+                self.cache.reject(key, error)
+            else:
+                self.note("cache", "hit")
+                return compiled
+        self.note("cache", "miss")
+        made: list[Compiled] = []
+        self.cache.put(key, lambda path: made.append(make(path)))
+        return made[0] if made else make(None)
+
+
+def _fingerprint(program: Program) -> Iterator[Any]:
+    yield _emitters()
+    numbers = {value: number for number, value in enumerate(program.values())}
+    for value in numbers:
+        settings = {key: setting for key, setting in value.attrs.items() if key != "array"}
+        yield value.op, int(value.kind), [numbers[source] for source in value.inputs], settings
+        if value.op == "constant":
+            array = value.attrs["array"]
+            transposed = array.ndim > 1 and array.T.flags.c_contiguous
+            yield array.shape, transposed
+            yield np.ascontiguousarray(array.T if transposed else array)
+    yield [numbers[result] for result in program.results]
+    symbols: dict[Any, int] = {}
+    for port in [*(port for _, port in program.inputs()), *program.result_ports]:
+        sizes = [
+            s if type(s) is int else -symbols.setdefault(s, len(symbols) + 1) for s in port.sizes
+        ]
+        yield port.carrier, sizes, port.order
+
+
+@functools.cache
+def _emitters() -> str:
+    """The code that turns programs into models, which a version number would track less well."""
+    sources = sorted(Path(__file__).parent.parent.glob("*/emit.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

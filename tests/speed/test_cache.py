@@ -1,0 +1,101 @@
+import os
+import resource
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from fxsplit_backend import FxsplitWarning
+from fxsplit_backend.cache import Cache
+from fxsplit_backend.cli import main
+
+X = torch.randn(4, 64)
+
+
+@pytest.fixture(params=["openvino", "onnxruntime"])
+def outcome(request, run, mlp, tmp_path):
+    """Whether the cache had the piece, which must equal eager and run on its engine."""
+
+    def cached(x=X, **options):
+        options = {"cache_dir": tmp_path / "cache", "targets": request.param, **options}
+        result, [piece] = run(mlp, x, verify=False, **options)
+        torch.testing.assert_close(result, mlp(x), rtol=1e-4, atol=1e-4)
+        assert piece["calls"]["engine"] == 1
+        return piece["notes"].get("cache")
+
+    return cached
+
+
+def test_only_the_same_weights_and_shapes_hit(outcome, mlp):
+    assert [outcome(), outcome()] == ["miss", "hit"]
+    assert outcome(torch.randn(5, 64)) == "miss"
+    mlp[3].weight.data[5, 7] += 1
+    assert [outcome(), outcome()] == ["miss", "hit"]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b"x" + b[1:]]
+)
+def test_a_damaged_entry_costs_one_warning_and_is_replaced(outcome, tmp_path, damage):
+    outcome()
+    [entry] = (tmp_path / "cache").iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    with pytest.warns(FxsplitWarning, match="cannot be used") as caught:
+        assert outcome() == "miss"
+    assert sum(w.category is FxsplitWarning for w in caught) == 1
+    assert outcome() == "hit"
+
+
+def test_a_folder_that_cannot_be_made_costs_one_warning(outcome, tmp_path):
+    (tmp_path / "cache").write_text("a file")
+    with pytest.warns(FxsplitWarning, match="cannot be written"):
+        assert outcome() == "miss"
+    assert outcome() == "miss"
+
+
+def test_a_full_disk_leaves_no_entry(outcome, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, limits[1]))
+    try:
+        with pytest.warns(FxsplitWarning, match="cannot be written"):
+            outcome()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert list((tmp_path / "cache").iterdir()) == []
+
+
+def test_none_turns_the_cache_off(outcome):
+    assert outcome(cache_dir=None) is None
+
+
+def test_the_least_recently_used_entries_make_room(tmp_path):
+    cache = Cache(tmp_path, max_bytes=2500)
+    (tmp_path / "notes.txt").write_text("mine")
+    for key in "abc":
+        cache.put(key, lambda path: path.write_bytes(bytes(1000)))
+        for older in tmp_path.glob("*.fxsplit"):  # The clock may be too coarse to order them.
+            os.utime(older, ns=(0, older.stat().st_mtime_ns - 10**9))
+        assert cache.get("a") is not None
+    cache.put("huge", lambda path: path.write_bytes(bytes(3000)))
+    assert sorted(path.stem for path in tmp_path.iterdir()) == ["a", "c", "notes"]
+
+
+def test_writers_of_one_key_never_show_half_an_entry(tmp_path):
+    def write_and_read(number):
+        cache = Cache(tmp_path)
+        cache.put("key", lambda path: path.write_bytes(bytes([number]) * 100_000))
+        return len(set(cache.get("key").tobytes()))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(write_and_read, range(64))) == {1}
+
+
+def test_the_command_clears_only_entries(tmp_path, capsys):
+    Cache(tmp_path).put("key", lambda path: path.write_text("entry"))
+    (tmp_path / "notes.txt").write_text("mine")
+    assert main(["cache", "clear", "--cache-dir", str(tmp_path)]) == 0
+    assert "removed 1 entries" in capsys.readouterr().out
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]

@@ -1,0 +1,65 @@
+import pytest
+import torch
+from torch import nn
+
+from fxsplit_backend import FxsplitWarning
+from fxsplit_backend.targets import OpenVINO
+
+X = torch.randn(16, 64, generator=torch.Generator().manual_seed(0))
+
+needs_bf16 = pytest.mark.skipif(
+    OpenVINO().precision_obstacle("bf16") is not None, reason="this CPU has no bf16"
+)
+
+
+def error(got, want):
+    return float((got - want).abs().max() / want.abs().max())
+
+
+@needs_bf16
+def test_bf16_is_used_within_the_tolerance_and_its_error_is_reported(run, mlp):
+    result, [piece] = run(mlp, X, precision="bf16", tolerance=0.1)
+    note = piece["notes"]["precision"]
+    assert (note["used"], note["share_of_layers"], piece["calls"]["engine"]) == ("bf16", 1, 1)
+    assert result.dtype is torch.float32
+    assert 1e-4 < error(result, mlp(X)) <= note["error"] * 1.001 <= 0.1
+
+
+@needs_bf16
+def test_a_sensitive_layer_stays_in_float32(run, mlp):
+    mlp[0].bias += 300  # The norm after it takes this away again, and with it bf16's digits.
+    result, [piece] = run(mlp, X, precision="bf16", tolerance=0.05)
+    assert piece["notes"]["precision"]["share_of_layers"] == 7 / 8
+    assert 1e-4 < error(result, mlp(X)) <= 0.05
+
+
+@needs_bf16
+def test_a_tolerance_that_nothing_meets_keeps_float32_and_says_so(run, mlp):
+    with pytest.warns(FxsplitWarning, match="stays in float32"):
+        result, [piece] = run(mlp, X, precision="bf16", tolerance=1e-5)
+    assert piece["calls"]["engine"] == 1
+    assert error(result, mlp(X)) < 1e-5
+
+
+@needs_bf16
+def test_convolutions_are_reduced_too(run):
+    model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 8, 1))
+    x = torch.randn(1, 8, 12, 12)
+    result, [piece] = run(model.eval(), x, precision="bf16")
+    assert piece["calls"]["engine"] == 1
+    assert 1e-4 < error(result, model(x)) <= 2e-2
+
+
+def test_a_precision_that_the_engine_lacks_is_said_and_not_used(run, mlp):
+    with pytest.warns(FxsplitWarning, match="precision='f16' is not used"):
+        result, [piece] = run(mlp, X, precision="f16", targets="onnxruntime")
+    assert piece["calls"]["engine"] == 1
+    assert error(result, mlp(X)) < 1e-5
+
+
+def test_a_bfloat16_model_runs_on_the_engine(run):
+    model = nn.Sequential(nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 256)).bfloat16().eval()
+    x = torch.randn(3, 256).bfloat16()
+    result, [piece] = run(model, x)
+    assert (piece["calls"]["engine"], result.dtype) == (1, torch.bfloat16)
+    assert error(result, model(x)) < 2e-2
