@@ -71,8 +71,9 @@ class _SavedTensor:
         if tensor is None:
             return
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-            if not _same_bits(_unexpanded(self._place), self._values):
-                _unexpanded(self._place).copy_(self._values)
+            place = _unexpanded(self._place) if _is_plain(tensor) else tensor
+            if not _same_bits(place, self._values):
+                place.copy_(self._values)
             if _is_plain(tensor) and not _same_place(tensor, self._place):
                 tensor.data = self._place
         if self._version is not None and version(tensor) != self._version:
@@ -100,7 +101,7 @@ def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     """False also when there is no telling."""
     bits = _BITS.get(a.element_size())
     if bits is None or not _is_plain(a) or a.is_conj() or a.is_neg():
-        return a.is_meta
+        return a.is_meta  # Which has no values to differ in.
     return torch.equal(a.view(bits), b.view(bits))
 
 

@@ -44,7 +44,8 @@ def render(report: Json, *, full: bool) -> str:
     if not full and len(rows) > _MOST["pieces"]:
         rows = views.alike(pieces)
     first, *rest = views.summary(report)
-    lines = [f"{views.title(report)}: {first}", *rest]
+    counts, colon, places = first.partition(": ")
+    lines = [f"{views.title(report)}: {counts}{colon}", *filter(None, [places]), *rest]
     lines += table("pieces", views.pieces_table(report, "Pieces", rows), titled=False)
     if full and any(map(views.limits_applied, report["graphs"])):
         before = [[piece] for piece in views.placed_pieces(report, "pieces_before_limits")]
@@ -52,7 +53,10 @@ def render(report: Json, *, full: bool) -> str:
             "pieces", views.pieces_table(report, "Before small ones were removed", before)
         )
     lines += section("facts", "Notes", _facts(report, pieces))
-    lines += section("refused", "Refused", list(map(_refused, views.refused(report))))
+    for group in views.grouped(views.refused(report), lambda refused: refused.runs_on):
+        place = group[0].runs_on
+        heading = "On the host" if place == "host" else f"Passed on to {place}"
+        lines += section("refused", heading, list(map(_refused, group)))
     lines += section("breaks", "Graph breaks", list(map(_graph_break, report["graph_breaks"])))
     lines += section("advice", "What to change", [[item["text"]] for item in report["advice"]])
     for attached in views.attached_tables(report):
@@ -94,9 +98,8 @@ def _refused(refused: views.Refused) -> Entry:
     where = refused.op + (f" at {refused.source}" if refused.source else "")
     where += f", in {refused.module}" if refused.module else ""
     times = f"{refused.count:,} x " if refused.count > 1 else ""
-    runs_on = "the host" if refused.runs_on == "host" else refused.runs_on
     chain = f" (pulled by {' <- '.join(refused.because)})" if refused.because else ""
-    return [f"{times}{where}, runs on {runs_on}", f"    {'; '.join(refused.reasons)}{chain}"]
+    return [f"{times}{where}", f"    {'; '.join(refused.reasons)}{chain}"]
 
 
 def _graph_break(graph_break: Json) -> Entry:

@@ -109,6 +109,25 @@ def test_views_of_one_tensor_and_a_pending_backward_survive():
     assert weight.grad.tolist() == base.tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.eye(2).to_sparse(),
+        lambda: torch.ones(2, dtype=torch.complex128),
+        lambda: torch.ones(2, dtype=torch.complex64).conj(),
+        lambda: torch.full((2, 3), torch.nan, dtype=torch.bfloat16).T,
+        lambda: torch.ones(0),
+        lambda: torch.ones(2, requires_grad=True) + 1,
+    ],
+    ids=["sparse", "complex128", "conjugate", "transposed NaNs", "empty", "not a leaf"],
+)
+def test_an_unusual_input_is_restored(make):
+    x = make()
+    with torch.no_grad():
+        fxsplit.preview(torch.compiler.disable(lambda x: x.mul_(2)), x, options=EAGER)
+    torch.testing.assert_close(x, make(), equal_nan=True, check_stride=not x.is_sparse)
+
+
 def test_a_lazy_module_stays_lazy():
     model = nn.Sequential(nn.LazyLinear(3))
     assert "aten.addmm.default" in pieces_of(report_of(model))[0]["ops"]

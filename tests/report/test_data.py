@@ -51,6 +51,7 @@ def test_support_covers_every_target_and_dtype():
     assert support["second", "aten.add.Tensor", "float32", "float64"] == "it has no add"
     assert support["picky", "aten.erf.default", "float64"] == "it has no erf"
     assert support["second", "aten.erf.default", "float64"] is None
+    assert "Passed on to second\n  aten.erf.default at" in str(report)
     assert all(row["supported"] == (row["reason"] is None) for row in rows)
 
 

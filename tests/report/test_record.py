@@ -73,6 +73,20 @@ def test_a_call_that_the_host_served_has_its_reason():
     assert "an input is negative" in str(report)
 
 
+def test_a_culprit_shows_in_the_new_plan_and_in_the_file(tmp_path):
+    class Wrong(Picky):
+        def lower(self, region):
+            off = "aten.cos" in region.module.code
+            return lambda *args: [y + off for y in region.module(*args)]
+
+    fast = compiled(lambda x: x.sin().cos().tan(), targets=[Wrong()], report=tmp_path / "a.json")
+    with fxsplit.record() as report, pytest.warns(fxsplit.FxsplitWarning):
+        fast(X)
+    assert [piece["nodes"] for piece in pieces_of(report)] == [["sin"], ["cos"], ["tan"]]
+    assert "aten.cos.default would join 3 pieces into 1" in str(report)
+    assert fxsplit.Report.load(tmp_path / "a.json").to_dict() == report.to_dict()
+
+
 def test_training_shows_a_forward_and_a_backward_graph():
     with torch.enable_grad(), fxsplit.record() as report:
         compiled(Stack(1))(X).sum().backward()
