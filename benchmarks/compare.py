@@ -15,9 +15,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from benchmarks import machine, tables, timing
-from benchmarks.contenders import CONTENDERS
-from benchmarks.models import CASES
-from benchmarks.results import Failed, Measured, Results, judge
+from benchmarks.contenders import CONTENDERS, DEFAULT_CONTENDERS
+from benchmarks.models import CASES, DEFAULT_CASES
+from benchmarks.results import Failed, Measured, Results, judge, variant_shares
 from benchmarks.worker import Worker
 
 
@@ -76,6 +76,8 @@ def _save(path: Path, results: Mapping[str, Results]) -> None:
 
 
 def _names(known: Collection[str], text: str) -> list[str]:
+    if text == "all":
+        return list(known)
     names = list(dict.fromkeys(name.strip() for name in text.split(",")))
     for name in names:
         if name not in known:
@@ -85,13 +87,14 @@ def _names(known: Collection[str], text: str) -> list[str]:
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
-    for flag, known in (("--cases", CASES), ("--contenders", CONTENDERS)):
+    choices = ("--cases", CASES, DEFAULT_CASES), ("--contenders", CONTENDERS, DEFAULT_CONTENDERS)
+    for flag, known, usual in choices:
         parser.add_argument(
             flag,
             type=partial(_names, known),
-            default=list(known),
+            default=list(usual),
             metavar="A,B",
-            help=f"any of {', '.join(known)} (default: all)",
+            help=f"all, or any of {', '.join(known)} (default: the first {len(usual)})",
         )
     parser.add_argument(
         "--rounds", type=int, default=timing.ROUNDS, help="timed rounds (default: %(default)s)"
@@ -111,7 +114,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
     contenders = list(dict.fromkeys(["eager", *args.contenders]))
     console = Console(highlight=False)
-    console.print(machine.describe(), end="\n\n")
+    peak = machine.peak_flops()
+    console.print(f"{machine.describe()}, peak {peak / 1e9:.0f} GFLOP/s", end="\n\n")
     start = time.perf_counter()
     results: dict[str, Results] = {}
     columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
@@ -124,11 +128,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         for case in args.cases:
             results[case] = compare(case, contenders, args.rounds, args.verbose, step)
-            console.print(tables.case_table(case, results[case]))
+            console.print(tables.case_table(case, results[case], peak))
             if args.json:
                 _save(args.json, results)
     if "fxsplit" in contenders:
         console.print(tables.goals_table(judge(results)))
+    for name, shares in variant_shares(results).items():
+        console.print(tables.variant_line(name, shares))
     console.print(tables.LEGEND, style="dim", soft_wrap=True)
     console.print(f"\nTook {time.perf_counter() - start:.0f} s.")
     essential = [rows.get(name) for rows in results.values() for name in ("eager", "fxsplit")]

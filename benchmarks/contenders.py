@@ -1,4 +1,4 @@
-"""The ways to run a model, all in float32.
+"""The ways to run a model, in float32 unless the name says bf16.
 
 Each imports its engine itself, so the import counts towards its first call, as fxsplit's does. Each
 runs in a process of its own, and may change global settings.
@@ -41,6 +41,8 @@ class Work:
     split: tuple[str, ...] = ()
     """`acc` or `host` for each piece of the call with the most pieces, where that is known."""
     host_reasons: dict[str, int] = field(default_factory=dict)
+    flops: float | None = None
+    """Of a call, as a mean over the inputs."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,8 @@ def _eager(job: Job) -> Runner:
     return Runner(job.model)
 
 
-def _fxsplit(job: Job) -> Runner:
-    compiled = torch.compile(job.model, backend="fxsplit")
+def _fxsplit(job: Job, **settings: Any) -> Runner:
+    compiled = torch.compile(job.model, backend="fxsplit", **settings)
     return Runner(compiled, partial(_fxsplit_work, compiled, job))
 
 
@@ -82,6 +84,7 @@ def _fxsplit_work(compiled: Callable[..., Tensor], job: Job) -> Work:
         acc_pieces=max(split.count("acc") for split in splits),
         split=max(splits, key=len),
         host_reasons=dict(reasons),
+        flops=(on_engine + on_host) / len(splits),
     )
 
 
@@ -131,7 +134,7 @@ def _flops(module: nn.Module, args: Sequence[Any]) -> int:
     return counter.get_total_flops()
 
 
-def _openvino_export(job: Job) -> Runner:
+def _openvino_export(job: Job, precision: str = "f32") -> Runner:
     import openvino
 
     example = job.inputs[0]
@@ -140,7 +143,7 @@ def _openvino_export(job: Job) -> Runner:
         for tensor in example
     ]
     converted = openvino.convert_model(job.model, example_input=example, input=shapes)
-    settings = {**_OPENVINO_FLOAT32, "PERFORMANCE_HINT": "LATENCY"}
+    settings = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
     request = openvino.Core().compile_model(converted, "CPU", settings).create_infer_request()
 
     def call(*inputs: Tensor) -> Tensor:
@@ -178,5 +181,18 @@ CONTENDERS: dict[str, Callable[[Job], Runner]] = {
     "openvino-backend": _openvino_backend,
     "openvino-export": _openvino_export,
     "onnxruntime-export": _onnxruntime_export,
+}
+DEFAULT_CONTENDERS = tuple(CONTENDERS)
+CONTENDERS |= {
+    "fxsplit-autotune": partial(_fxsplit, mode="max-autotune"),
+    "fxsplit-onnxruntime": partial(_fxsplit, options={"targets": ["onnxruntime"]}),
+    "fxsplit-bf16": partial(_fxsplit, options={"precision": "bf16", "tolerance": 0.2}),
+    "openvino-export-bf16": partial(_openvino_export, precision="bf16"),
+}
+#: For each variant of fxsplit, the exports of which it is compared with the faster.
+RIVALS = {
+    "fxsplit-autotune": ("openvino-export", "onnxruntime-export"),
+    "fxsplit-onnxruntime": ("onnxruntime-export",),
+    "fxsplit-bf16": ("openvino-export-bf16",),
 }
 EXPORTS = ("openvino-export", "onnxruntime-export")

@@ -14,6 +14,7 @@ from transformers import (
     GPT2LMHeadModel,
     PreTrainedModel,
     ResNetForImageClassification,
+    WhisperModel,
 )
 
 Inputs = tuple[Tensor, ...]
@@ -46,13 +47,15 @@ class _Text(nn.Module):
         return self.model(input_ids=input_ids, attention_mask=attention_mask, **self.settings)[0]
 
 
-class _Vision(nn.Module):
+class _Signal(nn.Module):
+    """A model of one image or sound."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, pixel_values: Tensor) -> Tensor:
-        return self.model(pixel_values=pixel_values)[0]
+    def forward(self, signal: Tensor) -> Tensor:
+        return self.model(signal)[0]
 
 
 @torch.library.custom_op("benchmarks::clip", mutates_args=())
@@ -94,11 +97,15 @@ def _distilgpt2() -> nn.Module:
 
 
 def _resnet() -> nn.Module:
-    return _Vision(_pretrained(ResNetForImageClassification, "microsoft/resnet-50"))
+    return _Signal(_pretrained(ResNetForImageClassification, "microsoft/resnet-50"))
 
 
 def _dinov2() -> nn.Module:
-    return _Vision(_pretrained(Dinov2Model, "facebook/dinov2-small"))
+    return _Signal(_pretrained(Dinov2Model, "facebook/dinov2-small"))
+
+
+def _whisper_encoder() -> nn.Module:
+    return _Signal(_pretrained(WhisperModel, "openai/whisper-tiny").encoder)
 
 
 def _tokens(*shapes: tuple[int, int]) -> list[Inputs]:
@@ -113,8 +120,11 @@ def _tokens(*shapes: tuple[int, int]) -> list[Inputs]:
     return batches
 
 
-def _image() -> list[Inputs]:
-    return [(torch.randn(1, 3, 224, 224, generator=torch.Generator().manual_seed(0)),)]
+def _noise(*shape: int) -> list[Inputs]:
+    return [(torch.randn(shape, generator=torch.Generator().manual_seed(0)),)]
+
+
+_image = partial(_noise, 1, 3, 224, 224)
 
 
 CASES = {
@@ -132,5 +142,14 @@ CASES = {
             partial(_tokens, (1, 32)),
             expected_split=("acc", "host", "acc"),
         ),
+    )
+}
+DEFAULT_CASES = tuple(CASES)
+CASES |= {
+    case.name: case
+    for case in (
+        Case("minilm-batch-32", _minilm, partial(_tokens, (32, 32))),
+        Case("resnet-50-batch-32", _resnet, partial(_noise, 32, 3, 224, 224)),
+        Case("whisper-encoder", _whisper_encoder, partial(_noise, 1, 80, 3000)),
     )
 }

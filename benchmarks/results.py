@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from benchmarks.contenders import EXPORTS, Work
+from benchmarks.contenders import EXPORTS, RIVALS, Work
 from benchmarks.models import CASES
 
 MIN_EXPORT_SHARE = 0.9
@@ -61,6 +61,17 @@ class Goals:
 def judge(results: Mapping[str, Results]) -> Goals:
     cases = {case: _judge_case(case, rows) for case, rows in results.items() if "fxsplit" in rows}
     return Goals(cases, _speed_goal(cases, dynamic=False), _speed_goal(cases, dynamic=True))
+
+
+def variant_shares(results: Mapping[str, Results]) -> dict[str, dict[str, float]]:
+    """For each variant of fxsplit and each case, its share of the speed of its faster rival."""
+    shares: dict[str, dict[str, float]] = {}
+    for case, rows in results.items():
+        seconds = {n: row.latency_seconds for n, row in rows.items() if isinstance(row, Measured)}
+        for name, rivals in RIVALS.items():
+            if name in seconds and (theirs := [seconds[r] for r in rivals if r in seconds]):
+                shares.setdefault(name, {})[case] = min(theirs) / seconds[name]
+    return shares
 
 
 def _judge_case(case: str, results: Results) -> CaseGoals | Failed:

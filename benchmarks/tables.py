@@ -1,10 +1,13 @@
 """The results as `rich` tables."""
 
+import statistics
+
 from rich import box
 from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from benchmarks.contenders import RIVALS
 from benchmarks.results import (
     MAX_ERROR,
     MAX_FIRST_CALL_SHARE,
@@ -24,7 +27,7 @@ error       largest difference from eager, over eager's largest value
 on engine   share of the FLOPs, where it can be measured"""
 
 
-def case_table(case: str, results: Results) -> Group:
+def case_table(case: str, results: Results, peak_flops: float) -> Group:
     headers = ("latency\nms", "±", "over\neager", "first\ncall s", "peak\nMB", "error")
     table = _table(case, "contender", *headers, "on\nengine", "acc\npieces")
     notes = []
@@ -34,6 +37,9 @@ def case_table(case: str, results: Results) -> Group:
             notes.append(Text(f"{name} failed: {row.cause}", "red"))
             continue
         table.add_row(name, *_cells(row), style="bold" if name == "fxsplit" else None)
+        if name == "fxsplit" and row.work and row.work.flops:
+            share = row.work.flops / row.latency_seconds / peak_flops
+            notes.append(Text(f"fxsplit reaches {share:.0%} of the measured peak FLOP rate", "dim"))
         for reason, calls in row.work.host_reasons.items() if row.work else ():
             notes.append(Text(f"{name} used the host (calls: {calls}): {reason}", "yellow"))
     return Group(table, *notes, "")
@@ -66,6 +72,12 @@ def goals_table(goals: Goals) -> Group:
         if goal is not None
     ]
     return Group(table, *lines, "")
+
+
+def variant_line(name: str, shares: dict[str, float]) -> str:
+    listed = ", ".join(f"{case} {share:.2f}" for case, share in shares.items())
+    mean = statistics.geometric_mean(shares.values())
+    return f"{name}, share of {' or '.join(RIVALS[name])}: {listed}; geometric mean {mean:.2f}\n"
 
 
 def _table(title: str, first: str, *others: str) -> Table:

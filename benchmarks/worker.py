@@ -159,6 +159,7 @@ def _requests(connection: Connection) -> Iterator[_Request]:
 
 def _empty_caches(scratch: Path) -> None:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")
+    os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")
     # Inductor keeps its precompiled headers in the temporary folder, whatever its cache folder is.
     os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
 

@@ -1,4 +1,4 @@
-"""What fxsplit itself costs: cuts in a real model, and the fixed cost of a small call."""
+"""What cuts cost: distilbert in one acc piece, and with every GELU on the host."""
 
 import copy
 import statistics
@@ -13,7 +13,6 @@ import fxsplit_backend as fxsplit
 from benchmarks import timing
 from benchmarks.machine import describe
 from benchmarks.models import CASES
-from fxsplit_backend.targets.openvino.engine import core, ov, settings
 
 
 def checked_pieces(fast: Callable[..., Any], model: nn.Module, *inputs: torch.Tensor) -> int:
@@ -52,28 +51,7 @@ def cuts() -> None:
     )
 
 
-def small_call() -> None:
-    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)).eval()
-    x = torch.randn(1, 64)
-    fast = torch.compile(model, backend="fxsplit")
-    checked_pieces(fast, model, x)
-    result = (model(x),)
-    dynamo = torch.compile(model, backend=lambda graph, inputs: lambda *args: result)
-    exported = ov.convert_model(copy.deepcopy(model), example_input=x, input=[list(x.shape)])
-    request = core().compile_model(exported, "CPU", settings("CPU", {})).create_infer_request()
-    calls = {
-        "fxsplit": partial(fast, x),
-        "Dynamo alone": partial(dynamo, x),
-        "the engine alone": partial(request.infer, [x.numpy()]),
-    }
-    times = {name: seconds * 1e6 for name, seconds in medians(calls, 9).items()}
-    extra = times["fxsplit"] - times["Dynamo alone"] - times["the engine alone"]
-    listed = ", ".join(f"{name} {micro:.0f} µs" for name, micro in times.items())
-    print(f"a two-layer MLP: {listed}: {extra:+.0f} µs")
-
-
 if __name__ == "__main__":
     print(describe())
     with torch.no_grad():
         cuts()
-        small_call()

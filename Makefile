@@ -1,0 +1,56 @@
+# Each target sets up what it needs in $(VENV).
+VENV ?= .venv
+TORCH ?= 2.13.0
+TESTED_TORCH = 2.11.0 2.12.1 2.13.0 2.14.1
+PYTHON = $(VENV)/bin/python
+READY = $(VENV)/ready
+# One test process a core, so each keeps to one thread.
+PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: setup demo test lint bench test-slow test-install test-versions test-cudnn gpu-kit
+
+setup: $(READY)
+
+# torch goes first and pinned, so that no other package chooses its version.
+$(READY): pyproject.toml
+	python3 -m venv $(VENV)
+	$(PYTHON) -m pip install -q torch==$(TORCH)
+	$(PYTHON) -m pip install -q -e '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(PYTHON) examples/demo.py
+
+test: $(READY)
+	$(PYTEST)
+
+lint: $(READY)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+bench: $(READY)
+	$(PYTHON) -m benchmarks.compare
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
+
+test-install: $(READY)
+	$(PYTHON) -m pytest -q -m slow tests/test_install.py
+
+test-versions:
+	set -e; for version in $(TESTED_TORCH); do \
+		$(MAKE) test VENV=.venv-$$version TORCH=$$version; \
+	done
+
+build/cudnn: | $(READY)
+	$(PYTHON) -m pip install -q --no-deps --target $@ \
+		nvidia-cudnn-frontend==1.23.0 nvidia-cudnn-cu13==9.19.0.56
+
+test-cudnn: build/cudnn
+	PYTHONPATH=build/cudnn LD_LIBRARY_PATH=build/cudnn/nvidia/cudnn/lib \
+		$(PYTHON) -m pytest -q tests/cuda/test_cudnn_frontend.py
+
+gpu-kit: $(READY)
+	$(PYTHON) -m pip install -q --upgrade --no-deps --target build/gpu-kit \
+		. nvtx graphviz platformdirs nvidia-cudnn-frontend==1.23.0
