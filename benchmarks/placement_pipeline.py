@@ -7,6 +7,7 @@ The one rank runs the whole model, compiled by fxsplit, on the same microbatches
 
 import argparse
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -89,7 +90,10 @@ def main() -> None:
     columns = ("one rank", "two ranks", "predicted", "throughput", "prediction", "against eager")
     table = Table("model", *columns, title=f"{MICROBATCHES} microbatches")
     for name in cases:
-        table.add_row(*compare(name))
+        row = compare(name)
+        table.add_row(*row)
+        if dist.get_rank() == 1:
+            print(*row, sep="  ", file=sys.stderr)
         torch.compiler.reset()
     if dist.get_rank() == 1:
         Console(width=110).print(table)

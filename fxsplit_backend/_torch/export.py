@@ -19,6 +19,7 @@ def functional_export(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -
     """An inference graph with no in-place operator and no autocast or grad-mode region."""
     with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it.
+        warnings.filterwarnings("ignore", ".*_flat_weights", UserWarning)  # Every RNN gives it.
         program = torch.export.export(module, tuple(inputs), strict=False)
         for node in program.graph.find_nodes(op="call_function", target=_aten.detach_.default):
             node.target = (

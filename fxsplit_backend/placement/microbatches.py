@@ -160,6 +160,8 @@ def _mixes(node: Node, name: str, batched: list[Node], dims: dict[Node, list[set
     rank, batch = tensors_of(source)[0].dim(), dims[source][0]
     if "attention" in name:
         return rank - 2 in batch
+    if name == "roll" and not given["dims"]:
+        return True
     if "batch_norm" in name:
         return bool(given.get("training"))
     if name in _REARRANGING or (name == "slice" and given["end"] == torch.iinfo(torch.int64).max):

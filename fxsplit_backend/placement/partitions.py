@@ -10,7 +10,7 @@ from fxsplit_backend.placement.errors import PlacementError
 
 @dataclass(frozen=True)
 class Partition:
-    """`parents` and `children` are partition ids. `bfs_level` is one more than its parents' highest.
+    """`parents` and `children` are partition ids. `bfs_level` is above that of every parent.
 
     `latency_sec` is the critical path through `nodes`, which are names, in running order.
     """
@@ -36,7 +36,7 @@ def renumbered(layout: Layout) -> Layout:
 
 
 def partitions_of(cost: CostModel, layout: Layout) -> tuple[Partition, ...]:
-    """Every layout passes through here, so none with a cycle or beyond a device's memory is kept."""
+    """Every layout passes through here, so none that is kept has a cycle or exceeds a memory."""
     workload, timing = cost.workload, cost.timing(layout)
     graph = nx.DiGraph(list(timing.links))
     graph.add_nodes_from(timing.spans)

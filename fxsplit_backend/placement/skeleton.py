@@ -49,7 +49,7 @@ class Skeleton:
                 module.register_buffer(name, tensor, persistent=False)
 
     def fake(self, shape: Shape) -> Tensor:
-        """On the CPU, wherever the model is: operators and models treat `meta` as a special case."""
+        """On the CPU, wherever the model is: operators and models take other paths on `meta`."""
         with torch.inference_mode(False), self._mode:
             return torch.empty(shape.sizes, dtype=shape.dtype, device="cpu")
 

@@ -16,7 +16,7 @@ _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
 class StageGraph:
-    """`entering` and `leaving` are what the stage receives and sends, handed-on tensors included."""
+    """`entering` and `leaving` are what the stage receives and sends, with what it hands on."""
 
     def __init__(self, traced: Trace, stage_of: Mapping[Node, int], index: int, count: int) -> None:
         self._traced = traced

@@ -116,7 +116,7 @@ def _stages(placement: Json) -> Table:
                 index,
                 _devices(placement, stage),
                 len(nodes),
-                f"{words.size(stage['used_mem_bytes'])} of {words.size(available)}",
+                _share(stage["used_mem_bytes"], available),
                 words.size(stage["received_bytes"]),
                 _time(stage["seconds"]),
                 _span([path for partition in own for path in partition["modules"]] or nodes),
@@ -132,7 +132,7 @@ def _memory(placement: Json) -> Table:
         (
             device["name"],
             device["logical_id"],
-            f"{words.size(device['used_mem_bytes'])} of {words.size(device['available_mem_bytes'])}",
+            _share(device["used_mem_bytes"], device["available_mem_bytes"]),
         )
         for device in placement["devices"]
     ]
@@ -160,6 +160,10 @@ def _outlook(placement: Json) -> list[str]:
 def _devices(placement: Json, holder: Json) -> str:
     names = {device["logical_id"]: device["name"] for device in placement["devices"]}
     return ", ".join(names[id_] for id_ in holder["logical_device_ids"])
+
+
+def _share(used: int, available: int) -> str:
+    return f"{words.size(used)} of {words.size(available)}"
 
 
 def _span(names: list[str]) -> str:

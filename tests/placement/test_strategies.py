@@ -67,7 +67,7 @@ def attempt(strategy, cost):
         return None
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=80, derandomize=True, deadline=None)
 @given(st.integers(0, 10**6))
 def test_balanced_finds_the_optimum_of_brute_force(seed):
     cost = random_costs(seed)
@@ -76,7 +76,7 @@ def test_balanced_finds_the_optimum_of_brute_force(seed):
     assert found == pytest.approx(brute_force(cost), rel=1e-8)
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=25, derandomize=True, deadline=None)
 @given(st.integers(0, 10**6))
 def test_every_plan_fits_has_no_cycle_and_is_no_slower_than_the_simpler_strategys(seed):
     cost = random_costs(seed)

@@ -6,7 +6,7 @@ from fxsplit_backend.placement.prediction import predict
 
 
 def saturated(cost: CostModel, layout: Layout) -> Layout:
-    """Adds whole copies while there are devices for one, each part on the smallest that holds it."""
+    """Adds whole copies while devices remain, each part on the smallest that holds it."""
     needs = cost.used(layout)
     try:
         for stage in predict(cost, layout).stages:

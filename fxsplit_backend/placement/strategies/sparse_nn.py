@@ -1,6 +1,6 @@
-"""Spreads embedding tables over the devices, with the dense part beside the tables of one."""
+"""Spreads embedding tables over the devices, with the dense part beside those of one."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import networkx as nx
 
@@ -16,7 +16,7 @@ def sparse_nn(cost: CostModel) -> Layout:
         return layout
     workload = cost.workload
     tables = _tables(workload)
-    dense = [index for index, op in enumerate(workload.ops) if not op.is_lookup]
+    dense = sorted(set(range(len(workload.ops))).difference(*tables))
     largest = max(cost.devices, key=cost.capacity)
     needed = workload.memory(dense)
     if needed > cost.capacity(largest):
@@ -45,12 +45,19 @@ def sparse_nn(cost: CostModel) -> Layout:
 
 
 def _tables(workload: Workload) -> list[list[int]]:
-    """The lookups, grouped so that a table is on one device."""
+    """For each table, its lookups, after the nodes that only prepare their indices."""
     groups = nx.utils.UnionFind()
     for index, op in enumerate(workload.ops):
         if op.is_lookup:
             groups.union(index, *op.weights)
-    return sorted(sorted(op for op in group if isinstance(op, int)) for group in groups.to_sets())
+    table_of = {index: groups[index] for index, op in enumerate(workload.ops) if op.is_lookup}
+    wanted_by: list[set[Hashable]] = [set() for _ in workload.ops]
+    for index, op in reversed(list(enumerate(workload.ops))):
+        if not op.weights and len(wanted_by[index]) == 1 and None not in wanted_by[index]:
+            table_of.setdefault(index, *wanted_by[index])
+        for producer in workload.producers[index]:
+            wanted_by[producer].add(table_of.get(index))
+    return sorted(map(sorted, nx.utils.groups(table_of).values()))
 
 
 def _packings(
@@ -91,7 +98,7 @@ def _spread(
         roomy = [device for device in used if spare[device] >= 0]
         if not roomy:
             raise PlacementError(
-                f"no device has memory left for the table of node {workload.ops[table[0]]}, "
+                f"no device has memory left for the table of node {workload.ops[table[-1]]}, "
                 f"which needs {away} bytes: {-max(spare.values())} bytes short"
             )
         device = max(roomy, key=spare.__getitem__) if evenly and home not in roomy else roomy[0]
