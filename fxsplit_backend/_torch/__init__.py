@@ -4,7 +4,6 @@ The names here are those that the backend needs. A module of this package that o
 needs is imported by that feature.
 """
 
-from torch._C._autograd import _profiler_enabled as profiler_is_on
 from torch._dynamo.convert_frame import compile_lock
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
@@ -53,7 +52,6 @@ __all__ = [
     "mutates",
     "operator_name",
     "operator_names",
-    "profiler_is_on",
     "running_modules",
     "size_assumptions",
     "through_aot_autograd",

@@ -25,6 +25,23 @@ _CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).paramete
 _MOST_DEAD_ENTRIES = 64
 
 
+@contextlib.contextmanager
+def compiled_for_now(
+    model: Callable[..., Any], backend: Callable[..., Any], dynamic: bool | None = None
+) -> Iterator[Callable[..., Any]]:
+    """`model` as its first compilation would make it. The backend's errors are raised unwrapped."""
+    if isinstance(model, eval_frame.OptimizedModule):
+        model = model._orig_mod
+    settings: dict[str, Any] = {"backend": backend, "dynamic": dynamic}
+    if _CAN_ISOLATE:
+        settings["isolate_recompiles"] = True
+    with _lock, _without_history(), _discarding_entries_of(backend):
+        try:
+            yield torch.compile(model, **settings)
+        except BackendCompilerFailed as failure:
+            raise failure.inner_exception from failure.inner_exception.__cause__
+
+
 def run_compiled_once(
     model: Callable[..., Any],
     backend: Callable[..., Any],
@@ -34,17 +51,8 @@ def run_compiled_once(
     dynamic: bool | None,
     meta: bool,
 ) -> None:
-    """Call `model` as its first compilation would, and raise the backend's errors unwrapped."""
-    if isinstance(model, eval_frame.OptimizedModule):
-        model = model._orig_mod
-    settings: dict[str, Any] = {"backend": backend, "dynamic": dynamic}
-    if _CAN_ISOLATE:
-        settings["isolate_recompiles"] = True
-    with _lock, _without_history(), _discarding_entries_of(backend), _meta_constants(meta):
-        try:
-            torch.compile(model, **settings)(*args, **kwargs)
-        except BackendCompilerFailed as failure:
-            raise failure.inner_exception from failure.inner_exception.__cause__
+    with compiled_for_now(model, backend, dynamic) as compiled, _meta_constants(meta):
+        compiled(*args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from fxsplit_backend import capture
 from fxsplit_backend._torch.profiler import is_recording
-from fxsplit_backend._torch.trial_compile import compiled_for_now
+from fxsplit_backend._torch.throwaway import compiled_for_now
 from fxsplit_backend.cut import ORIGINAL
 from fxsplit_backend.errors import FxsplitError
 from fxsplit_backend.options import Options, parse_options
