@@ -22,9 +22,9 @@ import fxsplit_backend as fxsplit
 from benchmarks.models import CASES
 from fxsplit_backend.placement import Device, Placement, place
 
-MODELS = ("distilbert", "resnet-50", "dinov2-small")
+MODELS = ("resnet-50", "minilm", "distilbert")
 MICROBATCHES = 16
-ROUNDS = 7
+ROUNDS = 5
 DEVICES = [Device("cpu0", "2GB"), Device("cpu1", "2GB")]
 
 

@@ -151,8 +151,11 @@ def _mixes(node: Node, name: str, batched: list[Node], dims: dict[Node, list[set
     if not isinstance(node.target, _torch.OpOverload) or not dims[node]:
         return False
     before = max(len(own) for source in batched for own in dims[source])
-    results = dims[node][:1] if "embedding_bag" in name else dims[node]
-    if any(not 0 < len(own) <= before for own in results):
+    # Some operators have further results for their backward pass, empty or of no fixed meaning.
+    results = zip(
+        dims[node], tensors_of(node)[: 1 if "embedding_bag" in name else None], strict=False
+    )
+    if any(_torch.hint(tensor.numel()) and not 0 < len(own) <= before for own, tensor in results):
         return True
     names = [argument.name for argument in node.target._schema.arguments]
     given = dict(zip(names, _torch.all_arguments(node.target, node.args, node.kwargs), strict=True))

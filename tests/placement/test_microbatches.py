@@ -67,6 +67,13 @@ def test_a_model_that_mixes_the_rows_of_a_batch_is_refused_microbatches(function
         place(Function(function), (x,), ONE).pipeline(2, options=EAGER)(x)
 
 
+def test_a_convolutional_network_with_in_place_operators_takes_microbatches():
+    layers = (nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(2))
+    model = nn.Sequential(*layers, nn.GroupNorm(2, 4), nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval()
+    x = torch.randn(2, 3, 8, 8)
+    torch.testing.assert_close(place(model, (x,), ONE).pipeline(2, options=EAGER)(x), model(x))
+
+
 def test_one_microbatch_runs_any_model():
     x = torch.randn(4, 3)
     pipeline = place(Function(lambda x: x.softmax(0).max()), (x,), ONE).pipeline(options=EAGER)
