@@ -35,6 +35,9 @@ def inductor_compile(
 
     def fake(node: Node, arg: Any) -> Any:
         traced, source = node.meta["val"], ConstantSource(node.name)
+        if isinstance(arg, torch.Tensor) and arg.dim() == 0:
+            # With a source, its value would get a symbol that only Dynamo can take back.
+            return mode.from_tensor(arg.detach(), static_shapes=True)
         if isinstance(arg, torch.Tensor):
             fixed = [isinstance(expression(size), int) for size in traced.shape]
             sizes = [DimDynamic.STATIC if f else DimDynamic.DYNAMIC for f in fixed]
@@ -66,5 +69,5 @@ def inductor_compile(
 
 def _if_varying(node: Node, fake: Any) -> Any:
     if isinstance(fake, torch.Tensor):
-        return fake if free_symbols(node.meta["val"]) else None
+        return fake if fake.dim() and free_symbols(node.meta["val"]) else None
     return fake if isinstance(fake, torch.SymInt) else None

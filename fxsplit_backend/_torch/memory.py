@@ -7,7 +7,8 @@ import torch
 
 #: Where a tensor's data is. Unlike `data_ptr`, asking does not count as a write.
 address: Callable[[torch.Tensor], int] = getattr(torch.Tensor, "const_data_ptr", None) or (
-    lambda t: torch._C._data_address(t) + t.storage_offset() * t.element_size()  # torch 2.11
+    # torch 2.11
+    lambda t: torch._C._data_address(t) + t.storage_offset() * t.element_size()  # type: ignore[attr-defined]
 )
 
 #: A clone that shares memory until either side is written; the writer moves to a new address.
@@ -19,6 +20,6 @@ def has_aliases(tensor: torch.Tensor) -> bool:
     storage = tensor.untyped_storage()
     holders = torch._C._storage_Use_Count(storage._cdata) - 2  # `tensor` and `storage`
     # A buffer from a checkpoint is a view of a base that nothing else refers to.
-    if tensor._base is not None and tensor._base._use_count() <= 2:
+    if tensor._base is not None and tensor._base._use_count() <= 2:  # type: ignore[attr-defined]
         holders -= sys.getrefcount(tensor._base) <= 2
     return bool(holders > 0)

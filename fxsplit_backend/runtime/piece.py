@@ -102,7 +102,7 @@ class AccPiece:
                         raise Declined("a weight was written while the piece was being checked")
                     self._fail(variant, own, outcome)
         if self._evicted is not None:
-            return self._core.forward(*args)  # type: ignore[no-any-return]
+            return self._core.forward(*args)
         return self._later_call(variant, args)
 
     def _versions(self, args: Sequence[Any]) -> list[int]:

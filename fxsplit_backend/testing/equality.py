@@ -21,8 +21,8 @@ def assert_runs_equal(got: Run, want: Run, tolerance: float) -> None:
     pairs = list(zip(got.observations, want.observations, strict=True))
     for mine, eager in pairs:
         _assert_equal(mine.live, eager.live, tolerance, f"{eager.label}, after the later calls")
-        ours, theirs = _traits(mine.live), _traits(eager.live)
-        _require(ours == theirs, f"{eager.label} has {ours}; in eager, {theirs}")
+        has, wanted = _traits(mine.live), _traits(eager.live)
+        _require(has == wanted, f"{eager.label} has {has}; in eager, {wanted}")
     for (label, ours), theirs in zip(_sharing(got).items(), _sharing(want).values(), strict=True):
         _require(ours == theirs, f"{label[1]} is in the memory of {ours}; in eager, of {theirs}")
 

@@ -48,7 +48,7 @@ def _source(lines: list[str], results: list[int]) -> str:
 def _define(source: str) -> Callable[..., Any]:
     names: dict[str, Any] = {"torch": torch, "__name__": __name__}
     exec(source, names)
-    return names["program"]  # type: ignore[no-any-return]
+    return names["program"]
 
 
 def _is_valid(lines: list[str]) -> bool:

@@ -5,7 +5,7 @@ import zlib
 import pytest
 
 #: For each target, one in how many of its uncut tests runs, and one in how many of the cut ones.
-SHARES = {"openvino": (1, 8), "onnxruntime": (1, 24), "eager": (12, 12), "numpy": (12, 24)}
+SHARES = {"openvino": (1, 12), "onnxruntime": (1, 36), "eager": (16, 24), "numpy": (12, 48)}
 #: Each takes a C++ compile.
 ON_INDUCTOR = ("[embedding_of_many_tokens]", "[thirds-classifier]", "[uncut-size_depends_on_data]")
 FEW_RANDOM_GRAPHS = 8

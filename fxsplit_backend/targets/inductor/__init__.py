@@ -14,6 +14,13 @@ from fxsplit_backend.targets.inductor.bounds import guard_indices, unguarded_ind
 
 _MAX_COMPILES = 8
 
+_AS_IN_EAGER = {
+    # Inductor's own generator would give other numbers for the same seed.
+    "fallback_random": True,
+    # It would fold `x * 0` to zeros, and lose NaN.
+    "joint_graph_constant_folding": False,
+}
+
 
 class Inductor(Target):
     """`config` holds settings of `torch._inductor.config`, such as `{"max_autotune": True}`."""
@@ -22,8 +29,7 @@ class Inductor(Target):
     freezes_weights = False
 
     def __init__(self, config: Mapping[str, Any] | None = None) -> None:
-        # Inductor's own generator would give other numbers than eager's for the same seed.
-        self._config = {"fallback_random": True, **(config or {})}
+        self._config = {**_AS_IN_EAGER, **(config or {})}
 
     def refusal(self, node: Node) -> str | None:
         return next(filter(None, (rule(node) for rule in _RULES)), None)
@@ -86,12 +92,31 @@ def _no_data(node: Node) -> str | None:
 
 def _integer_division(node: Node) -> str | None:
     """Inductor's C++ dies of SIGFPE on a zero divisor, where eager raises."""
-    divides = op_name(node).startswith(_DIVISIONS) and isinstance(node.args[1], Node)
+    divides = op_name(node).startswith(_DIVISIONS) and _may_be_zero(node.args[1])
     if divides and any(t.is_cpu and not t.is_floating_point() for t in tensors_of(node)):
         return "Inductor would crash the process on an integer division by zero"
     return None
 
 
-_DIVISIONS = ("aten.div.", "aten.floor_divide.", "aten.remainder.", "aten.fmod.")
+def _may_be_zero(divisor: Any) -> bool:
+    return isinstance(divisor, Node) or divisor == 0
 
-_RULES = (_opaque, _data_dependent, _no_data, _integer_division, unguarded_index)
+
+def _float_floor_division(node: Node) -> str | None:
+    floors = node.kwargs.get("rounding_mode") == "floor" or op_name(node).startswith(_FLOORS)
+    if floors and any(tensor.is_floating_point() for tensor in tensors_of(node)):
+        return "Inductor rounds the quotient before it takes the floor, so 1 // 0.1 would be 10"
+    return None
+
+
+_FLOORS = ("aten.floor_divide.", "aten.remainder.")
+_DIVISIONS = (*_FLOORS, "aten.div.", "aten.fmod.")
+
+_RULES = (
+    _opaque,
+    _data_dependent,
+    _no_data,
+    _integer_division,
+    _float_floor_division,
+    unguarded_index,
+)

@@ -21,7 +21,7 @@ class _Network(nn.Module):
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self.linear(x)).tanh() * self.gain.exp()  # type: ignore[no-any-return]
+        return self.norm(self.linear(x)).tanh() * self.gain.exp()
 
 
 def _after(change: Callable[[_Network, Run], object]) -> Scenario:
