@@ -16,6 +16,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -25,8 +26,15 @@ def through_aot_autograd(
 ) -> Callable[..., Any]:
     """Have `compiler(graph, kind)` compile each functional ATen graph that `graph` becomes."""
 
+    plain = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+    subclassed = any(isinstance(x, torch.Tensor) and type(x) not in plain for x in inputs)
+
     def for_kind(kind: str) -> Callable[..., Any]:
-        return lambda aten_graph, _inputs: compiler(aten_graph, kind)
+        def compile_aten(aten_graph: GraphModule, _inputs: Sequence[Any]) -> Any:
+            run = compiler(aten_graph, kind)
+            return _on_plain_tensors(run) if subclassed else run
+
+        return compile_aten
 
     return aot_autograd(
         inference_compiler=for_kind("inference"),
@@ -34,6 +42,16 @@ def through_aot_autograd(
         bw_compiler=for_kind("backward"),
         partition_fn=min_cut_rematerialization_partition,
     )(graph, inputs)
+
+
+def _on_plain_tensors(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """A subclass's overrides are already in the graph, and the first call's mode rejects it."""
+
+    def run_plainly(args: list[Any]) -> Any:
+        with _disable_current_modes(), torch._C.DisableTorchFunctionSubclass():
+            return run(args)
+
+    return boxed(run_plainly)
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

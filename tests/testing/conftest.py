@@ -8,6 +8,8 @@ import pytest
 SHARES = {"openvino": (1, 12), "onnxruntime": (1, 36), "eager": (16, 24), "numpy": (12, 48)}
 #: Each takes a C++ compile.
 ON_INDUCTOR = ("[embedding_of_many_tokens]", "[thirds-classifier]", "[uncut-size_depends_on_data]")
+#: These have found faults that no uncut test shows.
+ALWAYS = ("[even-tensor_subclass]",)
 FEW_RANDOM_GRAPHS = 8
 
 
@@ -15,6 +17,8 @@ def runs_by_default(item):
     target = getattr(item.cls.target, "name", item.cls.target)
     if target not in SHARES:
         return item.name.endswith(ON_INDUCTOR)
+    if item.name.endswith(ALWAYS):
+        return True
     cut = item.callspec.params.get("cut", "uncut") if hasattr(item, "callspec") else "uncut"
     return zlib.crc32(f"{target} {item.name}".encode()) % SHARES[target][cut != "uncut"] == 0
 
