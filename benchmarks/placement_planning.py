@@ -186,7 +186,7 @@ PARTS = {"optimum": optimum, "torch": against_torch, "scaling": scaling, "llama"
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
-    parser.add_argument("--graphs", type=int, default=100, help="random graphs for each figure")
+    parser.add_argument("--graphs", type=int, default=40, help="random graphs for each figure")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - PARTS.keys():
         parser.error(f"there is no part {min(unknown)!r}")

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import weakref
 from collections.abc import Collection, Iterator, MutableMapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -81,7 +82,7 @@ def without_weights() -> Iterator[None]:
     A checkpoint does not hold the buffers that a model computes as it is built.
     """
 
-    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta or nn.parameter.is_lazy(parameter):
             return None  # Keeping the object keeps weights tied.
         return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)

@@ -62,7 +62,7 @@ class StageGraph:
         for node in graph.nodes:
             if node.target in _VIEWS:
                 node.target = torch.ops.aten.reshape.default
-            node.args, node.kwargs = map_aggregate(  # type: ignore[assignment, misc]
+            node.args, node.kwargs = map_aggregate(
                 (node.args, node.kwargs), lambda a: device if isinstance(a, torch.device) else a
             )
             node.meta.pop("custom", None)

@@ -135,7 +135,8 @@ def _choices(saved: Json, subject: Subject) -> tuple[CostModel, Layout, Settings
         latencies = [as_latency(op.name, saved["node_latencies"][op.name]) for op in workload.ops]
     cost = CostModel(workload, devices, saved["link_bytes_per_sec"], latencies)
 
-    partition_of, devices_of = {}, {}
+    partition_of: dict[str, int] = {}
+    devices_of: dict[int, list[int]] = {}
     for partition in saved["partitions"]:
         id_ = partition["partition_id"]
         if id_ in devices_of:

@@ -28,7 +28,7 @@ def sparse_nn(cost: CostModel) -> Layout:
     # One home for each kind of device is enough.
     homes = {
         (device.available_mem_bytes, device.flops_per_sec, device.mem_bytes_per_sec): id_
-        for id_, device in reversed(cost.devices.items())
+        for id_, device in reversed(list(cost.devices.items()))
         if device.available_mem_bytes >= needed
     }
     layouts, failures = [], []
