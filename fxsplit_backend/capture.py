@@ -109,11 +109,15 @@ def _name_modules(graph: GraphModule, enclosing: list[Module]) -> list[Module]:
     around = {str(id(m)): (paths.get(id(m), ""), type(m)) for m in enclosing}
     used = dict.fromkeys(enclosing)
     renamed: dict[str, str] = {}
+    by_id = {str(id(m)): m for outer in enclosing[:1] for m in outer.modules()}
     for node in graph.graph.nodes:
         stack = dict(around)
         for key, (path, kind) in node.meta.get("nn_module_stack", {}).items():
             if path not in renamed:
-                module = _torch.traced_module(path)
+                number = key.partition("@")[0]  # Dynamo's key is the module's id, and its call.
+                if number not in by_id and (outer := _torch.outermost_module(path)) is not None:
+                    by_id.update((str(id(m)), m) for m in outer.modules())
+                module = by_id.get(number)
                 renamed[path] = paths.get(id(module), _dotted(path))
                 if module is not None:
                     used[module] = None

@@ -19,7 +19,7 @@ def refusals(fast, backward=False):
     return [refusal for graph in report.to_dict()["graphs"] for refusal in graph["refusals"]]
 
 
-@pytest.mark.parametrize("name", ["1", "gate", "my-gate", "gate 1", "class"])
+@pytest.mark.parametrize("name", ["1", "gate", "my-gate", "gate 1", "class", "<b>f(1)</b>"])
 def test_a_bare_sequential_has_paths_and_source_lines(name):
     inner = nn.Sequential(OrderedDict([(name, nn.GELU())]))
     model = nn.Sequential(nn.Linear(8, 8), inner)

@@ -14,10 +14,10 @@ from fxsplit_backend._torch.dynamo import (
     compile_context,
     compiling,
     graph_break_after,
+    outermost_module,
     running_modules,
     size_assumptions,
     through_aot_autograd,
-    traced_module,
     weight_positions,
 )
 from fxsplit_backend._torch.inductor import inductor_compile
@@ -52,10 +52,10 @@ __all__ = [
     "mutates",
     "operator_name",
     "operator_names",
+    "outermost_module",
     "running_modules",
     "size_assumptions",
     "through_aot_autograd",
-    "traced_module",
     "tree_leaves",
     "tree_map",
     "tree_map_only",

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import keyword
 import os
 import re
 import sys
@@ -93,23 +92,21 @@ def running_modules() -> tuple[torch.nn.Module | None, list[torch.nn.Module]]:
     return (root if isinstance(root, torch.nn.Module) else None), list(found)
 
 
-def traced_module(path: str) -> torch.nn.Module | None:
-    """The module behind a path of Dynamo's, such as "L['self'].blocks.0", in the traced frame."""
-    path = re.sub(r"\.([^.\[\]()]+)", _as_python, path)
+def outermost_module(path: str) -> torch.nn.Module | None:
+    """The first module along a path of Dynamo's, such as "L['models'][0].head", in the frame."""
+    steps = re.search(r"\b([LG])((?:\['[^']*'\]|\[\d+\]|\.\w+)*)", path)
+    if steps is None:
+        return None
     try:
         output = InstructionTranslator.current_tx().output
-        found = eval(path, {"L": output.local_scope, "G": output.global_scope})
-    except (AttributeError, LookupError, NameError, SyntaxError, TypeError):
-        return None  # A module made inside the frame has no path.
-    return found if isinstance(found, torch.nn.Module) else None
-
-
-def _as_python(step: re.Match[str]) -> str:
-    """Dynamo writes each child as an attribute, whatever its name."""
-    name = step[1]
-    return (
-        step[0] if name.isidentifier() and not keyword.iskeyword(name) else f"._modules[{name!r}]"
-    )
+        found: Any = output.local_scope if steps[1] == "L" else output.global_scope
+        for key, index, name in re.findall(r"\['([^']*)'\]|\[(\d+)\]|\.(\w+)", steps[2]):
+            found = getattr(found, name) if name else found[int(index) if index else key]
+            if isinstance(found, torch.nn.Module):
+                return found
+    except (AttributeError, LookupError, TypeError):
+        pass  # A module made inside the frame has no path.
+    return None
 
 
 def compile_context() -> object | None:

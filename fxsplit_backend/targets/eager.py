@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from fxsplit_backend.target import Region, Target
@@ -13,6 +14,9 @@ class Eager(Target):
 
     name = "eager"
     freezes_weights = False
+
+    def describe(self) -> str:
+        return f"torch {torch.__version__}; accepts every node, for debugging"
 
     def refusal(self, node: Node) -> str | None:
         return None

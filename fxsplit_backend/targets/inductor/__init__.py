@@ -31,6 +31,10 @@ class Inductor(Target):
     def __init__(self, config: Mapping[str, Any] | None = None) -> None:
         self._config = {**_AS_IN_EAGER, **(config or {})}
 
+    def describe(self) -> str:
+        devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+        return f"torch {torch.__version__}; devices: {', '.join(devices)}"
+
     def refusal(self, node: Node) -> str | None:
         return next(filter(None, (rule(node) for rule in _RULES)), None)
 
