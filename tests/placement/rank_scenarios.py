@@ -109,8 +109,9 @@ def a_meta_llama_loads_from_a_checkpoint_and_returns_its_cache():
         weightless = transformers.LlamaForCausalLM(config).eval()
     placement = place(weightless, (ids,), DEVICES)
     pipeline = placement.pipeline(2, checkpoint=FOLDER / "llama", options=EAGER)
-    assert f"model.layers.{1 - RANK}.self_attn.q_proj.weight" not in pipeline.state_dict()
     result, expected = pipeline(ids), model(ids)
+    ends = ["model.layers.0.self_attn.q_proj.weight", "model.layers.1.mlp.down_proj.weight"]
+    assert [name for name in ends if name in pipeline.state_dict()] == [ends[RANK]]
     if pipeline.is_last:
         torch.testing.assert_close(result.logits, expected.logits)
         caches = (output.past_key_values.layers[0].keys for output in (result, expected))
