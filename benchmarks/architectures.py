@@ -147,7 +147,7 @@ _TABLE: dict[str, dict[str, tuple[Inputs, dict[str, Any]]]] = {
     "detection": {
         "YolosForObjectDetection": (_image, _PATCHES | {"image_size": [96, 96]}),
         "DetrForObjectDetection": (_image, _TWO_STACKS | _backbone(4) | {"num_queries": 10}),
-        "DeformableDetrForObjectDetection": (
+        "DeformableDetrModel": (
             _image,
             _TWO_STACKS | _backbone(2, 3) | {"num_queries": 10, "num_feature_levels": 2},
         ),

@@ -48,11 +48,12 @@ def sample_of(function: Callable[..., Any], *arguments: Any, weights: int = 0) -
 def _databases() -> tuple[dict[str, Any], dict[str, Any]]:
     """Importing them seeds torch's generator and forbids setting the flags of `torch.backends`."""
     flag = "__allow_nonbracketed_mutation_flag"
-    allowed = getattr(torch.backends, flag)
+    settings = torch.backends.flags_frozen.__globals__
+    allowed = settings[flag]
     with torch.random.fork_rng(devices=[]):
         from torch.testing._internal.common_methods_invocations import op_db
         from torch.testing._internal.common_modules import module_db
-    setattr(torch.backends, flag, allowed)
+    settings[flag] = allowed
     return {op.full_name: op for op in op_db}, {module.name: module for module in module_db}
 
 
@@ -85,7 +86,8 @@ def module_samples(name: str) -> list[Callable[[], Sample]]:
 
     def build(made: Any, called: Any) -> Sample:
         module = info.module_cls(*made.args, **made.kwargs).eval()
-        module(*called.args, **called.kwargs)  # A lazy module gets its weights.
+        if isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
+            module(*called.args, **called.kwargs)
         state = dict(module.named_parameters()) | dict(module.named_buffers())
 
         def call(args: tuple[Any, ...], kwargs: Any, _settings: str, weights: Any) -> Any:

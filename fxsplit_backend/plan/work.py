@@ -34,6 +34,8 @@ def operator_flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
     if packet is _CPU_ATTENTION:
         query, key, value = (tensor.shape for tensor in _concrete(args[:3]))
         return sdpa_flop_count(query, query[:2] + key[2:], query[:2] + value[2:])
+    if str(packet) in _GROUPED_PRODUCTS and args[1].dim() == 3:
+        return 2 * _elements(results[0]) * _torch.hint(args[0].shape[-1])
     if packet in flop_registry:
         named = {name: _concrete(value) for name, value in kwargs.items() if name != "out"}
         return int(flop_registry[packet](*_concrete(args), **named, out_val=_concrete(result)))
@@ -56,4 +58,6 @@ def _concrete(value: Any) -> Any:
     return _torch.hint(value) if isinstance(value, torch.SymInt) else value
 
 
+#: Each row is multiplied by one expert's matrix.
+_GROUPED_PRODUCTS = ("aten._grouped_mm", "transformers.grouped_mm_fallback")
 _CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

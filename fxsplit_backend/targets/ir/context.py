@@ -1,13 +1,15 @@
 """Refusals of a node for what its neighbours do with it, asked once of the whole graph."""
 
 import math
+import operator
 
 import torch
 from torch.fx import Node
 
 from fxsplit_backend import _torch
-from fxsplit_backend.plan.values import value_of
+from fxsplit_backend.plan.values import op_name, tensors_of, value_of
 from fxsplit_backend.targets.ir.eligibility import HALVES, MAX_GROWTH
+from fxsplit_backend.targets.ir.memory import strided_view
 from fxsplit_backend.targets.ir.value import Unsupported
 
 aten = torch.ops.aten
@@ -17,9 +19,14 @@ _ROUNDING = (aten.floor, aten.ceil, aten.trunc)
 _SCALING = (aten.mul, aten.div, aten.add, aten.sub, aten.rsub, aten.neg, aten.clamp)
 #: How many steps of scaling are followed from a logarithm.
 _REACH = 4
+#: The key in `meta` for a node whose result is known to hold an integer that no engine can.
+_LARGE = "fxsplit_large"
+_BOUNDING = (aten.remainder, aten.fmod, aten.bitwise_and, aten.argmax, aten.argmin)
 
 
 def require_fitting_context(node: Node) -> None:
+    if _meets_a_large_constant(node):
+        raise Unsupported("it computes with an integer constant that is too large for the engine")
     if _rounds_on_purpose(node):
         raise Unsupported("it is there to round, and the engine computes half precision in float32")
     if _operator(node) in _LOGARITHMS and _is_cut_off(node, _REACH) and not _is_folded(node):
@@ -28,6 +35,28 @@ def require_fitting_context(node: Node) -> None:
 
 def _operator(node: Node) -> object:
     return getattr(node.target, "overloadpacket", None)
+
+
+def _meets_a_large_constant(node: Node) -> bool:
+    """Such a constant, and what is made from it, would trip a guard on every call."""
+    if not tensors_of(node):
+        return False
+    integers = any(tensor.dtype is torch.int64 for tensor in tensors_of(node))
+    numbers = [arg for arg in node.args if isinstance(arg, int)]
+    own = integers and "slice" not in op_name(node) and any(abs(n) >= 2**31 for n in numbers)
+    large = own or any(map(_is_large, node.all_input_nodes))
+    node.meta[_LARGE] = large and integers and _operator(node) not in _BOUNDING
+    return large
+
+
+def _is_large(source: Node) -> bool:
+    if source.op != "get_attr":
+        return bool(source.meta.get(_LARGE))
+    literal = operator.attrgetter(str(source.target))(source.graph.owning_module)
+    if type(literal) is not torch.Tensor or literal.dtype is not torch.int64 or not literal.is_cpu:
+        return False
+    array = strided_view(literal)
+    return bool(((array >= 2**24) | (array <= -(2**24))).any())
 
 
 def _cast_to(node: Node) -> torch.dtype | None:

@@ -87,7 +87,14 @@ def _reads_nothing(node: Node) -> str | None:
     return None if one_empty_result else "one of its inputs has no elements"
 
 
-_RULES = (_opaque, _effects, _tensors, _data_dependent, _not_a_size, _reads_nothing)
+def _checks_values(node: Node) -> str | None:
+    if getattr(node.target, "overloadpacket", None) in _CHECKED_BY_KERNEL:
+        return "PyTorch's kernel rejects values that torch's definition of it lets through"
+    return None
+
+
+_CHECKED_BY_KERNEL = (aten.binary_cross_entropy, aten.max_unpool2d, aten.max_unpool3d)
+_RULES = (_opaque, _effects, _tensors, _data_dependent, _not_a_size, _reads_nothing, _checks_values)
 
 
 def definition_of(node: Node) -> GraphModule | None:

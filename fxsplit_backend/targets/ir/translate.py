@@ -12,6 +12,7 @@ from fxsplit_backend import _torch
 from fxsplit_backend.plan.values import SYMBOLIC, memory_order, op_name, tensors_of, value_of
 from fxsplit_backend.targets.ir import shapes
 from fxsplit_backend.targets.ir.context import require_fitting_context
+from fxsplit_backend.targets.ir.earned import require_earned
 from fxsplit_backend.targets.ir.eligibility import (
     HALVES,
     MAX_GROWTH,
@@ -69,6 +70,7 @@ def translate_alone(node: Node) -> Program:
     for value in translator.program.values():
         if value.op == "unavailable":
             raise Unsupported(value.attrs["reason"])
+    require_earned(node)
     return translator.program
 
 
@@ -227,7 +229,7 @@ def _port(traced: torch.Tensor) -> Port:
 
 def _is_constant_work(node: Node, given: list[Any]) -> bool:
     leaves = _torch.tree_leaves(given)
-    if any(isinstance(leaf, Value) for leaf in leaves):
+    if any(isinstance(leaf, Value) for leaf in leaves) or "empty" in op_name(node):
         return False
     if getattr(node.target, "is_view", False):
         return True

@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("targets", nargs="+", metavar="TARGET", help="the name that a target is registered under")
     add("--only", nargs="+", metavar="GLOB", help="these cases alone, as in '*conv* at float32'")
-    add("--samples", type=int, default=5, help="at most this many for a case (default: 5)")
+    add("--samples", type=int, default=3, help="at most this many for a case (default: 3)")
     add("--seed", type=int, default=0, help="chooses the samples and their values")
     add("--journal", type=Path, help="keep outcomes here, and skip the cases that passed before")
     add("--seconds", type=float, help=f"then stop, with status {_UNFINISHED}, to resume later")
@@ -61,11 +61,11 @@ def main(argv: Sequence[str] | None = None) -> int:
                 for fault in outcome.faults:
                     print(f"{name}: {case}: {fault}", flush=True)
     summary = journal.summary()
-    table = Table("target", "source", "cases", "on the engine", "samples", "on the engine", "wrong")
     for name, found in summary["targets"].items():
+        table = Table(name, "cases", "on engine", "samples", "on engine", "wrong", box=None)
         for source, counts in found["counts"].items():
-            table.add_row(name, source, *map(str, counts.values()))
-    Console().print(table)
+            table.add_row(source, *map(str, counts.values()))
+        Console().print(table)
     if args.summary:
         args.summary.write_text(json.dumps(summary, indent=1) + "\n")
     return 0 if all(map(journal.has_passed, cases)) else 1

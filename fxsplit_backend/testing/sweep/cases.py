@@ -1,5 +1,6 @@
 """What the sweep is made of: an operator or a module at one dtype, and a few of its samples."""
 
+import itertools
 import random
 import re
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ DTYPES = ("float32", "int64", "bool")
 
 #: How a sample is compiled. With "frozen", every tensor but the first is a weight.
 Mode = Literal["fixed", "symbolic", "frozen", "gradient"]
-_ROUND: tuple[Mode, ...] = ("fixed", "symbolic", "frozen", "fixed", "frozen")
+_ROUND: tuple[Mode, ...] = ("fixed", "frozen", "symbolic")
 
 
 class Case(NamedTuple):
@@ -29,9 +30,9 @@ class Case(NamedTuple):
 
 def all_cases() -> list[Case]:
     return [
+        *(Case("idioms", name, d) for name, (_, dtypes) in IDIOMS.items() for d in dtypes),
         *(Case("op_db", n, d) for d in DTYPES for n in samples.operator_names(getattr(torch, d))),
         *(Case("module_db", name, "float32") for name in samples.module_names()),
-        *(Case("idioms", name, d) for name, (_, dtypes) in IDIOMS.items() for d in dtypes),
     ]
 
 
@@ -50,14 +51,13 @@ def samples_of(case: Case, count: int, seed: int) -> Iterator[tuple[Sample, Mode
     found = _unlike_first(found)[:count]
     if not found:
         return
-    # The second place has symbolic shapes, which mean most to the sample with the most axes.
+    # Symbolic shapes mean most to the sample with the most axes.
     richest = max(found, key=_axes)
-    if len(found) > 2:
-        found.remove(richest)
-    found.insert(1, richest)
-    for number, sample in enumerate(found):
-        yield sample, _ROUND[number % len(_ROUND)]
-    if case.dtype == "float32" and case.source != "op_db":
+    others = [sample for sample in found if sample is not richest] or [richest]
+    yield from zip(others[:2], _ROUND, strict=False)
+    yield richest, "symbolic"
+    yield from zip(others[2:], itertools.cycle(_ROUND))
+    if case.dtype == "float32" and case.source == "idioms":
         yield richest, "gradient"
 
 

@@ -11,6 +11,17 @@ from fxsplit_backend._torch.samples import Sample, sample_of
 
 aten = torch.ops.aten
 _FLOAT, _NUMBERS, _ALL = ("float32",), ("float32", "int64"), ("float32", "int64", "bool")
+_ACTIVATIONS = (
+    "relu",
+    "gelu",
+    "silu",
+    "tanh",
+    "sigmoid",
+    "leaky_relu",
+    "relu6",
+    "hardswish",
+    "elu",
+)
 
 
 def _written(write: Callable[[Tensor, Tensor], Any]) -> Callable[[Tensor], Tensor]:
@@ -82,6 +93,10 @@ IDIOMS: dict[str, tuple[Callable[[Tensor], Any], Sequence[str]]] = {
     "repeated by size": (lambda x: x[:1].repeat(x.shape[1], 2, 1).expand(2, -1, -1, -1) * 1, _ALL),
     "last by size": (lambda x: x[:, x.shape[1] - 1].roll(x.shape[0], 1), _ALL),
     "divided by size": (lambda x: (x / x.shape[1], torch.true_divide(x, x.numel())), _NUMBERS),
+    "filled like": (lambda x: torch.full_like(x, 1), _ALL),
+    "running count": (lambda x: x.cumsum(1), _ALL),
+    "looked up": (lambda x: functional.embedding(_rows(x), x[:, 0]), ("int64", "bool")),
+    "copied parts": (lambda x: aten.select_copy(aten.slice_copy(x, 1, 1), 0, 1), _ALL),
     "causal mask": (lambda x: x.new_ones(x.shape[1], x.shape[2]).triu(1), _ALL),
     "assertion": (_asserted, _ALL),
     "bits": (lambda x: (x & 7, x | x.flip(0), x ^ 5, ~x, x << 3, x >> 1), ("int64",)),
@@ -100,6 +115,12 @@ IDIOMS: dict[str, tuple[Callable[[Tensor], Any], Sequence[str]]] = {
         _FLOAT,
     ),
     "embedded": (lambda x: functional.embedding(_rows(x), x[:, 0]), _FLOAT),
+    "activations": (lambda x: sum(getattr(functional, name)(x) for name in _ACTIVATIONS), _FLOAT),
+    "classified": (lambda x: functional.cross_entropy(x[0], torch.arange(x.shape[1]) % 2), _FLOAT),
+    "norms": (
+        lambda x: functional.layer_norm(x, [7], x[0, 0], x[1, 1]) * functional.group_norm(x, 1),
+        _FLOAT,
+    ),
     "normalized": (lambda x: functional.normalize(x, dim=1) * x.var(1, keepdim=True), _FLOAT),
 }
 

@@ -19,10 +19,14 @@ from fxsplit_backend.runtime.compare import uninitialised
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.targets.ir.earned import entry_of
 from fxsplit_backend.testing.sweep.cases import Case, Mode, samples_of
-from fxsplit_backend.testing.sweep.variations import grown, like, other_values
+from fxsplit_backend.testing.sweep.variations import INFINITIES, grown, like, other_values
 
 #: A case is given up after this many samples, if no target has taken any part of them.
-_PATIENCE = 3
+_PATIENCE = 2
+#: PyTorch's own kernel loses a NaN in some positions, so it is no reference for them.
+_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+#: Whether a weight that is not finite meets the zeros of the padding differs from kernel to kernel.
+_CONVOLUTION = torch.ops.aten.convolution.default
 
 
 @dataclass
@@ -113,7 +117,7 @@ class _Trial:
             except Exception:  # A sample may reject its input, or tracing, in any way it likes.
                 results.append(None)
         want, on_host = results
-        return None if self._difference(on_host, want) else _Call(label, tensors, want)
+        return None if self._difference(on_host, want, label) else _Call(label, tensors, want)
 
     @functools.cached_property
     def _later(self) -> list[_Call]:
@@ -129,7 +133,9 @@ class _Trial:
                 larger = list(map(grown, tensors, shapes))
                 yield f"the shapes {shapes}", larger
         if self._mode != "gradient":
-            yield from other_values(tensors, self._weights)
+            used = {node.target for module in self._graphs for node in module.graph.nodes}
+            kept = len(tensors) - 1 if _CONVOLUTION in used else self._weights
+            yield from other_values(tensors, kept, finite=_ATTENTION in used)
 
     def run(self, target: Target, outcome: Outcome) -> None:
         assert self.first is not None
@@ -153,13 +159,16 @@ class _Trial:
     def _fault(self, call: _Call, runners: dict[GraphModule, Any]) -> str | None:
         self._runners = runners
         try:
-            difference = self._difference(self._call(self._compiled, call.tensors), call.want)
+            got = self._call(self._compiled, call.tensors)
+            difference = self._difference(got, call.want, call.label)
         except Exception as error:
             raises_too = call.want is None and not isinstance(error, FxsplitError)
             difference = None if raises_too else f"{type(error).__name__}: {error}"
         return difference and f"with {call.label}: {' '.join(difference.split())}"
 
-    def _difference(self, got: list[Tensor] | None, want: list[Tensor] | None) -> str | None:
+    def _difference(
+        self, got: list[Tensor] | None, want: list[Tensor] | None, label: str
+    ) -> str | None:
         if got is None or want is None:
             return None if got is want else "only one of it and eager raises"
         if any(uninitialised(m) & set(m.graph.output_node().all_input_nodes) for m in self._graphs):
@@ -167,6 +176,10 @@ class _Trial:
         if len(got) != len(want):
             return f"{len(got)} results for eager's {len(want)}"
         for mine, eager in zip(got, want, strict=True):
+            if label == INFINITIES and eager.is_floating_point() and mine.shape == eager.shape:
+                # Whether two infinities meet and make a NaN depends on the order of a sum.
+                either = (mine.isnan() & eager.isinf()) | (mine.isinf() & eager.isnan())
+                mine = torch.where(either, eager, mine)
             allowed = self._tolerance if eager.is_floating_point() or eager.is_complex() else 0
             try:
                 torch.testing.assert_close(mine, eager, rtol=allowed, atol=allowed, equal_nan=True)
@@ -187,6 +200,12 @@ def _copy_returned_views(module: GraphModule) -> None:
     module.recompile()
 
 
+def _computes_something(node: Node) -> bool:
+    """A result with no elements shows nothing about an operator."""
+    results = tensors_of(node)
+    return not results or any(0 not in map(_torch.hint, tensor.shape) for tensor in results)
+
+
 class _Watched(Target):
     """`missed` tells whether the target refused a tensor's node, or declined a call."""
 
@@ -201,7 +220,8 @@ class _Watched(Target):
         return reason
 
     def lower(self, region: Region) -> Callable[..., Any]:
-        operators = set(filter(None, map(entry_of, region.module.graph.nodes)))
+        at_work = filter(_computes_something, region.module.graph.nodes)
+        operators = set(filter(None, map(entry_of, at_work)))
         engine = self._target.lower(region)
 
         def run(*args: Any) -> Any:

@@ -17,11 +17,9 @@ def _planted(*values: float) -> Callable[[Tensor], Tensor]:
     return plant
 
 
-_FOR_FLOATS = {
-    "a NaN": _planted(math.nan),
-    "infinities": _planted(-math.inf, math.inf),
-    "whole numbers": lambda x: (x / 3).round(),
-}
+INFINITIES = "infinities"
+_NOT_FINITE = {"a NaN": _planted(math.nan), INFINITIES: _planted(-math.inf, math.inf)}
+_FOR_FLOATS = {"whole numbers": lambda x: (x / 3).round()}
 _FOR_INTEGERS = {
     "a zero and a negative number": _planted(-1, 0),
     "an integer past 2^24": _planted(2**24 + 1),
@@ -29,9 +27,12 @@ _FOR_INTEGERS = {
 }
 
 
-def other_values(tensors: Sequence[Tensor], weights: int) -> Iterator[tuple[str, list[Tensor]]]:
+def other_values(
+    tensors: Sequence[Tensor], weights: int, *, finite: bool
+) -> Iterator[tuple[str, list[Tensor]]]:
     """The last `weights` tensors stay as they are, and so do all strides."""
-    for dtype, changes in ((torch.float32, _FOR_FLOATS), (torch.int64, _FOR_INTEGERS)):
+    for_floats = _FOR_FLOATS if finite else _FOR_FLOATS | _NOT_FINITE
+    for dtype, changes in ((torch.float32, for_floats), (torch.int64, _FOR_INTEGERS)):
         chosen = [i for i, t in enumerate(tensors[: len(tensors) - weights]) if t.dtype is dtype]
         for label, change in changes.items() if chosen else ():
             changed = list(tensors)

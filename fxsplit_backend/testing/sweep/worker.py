@@ -2,6 +2,8 @@
 
 import faulthandler
 import functools
+import gc
+import logging
 import multiprocessing
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -45,10 +47,12 @@ class Worker:
 
 @functools.cache
 def _targets(names: tuple[str, ...]) -> list[Target]:
+    gc.freeze()  # The samples' tables are large, and every collection would walk them.
     return list(map(target_named, names))
 
 
 def _run(case: Case, names: tuple[str, ...], samples: int, seed: int) -> list[Outcome]:
+    logging.disable(logging.ERROR)  # torch logs a traceback for a sample that it cannot trace.
     faulthandler.enable()
     faulthandler.dump_traceback_later(_SECONDS_FOR_A_CASE, exit=True)
     try:

@@ -19,6 +19,8 @@ from fxsplit_backend.targets.ir.value import (
     as_value,
     cast,
     constant,
+    elementwise,
+    only_if,
     where,
     within,
 )
@@ -110,7 +112,8 @@ def _slice_scatter(node: Node, x: Value, part: Value, dim: int, *ends: Any) -> V
     axis, size, step = axis_of(x, dim), x.shape[dim], ends[2]
     start, stop = (0 if ends[0] is None else ends[0]), (END if ends[1] is None else ends[1])
     part = cast(part, x.kind)
-    if part.shape[axis] == size:
+    to_the_end = stop == size or (isinstance(stop, int) and stop >= END)
+    if part.shape[axis] == size and (to_the_end or isinstance(size, int)):
         return part
     if step == 1 and shapes.is_fixed([size, start, stop]):
         span = range(size)[start:stop]  # type: ignore[arg-type]
@@ -118,7 +121,14 @@ def _slice_scatter(node: Node, x: Value, part: Value, dim: int, *ends: Any) -> V
         return shapes.concat([around[0], part, around[1]], axis)
     if isinstance(step, Value):
         raise Unsupported("its step changes from call to call")
-    return _put_along(x, axis, narrow(shapes.count_to(size), 0, start, stop, step), part)
+    positions = narrow(shapes.count_to(size), 0, start, stop, step)
+    if positions.shape[0] != part.shape[axis]:  # Tracing adds no guard for it.
+        fits = elementwise("eq", positions.shape[0], part.shape[axis])
+        x = only_if(x, fits, "a slice and what is written to it differ in size")
+        positions = shapes.take(
+            positions, shapes.count_to(part.shape[axis]) % positions.shape[0], 0
+        )
+    return _put_along(x, axis, positions, part)
 
 
 @rule(aten.select_scatter)

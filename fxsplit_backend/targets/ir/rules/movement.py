@@ -39,9 +39,9 @@ def _copy(node: Node, destination: Value, source: Value, *_options: Any) -> Valu
     return shapes.expand(source, destination.shape)
 
 
-@rule(aten.view.default, aten._unsafe_view, aten.view_copy.default, aten._reshape_alias)
+@rule(aten.view.default, aten._unsafe_view, aten.view_copy.default)
 @rule(prims.reshape)
-def _view(node: Node, x: Value, shape: list[Size], *_strides: Any) -> Value:
+def _view(node: Node, x: Value, shape: list[Size]) -> Value:
     traced = map(_torch.expression, value_of(node).shape)
     shape = [
         fixed if type(fixed) is int else size for size, fixed in zip(shape, traced, strict=True)
@@ -128,7 +128,7 @@ def _slice(node: Node, x: Value, dim: int, start: Any, stop: Any, step: Size) ->
     return narrow(x, axis_of(x, dim), *ends, step)
 
 
-@rule(aten.split_with_sizes, aten.split_with_sizes_copy, aten.unsafe_split_with_sizes)
+@rule(aten.split_with_sizes, aten.split_with_sizes_copy)
 def _split_with_sizes(node: Node, x: Value, sizes: Sequence[Size], dim: int) -> list[Value]:
     if 0 in sizes:
         raise Unsupported("one of its results has no elements")

@@ -37,9 +37,15 @@ def _in_order(x: Value, dim: int, count: Size, descending: bool) -> tuple[Value,
     return Value("gather", [x, places], x.kind, shape, axis=axis), places
 
 
+def _indices_are_used(node: Node) -> bool:
+    return not all(unpacked_from(user) and user.args[1] == 0 for user in node.users)
+
+
 @rule(aten.sort.default, aten.sort.stable)
 def _sort(node: Node, x: Value, *settings: Any) -> tuple[Value, Value]:
-    """On the CPU, PyTorch's sort is stable whether or not it is asked to be."""
+    stable = node.target is aten.sort.stable and settings[0]
+    if not stable and _indices_are_used(node):
+        raise Unsupported("without stable=True, PyTorch's order among equals follows no rule")
     dim, descending = settings[-2:]
     return _in_order(x, dim, x.shape[dim] if x.rank else 1, descending)
 
@@ -49,7 +55,7 @@ def _topk(node: Node, x: Value, k: Size, dim: int, largest: bool, in_order: bool
     """PyTorch's order among equal elements follows no rule, so a tie that shows is left to it."""
     if not in_order and k != 1:
         raise Unsupported("with sorted=False, PyTorch's order follows no rule")
-    if all(unpacked_from(user) and user.args[1] == 0 for user in node.users):
+    if not _indices_are_used(node):
         return _in_order(x, dim, k, largest)
     size = x.shape[dim] if x.rank else 1
     if x.kind is not FLOAT or isinstance(k, Value) or k > _FEW or isinstance(size, Value):
