@@ -84,7 +84,10 @@ class Cache:
         """Drop an entry that cannot be used."""
         with contextlib.suppress(OSError):
             (self.folder / (key + _ENTRY)).unlink()
-        self._warn(f"an entry of the cache in {self.folder} cannot be used ({error})")
+        self._warn(
+            f"An entry of the cache in {self.folder} cannot be used ({error}), so its piece is "
+            "compiled anew."
+        )
 
     def put(self, key: str, write: Callable[[Path], object]) -> None:
         """`write` fills a file, or raises OSError."""
@@ -103,7 +106,10 @@ class Cache:
                 path.replace(self.folder / (key + _ENTRY))
                 self._trim()
         except OSError as error:
-            self._warn(f"the cache in {self.folder} cannot be written ({error.strerror or error})")
+            self._warn(
+                f"The cache in {self.folder} cannot be written ({error.strerror or error}), so "
+                "each process compiles anew. Set cache_dir to another folder, or to None."
+            )
         finally:
             if path is not None:
                 with contextlib.suppress(OSError):
@@ -134,7 +140,7 @@ class Cache:
     def _warn(self, problem: str) -> None:
         if self.folder not in _warned_of:
             _warned_of.add(self.folder)
-            warn(f"{problem}, so pieces are compiled anew. Set cache_dir to a folder, or to None.")
+            warn(problem)
 
 
 def _trailer(contents: np.ndarray) -> bytes:

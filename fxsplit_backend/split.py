@@ -22,6 +22,8 @@ from fxsplit_backend.targets.eager import Eager
 
 #: Options that ask for something to be written while lowered pieces run.
 _FOR_THE_BACKEND = ("report", "profiler", "repro_dir")
+#: Options that choose among lowerings.
+_FOR_LOWERING = ("autotune", "precision")
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,9 @@ def _check_options(module: GraphModule, options: Options) -> None:
     for key in _FOR_THE_BACKEND:
         if getattr(options, key) is not None:
             warn(f"split runs no engine, so it writes nothing for the option {key!r}.")
+    for key in _FOR_LOWERING:
+        if getattr(options, key):
+            warn(f"split runs no engine, so the option {key!r} has no effect.")
     if not options.exclude_modules:
         return
     modules = dict(module.named_modules(remove_duplicate=False))

@@ -10,12 +10,12 @@ from torch.fx import GraphModule
 from fxsplit_backend import capture
 from fxsplit_backend._torch.throwaway import run_compiled_once
 from fxsplit_backend.capture import CapturedGraph
-from fxsplit_backend.options import parse_options
+from fxsplit_backend.options import Options, parse_options
 from fxsplit_backend.preview.state import SavedState
 from fxsplit_backend.preview.trials import with_trials
 from fxsplit_backend.report import DEFAULT_BANDWIDTH, Report
 from fxsplit_backend.report.report import reporting
-from fxsplit_backend.runtime.recording import Dossier, Recording
+from fxsplit_backend.runtime.recording import Dossier, Recording, identity
 from fxsplit_backend.tracker import track
 
 __all__ = ["preview"]
@@ -51,6 +51,9 @@ def preview(
 
     def plan_only(captured: CapturedGraph) -> Callable[[list[Any]], Any]:
         plan, dossier = captured.plan(), Dossier()
+        for piece in plan.pieces:
+            if piece.target is not None:
+                dossier.notes[identity(piece)] = _left_to_a_real_run(settings)
         if trial:
             forward = with_trials(plan, settings, trials)
         else:
@@ -87,3 +90,12 @@ def preview(
     if settings.report is not None:
         report.save(settings.report)
     return report
+
+
+def _left_to_a_real_run(options: Options) -> dict[str, str]:
+    notes = {}
+    if options.autotune:
+        notes["autotune"] = "not timed in a preview; a real run may move this piece"
+    if options.precision is not None:
+        notes["precision"] = "not measured in a preview; a real run decides on its first call"
+    return notes

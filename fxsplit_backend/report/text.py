@@ -89,9 +89,16 @@ def _facts(report: Json, pieces: list[views.Placed]) -> list[Entry]:
         for index, piece in pieces
         for key, value in views.piece_facts(piece).items()
     ]
-    groups = views.grouped(facts, lambda fact: fact[1])
-    groups.sort(key=lambda group: not group[0][1].startswith(("host calls", "trial: failed")))
-    return [[f"{words.listed([name for name, _ in group], 2)}: {group[0][1]}"] for group in groups]
+    groups = views.grouped(facts, lambda fact: words.without_figures(fact[1]))
+    groups.sort(key=lambda group: _rank(group[0][1]))
+    columns = (zip(*group, strict=True) for group in groups)
+    return [[f"{words.listed(names, 2)}: {words.with_ranges(texts)}"] for names, texts in columns]
+
+
+def _rank(fact: str) -> int:
+    if fact.startswith(("host calls", "trial: failed")):
+        return 0
+    return 2 if fact.startswith(("cache:", "lowering_seconds:", "trial: passed")) else 1
 
 
 def _refused(refused: views.Refused) -> Entry:

@@ -170,14 +170,18 @@ def refused(report: Json) -> list[Refused]:
                 )
             )
     folded = []
-    for group in grouped(
-        singles, lambda r: (r.op, r.source, words.module_pattern(r.module), r.reasons, r.runs_on)
-    ):
+    for group in grouped(singles, _repeated):
         first = group[0]
         same = all(other.module == first.module for other in group)
         module = first.module if same else words.module_pattern(first.module)
-        folded.append(replace(first, count=len(group), module=module))
+        reasons = tuple(map(words.with_ranges, zip(*(r.reasons for r in group), strict=True)))
+        folded.append(replace(first, count=len(group), module=module, reasons=reasons))
     return sorted(folded, key=lambda r: (r.runs_on != "host", bool(r.because), -r.count))
+
+
+def _repeated(single: Refused) -> Hashable:
+    reasons = tuple(map(words.without_figures, single.reasons))
+    return single.op, single.source, words.module_pattern(single.module), reasons, single.runs_on
 
 
 def reason_of(refusal: Json) -> str:

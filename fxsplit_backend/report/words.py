@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 _NUMBER_IN_PATH = re.compile(r"(?<![^.])\d+(?![^.])")
+_FIGURE = re.compile(r"(?<= )(\d+(?:\.\d+)?(?:e[-+]\d+)?)(?![^ ,;)])")
 
 
 def count_of(number: int, noun: str) -> str:
@@ -39,8 +40,10 @@ def rate(per_second: float | None) -> str:
 def note(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key}: {note(item)}" for key, item in value.items())
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
+    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        return "; ".join(map(note, value))
+    if isinstance(value, float) and (value.is_integer() or abs(value) >= 100):
+        return f"{value:.0f}"
     if isinstance(value, float):
         return f"{value:.3g}"
     return value if isinstance(value, str) else json.dumps(value)
@@ -49,6 +52,19 @@ def note(value: Any) -> str:
 def module_pattern(path: str | None) -> str:
     """ "layers.3.mlp" becomes "layers.*.mlp", which `exclude_modules` takes too."""
     return _NUMBER_IN_PATH.sub("*", path or "")
+
+
+def without_figures(sentence: str) -> tuple[str, ...]:
+    return tuple(_FIGURE.split(sentence)[::2])
+
+
+def with_ranges(sentences: Sequence[str]) -> str:
+    """Sentences that differ only in their figures, as one: "it differs by 1.2e-02 to 3.4e-02"."""
+    parts = []
+    for column in zip(*map(_FIGURE.split, sentences), strict=True):
+        same = len(set(column)) == 1
+        parts.append(column[0] if same else f"{min(column, key=float)} to {max(column, key=float)}")
+    return "".join(parts)
 
 
 def printable(line: str) -> str:

@@ -1,6 +1,7 @@
 """A planned graph as the callable that AOTAutograd runs."""
 
 import functools
+import logging
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from torch.fx import GraphModule
 
 from fxsplit_backend.capture import CapturedGraph
 from fxsplit_backend.cut import cut
+from fxsplit_backend.errors import warn
 from fxsplit_backend.plan import Piece, Plan, Refusal
 from fxsplit_backend.runtime.lowering import Lowering
 from fxsplit_backend.runtime.piece import AccPiece
@@ -18,6 +20,8 @@ from fxsplit_backend.runtime.threads import sharing_cores
 from fxsplit_backend.targets.gpu import check_machine
 
 _PLANNED_FOR_HOST = "the plan puts it on the host"
+
+_log = logging.getLogger(__name__)
 
 
 class CompiledGraph:
@@ -29,6 +33,7 @@ class CompiledGraph:
         self._tally = Tally(captured)
         self._culprits: list[Refusal] = []
         self._acc_pieces: dict[Hashable, AccPiece] = {}
+        self._warned: set[str] = set()
         self._install(self._plan_with(()))
 
     def __call__(self, args: list[Any]) -> Any:
@@ -70,13 +75,16 @@ class CompiledGraph:
     def _key(piece: Piece, module: GraphModule) -> Hashable:
         return identity(piece), tuple(n.name for n in module.graph.find_nodes(op="placeholder"))
 
-    def _new_acc(self, plan: Plan, piece: Piece, module: GraphModule, *listeners: Any) -> AccPiece:
+    def _new_acc(
+        self, plan: Plan, piece: Piece, module: GraphModule, *listeners: Any, quiet: bool = False
+    ) -> AccPiece:
+        """What a `quiet` piece has to say of its precision goes only in the report."""
         assert piece.target is not None
         options, note = self._captured.options, functools.partial(self._tally.note, identity(piece))
         share = 1 / sum(other.target is not None for other in plan.pieces)
-        return AccPiece(
-            piece, module, options, Lowering(piece.target, options, share, note), *listeners
-        )
+        say = _log.info if quiet else functools.partial(_warn_once, self._warned)
+        lowering = Lowering(piece.target, options, share, note, say)
+        return AccPiece(piece, module, options, lowering, *listeners)
 
     def evict(self, faulty: Piece, culprits: Sequence[Refusal], reason: str) -> None:
         """Plan again with `culprits` on the host, which has just served a call of `faulty`."""
@@ -88,6 +96,13 @@ class CompiledGraph:
         for piece in plan.pieces:
             if not nodes.isdisjoint(piece.nodes):
                 self._tally.count(identity(piece), reason)
+
+
+def _warn_once(warned: set[str], message: str) -> None:
+    """Once for all of a graph's pieces, whose messages differ only after the colon."""
+    if (kind := message.partition(":")[0]) not in warned:
+        warned.add(kind)
+        warn(message)
 
 
 def _run_on_host(module: GraphModule, count: Callable[[str], None], *args: Any) -> Any:

@@ -1,19 +1,25 @@
 """Lowers a piece as the options ask: through the cache, and in as low a precision as they allow."""
 
 import dataclasses
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fxsplit_backend.errors import warn
+from fxsplit_backend.errors import Declined
 from fxsplit_backend.options import Options
 from fxsplit_backend.runtime.compare import relative_error
 from fxsplit_backend.target import Region, Target
-from fxsplit_backend.targets.extras import PARTS, ExtendedRegion, ReducesPrecision
+from fxsplit_backend.targets.extras import ExtendedRegion, ReducesPrecision
 
 Engine = Callable[..., Any]
+
+#: Values from this size on that the engine gets right are masks, and would hide any error.
+_MASK = 1e4
+#: Half precision costs more than this, unless the call's results hide it.
+_LEAST_ERROR = 1e-6
 
 
 class Measured:
@@ -26,83 +32,109 @@ class Measured:
         return self._engine(*args)
 
 
+@dataclasses.dataclass(frozen=True)
 class Lowering:
     """`share` is this piece's share of the tolerance. `note` puts a fact in the report."""
 
-    def __init__(
-        self, target: Target, options: Options, share: float, note: Callable[[str, Any], None]
-    ) -> None:
-        self._target, self._options, self._note = target, options, note
-        self._tolerance = options.tolerance * share
+    target: Target
+    options: Options
+    share: float
+    note: Callable[[str, Any], None]
+    warn: Callable[[str], None]
 
     def lower(self, region: Region) -> Engine:
         start = time.perf_counter()
         extended = ExtendedRegion(
-            region.module, region.example_inputs, cache=self._options.cache, note=self._note
+            region.module, region.example_inputs, cache=self.options.cache, note=self.note
         )
-        engine = self._reduced(extended) or self._target.lower(extended)
-        self._note("lowering_seconds", round(time.perf_counter() - start, 3))
+        engine = self._reduced(extended) or self.target.lower(extended)
+        self.note("lowering_seconds", round(time.perf_counter() - start, 3))
         return engine
 
     def _reduced(self, region: ExtendedRegion) -> Engine | None:
-        precision, target = self._options.precision, self._target
+        precision, target = self.options.precision, self.target
         if precision is None:
             return None
-        obstacle: str | None = f"the {target.name} target cannot lower its precision"
-        if isinstance(target, ReducesPrecision):
-            obstacle = target.precision_obstacle(precision)
-        if obstacle is not None:
-            self._note("precision", {"used": "unchanged", "because": obstacle})
-            warn(f"precision={precision!r} is not used, and float32 stays float32: {obstacle}.")
-            return None
+        if not isinstance(target, ReducesPrecision):
+            self._unused(f"the {target.name} target cannot lower its precision")
+        elif obstacle := target.precision_obstacle(precision):
+            self._unused(obstacle)
+        elif layers := target.parts_of_layers(region):
+            try:
+                return self._search(dataclasses.replace(region, precision=precision), layers)
+            except Declined as declined:
+                self._stays(
+                    f"the call that would measure its error is left to the host ({declined})"
+                )
+        else:
+            because = "it has no linear layer or convolution"
+            self.note("precision", {"used": "unchanged", "because": because})
+        return None
+
+    def _search(self, region: ExtendedRegion, layers: list[int]) -> Engine | None:
+        """`layers` has each layer's part."""
         want = region.module(*region.example_inputs)
-        region = dataclasses.replace(region, precision=precision)
+        tolerance = self.options.tolerance * self.share
 
         def attempt(parts: frozenset[int], keep: bool = True) -> tuple[Engine, float]:
             cache = region.cache if keep else None
-            engine = target.lower(dataclasses.replace(region, reduced=parts, cache=cache))
-            return engine, _error(engine(*region.example_inputs), want)
+            engine = self.target.lower(dataclasses.replace(region, reduced=parts, cache=cache))
+            got = engine(*region.example_inputs)
+            return engine, max((_error(*pair) for pair in zip(got, want, strict=True)), default=0)
 
-        parts = frozenset(range(PARTS))
+        parts = frozenset(layers)
         engine, error = attempt(parts)
-        if whole_error := (error if error > self._tolerance else None):
-            alone = {part: attempt(frozenset([part]), keep=False)[1] for part in parts}
-            for parts in _shrinking(alone, self._tolerance):
+        if (whole_error := error) < _LEAST_ERROR:
+            self._stays("its first call cannot show the error, as with zeros in or integers out")
+            return None
+        if error > tolerance and len(parts) > 1:
+            alone = {part: attempt(frozenset([part]), keep=False)[1] for part in sorted(parts)}
+            for parts in _shrinking(alone, tolerance):
                 engine, error = attempt(parts)
-                if error <= self._tolerance:
+                if error <= tolerance:
                     break
-        if error > self._tolerance:
-            because = f"{precision} gives an error of {whole_error:.1e}"
-            self._note("precision", {"used": "float32", "because": because})
-            warn(
-                f"A piece stays in float32: {because}, and its tolerance is {self._tolerance:.1e}."
+        if error > tolerance:
+            whose = "the" if self.share == 1 else "this piece's share of the"
+            self._stays(
+                f"{region.precision} gives an error of {whole_error:.2e}, and {whose} tolerance is "
+                f"{tolerance:.2e}"
+                if whole_error < math.inf
+                else f"{region.precision} changes an integer, a boolean or an infinity"
             )
             return None
-        found = {"used": precision, "share_of_layers": len(parts) / PARTS, "error": error}
-        self._note("precision", {**found, "tolerance": self._tolerance})
+        share = sum(part in parts for part in layers) / len(layers)
+        found = {"used": region.precision, "share_of_layers": share, "error": error}
+        self.note("precision", {**found, "tolerance": tolerance})
         return Measured(engine)
+
+    def _unused(self, because: str) -> None:
+        self.note("precision", {"used": "unchanged", "because": because})
+        precision = self.options.precision
+        self.warn(f"precision={precision!r} is not used, and float32 stays float32: {because}.")
+
+    def _stays(self, because: str) -> None:
+        self.note("precision", {"used": "float32", "because": because})
+        self.warn(
+            f"A piece stays in float32: {because}. fxsplit_backend.record() shows each piece's "
+            "precision."
+        )
 
 
 def _shrinking(alone: dict[int, float], tolerance: float) -> list[frozenset[int]]:
     """Sets of the least sensitive parts, from the largest whose errors may add up to fit."""
     ranked = sorted(alone, key=alone.__getitem__)
-    sets = [ranked[:count] for count in range(len(ranked) - 1, 0, -1)]
-    fitting = [s for s in sets if sum(alone[part] ** 2 for part in s) ** 0.5 <= 1.5 * tolerance]
-    # A part with no layer in it has no error, and is no gain.
-    return [frozenset(s) for s in fitting if alone[s[-1]] > 1e-5]
+    sets = [frozenset(ranked[:count]) for count in range(len(ranked) - 1, 0, -1)]
+    return [s for s in sets if math.hypot(*(alone[part] for part in s)) <= 1.5 * tolerance]
 
 
-def _error(got: Sequence[Any], want: Sequence[Any]) -> float:
-    """The worst result's difference: in the maximum norm or the Euclidean, whichever is larger."""
-    errors = [0.0]
-    for mine, theirs in zip(got, want, strict=True):
-        if theirs.is_floating_point() and theirs.any() and theirs.isfinite().all():
-            difference, size = mine.double() - theirs, theirs.double()
-            for order in (2, torch.inf):
-                ratio = torch.linalg.vector_norm(difference, order) / torch.linalg.vector_norm(
-                    size, order
-                )
-                errors.append(float(ratio.nan_to_num(torch.inf, torch.inf)))
-        else:
-            errors.append(relative_error(mine, theirs))
-    return max(errors)
+def _error(got: torch.Tensor, want: torch.Tensor) -> float:
+    """The difference in the maximum norm or the Euclidean, whichever is larger."""
+    if not want.is_floating_point():  # Another index is not a nearby one.
+        return 0.0 if torch.equal(got, want) else math.inf
+    masks = ~(want.abs() < _MASK) & torch.isclose(got, want, rtol=1e-6, equal_nan=True)
+    got, want = (tensor.double().masked_fill(masks, 0) for tensor in (got, want))
+    if not want.any():
+        return relative_error(got, want)
+    norm = torch.linalg.vector_norm
+    ratios = (norm(got - want, order) / norm(want, order) for order in (2, math.inf))
+    return max(float(ratio.nan_to_num(math.inf, math.inf)) for ratio in ratios)

@@ -1,6 +1,8 @@
 """A compiled graph whose pieces choose their targets by timing, on their first call."""
 
 import dataclasses
+import functools
+import gc
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -11,6 +13,7 @@ from fxsplit_backend import _torch
 from fxsplit_backend.capture import CapturedGraph
 from fxsplit_backend.plan import Piece, Plan, Refusal
 from fxsplit_backend.runtime import tuning
+from fxsplit_backend.runtime.entrant import Entrant
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.runtime.piece import AccPiece
 from fxsplit_backend.runtime.recording import identity
@@ -31,7 +34,10 @@ class TunedGraph(CompiledGraph):
         results = super().__call__(args)
         if self._unsettled:
             with _torch.compiling():
+                timed = any("stored" not in choice.note for _, choice in self._unsettled)
                 self._settle()
+            if timed:
+                gc.collect()  # The losers are in reference cycles, each with a copy of the weights.
         return results
 
     def _plan_with(self, culprits: Sequence[Refusal]) -> Plan:
@@ -55,29 +61,32 @@ class TunedGraph(CompiledGraph):
         if piece.target is None or decided or not tuning.can_be_timed(piece):
             return super()._runner(plan, piece, module, earlier)
         graph = weakref.proxy(self)
-        return lambda *args: graph._choose(plan, piece, module, args).run(*args)
+        return tuning.Contest(
+            self._captured.options,
+            plan,
+            piece,
+            module,
+            self._rivals,
+            enter=lambda target: graph._enter(plan, piece, module, target),
+            decided=lambda choice: graph._decided(piece, module, choice),
+        )
 
-    def _choose(self, plan: Plan, piece: Piece, module: GraphModule, args: Sequence[Any]) -> Choice:
-        nodes = frozenset(piece.nodes)
-        entrants: dict[int, tuple[_Entrant, AccPiece]] = {}
+    def _enter(self, plan: Plan, piece: Piece, module: GraphModule, target: Target) -> Entrant:
+        entry, planned = dataclasses.replace(piece, target=target), target is piece.target
+        graph = weakref.proxy(self)
+        return Entrant(
+            functools.partial(self._new_acc, plan, entry, module, quiet=not planned),
+            functools.partial(self._tally.count, identity(entry)),
+            lambda *news: graph.evict(*news),
+            planned,
+        )
 
-        def build(target: Target, failed: Callable[[str], None]) -> Callable[..., Any]:
-            entry = dataclasses.replace(piece, target=target)
-            entrant = _Entrant(self, entry, failed)
-            acc = self._new_acc(plan, entry, module, entrant.count, entrant.evict)
-            entrants[id(target)] = entrant, acc
-            return acc.run
-
-        with _torch.compiling():
-            if nodes not in self._choices:
-                contest = tuning.Contest(self._captured, plan, piece, module, self._rivals)
-                choice = self._choices[nodes] = contest.decide(args, build)
-                if choice.target is not None:
-                    winner, acc = entrants[id(choice.target)]
-                    winner.win()
-                    self._acc_pieces[self._key(winner.piece, module)] = acc
-                self._unsettled.append((piece, choice))
-        return self._choices[nodes]
+    def _decided(self, piece: Piece, module: GraphModule, choice: Choice) -> None:
+        self._choices[frozenset(piece.nodes)] = choice
+        self._unsettled.append((piece, choice))
+        if (winner := choice.winner) is not None:
+            winner.has_won = True
+            self._acc_pieces[self._key(winner.acc.piece, module)] = winner.acc
 
     def _settle(self) -> None:
         made, self._unsettled = self._unsettled, []
@@ -93,35 +102,9 @@ class TunedGraph(CompiledGraph):
                     self._tally.count(identity(piece), "autotuning chose the host")
 
 
-class _Entrant:
-    """Listens to a candidate: for its failures while it is timed, and as usual once it has won."""
-
-    def __init__(self, graph: TunedGraph, piece: Piece, failed: Callable[[str], None]) -> None:
-        self.piece = piece
-        self._graph = weakref.proxy(graph)
-        self._failed: Callable[[str], None] | None = failed
-
-    def win(self) -> None:
-        self._failed = None
-
-    def count(self, reason: str | None) -> None:
-        if self._failed is None:
-            self._graph._tally.count(identity(self.piece), reason)
-        elif reason is not None:
-            self._failed(reason)
-
-    def evict(self, piece: Piece, culprits: Sequence[Refusal], reason: str) -> None:
-        if self._failed is None:
-            self._graph.evict(piece, culprits, reason)
-        else:
-            self._failed(reason)
-
-
 def _losses(piece: Piece, choice: Choice) -> list[Refusal]:
     assert piece.target is not None
     times, chosen = choice.note["microseconds"], choice.note["chosen"]
-    own = times.get(piece.target.name)
-    reason = f"autotuning chose {chosen} for its piece" + (
-        f", at {times[chosen]} µs against {own} µs" if own else ", which failed here"
-    )
+    own = times[piece.target.name]
+    reason = f"autotuning chose {chosen} for its piece, at {times[chosen]} µs against {own} µs"
     return [Refusal.of(node, piece.target, "autotune", reason) for node in piece.nodes]

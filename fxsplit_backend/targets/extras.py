@@ -32,3 +32,6 @@ class ExtendedRegion(Region):
 class ReducesPrecision(Protocol):
     def precision_obstacle(self, precision: Precision) -> str | None:
         """Why the precision would be no faster here, or None if it would."""
+
+    def parts_of_layers(self, region: Region) -> list[int]:
+        """For each layer whose precision can be lowered, the part that it falls into."""

@@ -1,11 +1,14 @@
+import re
 import time
 
+import pytest
 import torch
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.targets import OnnxRuntime, OpenVINO
 
 X = torch.randn(4, 64)
+GELU = torch.ops.aten.gelu.default
 
 
 def slowed(engine):
@@ -67,3 +70,59 @@ def test_the_mode_times_every_installed_target_and_the_host(run):
     torch.testing.assert_close(result, X @ X.T, rtol=1e-4, atol=1e-4)
     timed = piece["notes"]["autotune"]["microseconds"]
     assert set(timed) == {"openvino", "onnxruntime", "inductor", "host"}
+
+
+class WrongGelu(fxsplit.Target):
+    name = "wrong"
+
+    def refusal(self, node):
+        return None
+
+    def lower(self, region):
+        for node in region.module.graph.find_nodes(op="call_function", target=GELU):
+            node.target = torch.ops.aten.relu.default
+        region.module.recompile()
+        return region.module
+
+
+def test_a_declined_first_call_puts_the_choice_off(tmp_path):
+    def function(x, index):
+        return x.sin(), index * 3 + 1
+
+    options = {"autotune": True, "targets": "openvino", "cache_dir": tmp_path}
+    fast = torch.compile(function, backend="fxsplit", options=options)
+    huge, small = torch.tensor([2**40]), torch.tensor([2])
+    with fxsplit.record() as report:
+        with pytest.warns(fxsplit.FxsplitWarning, match="the engine stays on"):
+            torch.testing.assert_close(fast(X, huge), function(X, huge))
+        torch.testing.assert_close(fast(X, small), function(X, small))
+    [piece] = report.to_dict()["graphs"][0]["pieces"]
+    assert set(piece["notes"]["autotune"]["microseconds"]) == {"openvino", "host"}
+
+
+def test_only_the_culprits_leave_a_planned_target_and_their_reasons_fold(mlp):
+    options = {"autotune": True, "targets": [WrongGelu()], "cache_dir": None}
+    fast = torch.compile(mlp, backend="fxsplit", options=options)
+    with fxsplit.record() as report, pytest.warns(fxsplit.FxsplitWarning, match="aten.gelu"):
+        torch.testing.assert_close(fast(X), mlp(X))
+    [graph] = report.to_dict()["graphs"]
+    assert [refusal["op"] for refusal in graph["refusals"]] == [str(GELU)] * 8
+    assert len({refusal["reason"] for refusal in graph["refusals"]}) > 1
+    assert re.search(r"8 x aten.gelu.*\n.*differs from PyTorch by \S+ to \S+ ", str(report))
+
+
+def test_a_faulty_rival_is_left_out_and_moves_nothing(run, mlp, capsys):
+    options = {"autotune": True, "require_full": True, "cache_dir": None}
+    result, [piece] = run(mlp, X, targets=["openvino", WrongGelu()], **options)
+    torch.testing.assert_close(result, mlp(X), rtol=1e-4, atol=1e-4)
+    assert (piece["target"], piece["calls"]["engine"]) == ("openvino", 1)
+    assert "differs from PyTorch" in piece["notes"]["autotune"]["failed"]["wrong"]
+    assert "left out wrong" in capsys.readouterr().err
+    with pytest.raises(fxsplit.FxsplitError, match="on wrong differs"):
+        run(mlp, X, targets=["openvino", WrongGelu()], on_error="raise", **options)
+
+
+def test_preview_and_split_say_that_they_time_nothing(mlp):
+    assert "not timed in a preview" in str(fxsplit.preview(mlp, (X,), mode="max-autotune"))
+    with pytest.warns(fxsplit.FxsplitWarning, match="'autotune' has no effect"):
+        fxsplit.split(torch.fx.symbolic_trace(mlp), (X,), {"autotune": True})

@@ -99,3 +99,17 @@ def test_the_command_clears_only_entries(tmp_path, capsys):
     assert main(["cache", "clear", "--cache-dir", str(tmp_path)]) == 0
     assert "removed 1 entries" in capsys.readouterr().out
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_piece_past_the_size_limit_says_so(outcome):
+    assert "cache_max_bytes" in outcome(cache_max_bytes=1000)
+
+
+def test_an_engine_that_cannot_export_still_runs(run, mlp, tmp_path, monkeypatch):
+    def refuse(compiled, path):
+        raise RuntimeError("this device exports nothing")
+
+    monkeypatch.setattr("fxsplit_backend.targets.openvino.session._export", refuse)
+    with pytest.warns(FxsplitWarning, match="cannot be written .this device exports nothing"):
+        _, [piece] = run(mlp, X, cache_dir=tmp_path)
+    assert piece["calls"]["engine"] == 1

@@ -63,3 +63,46 @@ def test_a_bfloat16_model_runs_on_the_engine(run):
     result, [piece] = run(model, x)
     assert (piece["calls"]["engine"], result.dtype) == (1, torch.bfloat16)
     assert error(result, model(x)) < 2e-2
+
+
+@needs_bf16
+@pytest.mark.parametrize("mask", [-1e9, torch.finfo(torch.float32).min, -torch.inf])
+def test_a_mask_in_the_result_does_not_hide_the_error(run, mlp, mask):
+    _, [piece] = run(lambda x: mlp(x).masked_fill(x > 1, mask), X, precision="bf16", tolerance=0.1)
+    assert 1e-3 < piece["notes"]["precision"]["error"] < 0.1
+
+
+@needs_bf16
+@pytest.mark.parametrize(
+    ("function", "x", "reason"),
+    [
+        (lambda y: y.argsort(-1), X, "changes an integer"),
+        (lambda y: y.argmax(-1), X[:1], "cannot show the error"),
+        (lambda y: y, X * 0, "cannot show the error"),
+    ],
+)
+def test_results_that_allow_no_measure_keep_float32(run, function, x, reason):
+    layer = nn.Linear(64, 64, bias=False)
+    with pytest.warns(FxsplitWarning, match=reason):
+        result, [piece] = run(lambda x: function(layer(x)), x, precision="bf16")
+    assert (piece["notes"]["precision"]["used"], piece["calls"]["engine"]) == ("float32", 1)
+    assert torch.equal(result, function(layer(x)))
+
+
+@needs_bf16
+def test_a_declined_first_call_leaves_the_engine_on(run, mlp):
+    with pytest.warns(FxsplitWarning, match="stays in float32|the engine stays on"):
+        _, [piece] = run(lambda x, i: (mlp(x), i * 3), X, torch.tensor([2**40]), precision="bf16")
+    assert (piece["target"], piece["calls"]["host"]) == ("openvino", 1)
+
+
+@needs_bf16
+def test_a_piece_with_no_layer_is_not_said_to_be_reduced(run):
+    _, [piece] = run(lambda x: x.sin() + 1, X, precision="bf16")
+    assert piece["notes"]["precision"]["used"] == "unchanged"
+
+
+def test_all_pieces_share_one_warning(run, mlp):
+    with pytest.warns(FxsplitWarning, match="is not used") as caught:
+        run(mlp, X, precision="bf16", targets="eager", exclude_ops="aten.gelu")
+    assert sum(w.category is FxsplitWarning for w in caught) == 1

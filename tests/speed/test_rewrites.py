@@ -70,3 +70,15 @@ def test_a_retired_engine_comes_back_once_if_its_graph_runs_again(mlp):
     fixed, general, again = target.programs
     assert again is fixed is not general
     assert [g["pieces"][0]["calls"]["engine"] for g in report.to_dict()["graphs"]] == [3, 2]
+
+
+def test_a_bias_that_stretches_its_product_is_no_part_of_a_layer(run):
+    first, second, bias = (nn.Parameter(torch.randn(shape)) for shape in ((8, 1), (8, 1), (5,)))
+
+    def function(x):
+        return x @ first + bias, x @ second + bias, (x.sin() @ first + bias).reshape(4, 5, 1)
+
+    x = torch.randn(4, 8)
+    result, [piece] = run(function, x, verify=False)
+    assert piece["calls"]["engine"] == 1
+    torch.testing.assert_close(result, function(x))

@@ -32,7 +32,10 @@ class Entry:
     ) -> Compiled:
         """`engine` is its version and settings. `make` also writes to the path, if it gets one."""
         size = sum(v.attrs["array"].nbytes for v in program.values() if v.op == "constant")
-        if self.cache is None or size > self.cache.max_bytes:
+        if self.cache is None:
+            return make(None)
+        if size > self.cache.max_bytes:
+            self.note("cache", "not used: the piece is larger than cache_max_bytes")
             return make(None)
         key = key_of(itertools.chain([engine], _fingerprint(program)))
         if (stored := self.cache.get(key)) is not None:
@@ -45,7 +48,15 @@ class Entry:
                 return compiled
         self.note("cache", "miss")
         made: list[Compiled] = []
-        self.cache.put(key, lambda path: made.append(make(path)))
+
+        def write(path: Path) -> None:
+            try:
+                made.append(make(path))
+            except Exception as error:
+                made.append(make(None))  # If this fails too, the cache is not to blame.
+                raise error if isinstance(error, OSError) else OSError(str(error)) from None
+
+        self.cache.put(key, write)
         return made[0] if made else make(None)
 
 

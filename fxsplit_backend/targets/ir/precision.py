@@ -13,10 +13,14 @@ _PRODUCTS = ("matmul", "conv", "conv_transpose")
 _TAILS = ("add", "mul", "relu", "clamp", "gelu", "gelu_tanh", "silu", "hardswish", "max_pool")
 
 
+def part_of_each_layer(program: Program) -> dict[Value, int]:
+    products = list(filter(_has_weights, program.values()))
+    return {value: i * PARTS // len(products) for i, value in enumerate(products)}
+
+
 def reduce_parts(program: Program, precision: Precision, parts: frozenset[int]) -> None:
-    products = [value for value in program.values() if _has_weights(value)]
-    chosen = {value for i, value in enumerate(products) if i * PARTS // len(products) in parts}
-    _mark(program, precision, chosen)
+    layers = part_of_each_layer(program)
+    _mark(program, precision, {value for value, part in layers.items() if part in parts})
 
 
 def keep_bfloat16(program: Program) -> None:
@@ -27,7 +31,7 @@ def keep_bfloat16(program: Program) -> None:
 
 def _has_weights(value: Value) -> bool:
     """Any other product may multiply positions by frequencies, which needs every digit."""
-    if value.op not in _PRODUCTS:
+    if value.op not in _PRODUCTS or value.kind is not FLOAT:
         return False
     weight = value.inputs[1]
     while weight.op == "permute":

@@ -46,6 +46,8 @@ def _unflattened_product(value: Value, users: Users) -> Value | None:
         return None
     inner, bias = value.inputs[0], None
     if inner.op == "add" and inner.inputs[1].rank == 1 and _alone(inner, users):
+        if inner.inputs[0].shape[-1:] != inner.shape[-1:]:  # The bias stretches the product.
+            return None
         inner, bias = inner.inputs
     if inner.op != "matmul" or not _alone(inner, users) or value.shape[-1] != inner.shape[-1]:
         return None
@@ -81,11 +83,12 @@ def _as_linear(value: Value | None, users: Users) -> tuple[Value, np.ndarray, Va
 def _adds_bias(value: Value | None) -> bool:
     if value is None or value.op != "add" or value.inputs[0].op != "matmul":
         return False
-    return array_of(value.inputs[1]) is not None and value.inputs[1].shape == value.shape[-1:]
+    product, bias = value.inputs
+    return array_of(bias) is not None and bias.shape == product.shape[-1:]
 
 
 def _late_zeros(value: Value, users: Users) -> Value | None:
-    """Attention's zeros for rows that see nothing cost no pass of their own after the projection."""
+    """Attention's zeros for rows that see nothing cost no extra pass after the projection."""
     x, weight, bias = _as_linear(value, users) or (value, None, None)
     if weight is None or x.op != "reshape" or x.inputs[0].attrs.get("order") != (0, 2, 1, 3):
         return None

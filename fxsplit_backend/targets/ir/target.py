@@ -14,7 +14,7 @@ from fxsplit_backend.targets.ir.eligibility import require_eligible
 from fxsplit_backend.targets.ir.entry import Entry
 from fxsplit_backend.targets.ir.guards import place_guards
 from fxsplit_backend.targets.ir.nans import keep_nans
-from fxsplit_backend.targets.ir.precision import keep_bfloat16, reduce_parts
+from fxsplit_backend.targets.ir.precision import keep_bfloat16, part_of_each_layer, reduce_parts
 from fxsplit_backend.targets.ir.program import Port, Program
 from fxsplit_backend.targets.ir.retiring import session_for
 from fxsplit_backend.targets.ir.rewrites import merge_duplicates, simplify
@@ -37,6 +37,9 @@ class IrTarget(Target):
 
     def precision_obstacle(self, precision: Precision) -> str | None:
         return f"the {self.name} target computes in float32 alone"
+
+    def parts_of_layers(self, region: Region) -> list[int]:
+        return list(part_of_each_layer(self.program_for(region)[0]).values())
 
     def refusal(self, node: Node) -> str | None:
         try:

@@ -54,17 +54,12 @@ class OnnxSession:
                 options.add_external_initializers(list(model.weights), weights)
             if path is not None:
                 options.optimized_model_filepath = str(path)
-            try:
-                return ort.InferenceSession(model.proto.SerializeToString(), options, providers)
-            except Exception as error:
-                if path is None:
-                    raise
-                raise OSError(str(error)) from error  # It is tried again without the cache.
+            return ort.InferenceSession(model.proto.SerializeToString(), options, providers)
 
         # Other providers compile their nodes in ways that a saved model cannot hold.
-        if list(providers) != ["CPUExecutionProvider"] or "optimized_model_filepath" in config:
-            entry = Entry()
-        elif sum(4 * weight.numel() for weight in program.weights) > _MAX_STORED_BYTES:
+        savable = list(providers) == ["CPUExecutionProvider"]
+        size = sum(4 * weight.numel() for weight in program.weights)
+        if not savable or size > _MAX_STORED_BYTES or "optimized_model_filepath" in config:
             entry = Entry()
         return entry.load_or_make(program, (ort.__version__, dict(config)), load, make)
 
