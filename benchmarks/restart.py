@@ -51,7 +51,7 @@ def main() -> None:
             )
             print(
                 f"{case}: lowering {cold_lower:.2f} s cold, {warm_lower:.2f} s warm, a share of "
-                f"{warm_lower / cold_lower:.2f}; the first call {cold_call:.1f} s, {warm_call:.1f} s"
+                f"{warm_lower / cold_lower:.2f}; first calls {cold_call:.1f} s, {warm_call:.1f} s"
             )
 
 

@@ -32,7 +32,7 @@ class Target(ABC):
     #: Whether weights arrive as attributes of `Region.module`, rather than as its inputs.
     freezes_weights: bool = True
 
-    #: Whether the engine computes on CPU threads of its own. If so, PyTorch's are kept out of the way.
+    #: Whether the engine has CPU threads of its own. If so, PyTorch's are kept out of their way.
     has_own_threads: bool = False
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """Forward hooks that Dynamo does not see, so that adding or removing them recompiles nothing.
 
-Dynamo neither traces nor guards a table of hooks whose `len` is 0, while a module's call asks
-only whether the table is true.
+Dynamo neither traces nor guards a table of hooks that is empty as a dict, while a module's call
+asks only for the table's truth, its `items` and what is `in` it.
 """
 
 from collections import OrderedDict
@@ -29,16 +29,28 @@ def never_compiled(function: _Function) -> _Function:
 
 
 class _Unseen(OrderedDict[int, Any]):
-    """Has no length while it holds only our hook, and is copied and pickled without it."""
+    """Keeps our entry aside until the user adds one, and is copied and pickled without it."""
 
-    @never_compiled
-    def __len__(self) -> int:
-        size = dict.__len__(self)
-        return 0 if size == 1 and _KEY in self else size
+    def __init__(self, ours: Any) -> None:
+        super().__init__()
+        self.aside = {_KEY: ours}
 
     @never_compiled
     def __bool__(self) -> bool:
-        return dict.__len__(self) > 0
+        return bool(self.aside) or len(self) > 0
+
+    @never_compiled
+    def __contains__(self, key: object) -> bool:
+        return key in self.aside or super().__contains__(key)
+
+    @never_compiled
+    def items(self) -> Any:
+        return self.aside.items() or super().items()
+
+    def __setitem__(self, key: int, value: Any) -> None:
+        if self.aside:
+            super().__setitem__(*self.aside.popitem())
+        super().__setitem__(key, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OrderedDict, (), None, None, ((k, v) for k, v in self.items() if k != _KEY)
@@ -48,10 +60,12 @@ def add_hooks(module: Module, before: Callable[..., None], after: Callable[..., 
     """`before(module, args, kwargs)`; then `after(module, args, result)`, even on an Exception."""
     for (table, flags), hook in ((_AFTER, after), (_BEFORE, before)):
         for name, value in ((flags, True), (table, hook)):
-            if not getattr(module, name):  # Else the user's handles refer to this very table.
-                vars(module)[name] = _Unseen()
-            getattr(module, name)[_KEY] = value
-    module._forward_hooks.move_to_end(_KEY, last=False)  # type: ignore[attr-defined]
+            if len(getattr(module, name)):  # The user's handles refer to this very table.
+                getattr(module, name)[_KEY] = value
+            else:
+                vars(module)[name] = _Unseen(value)
+    if len(module._forward_hooks):
+        module._forward_hooks.move_to_end(_KEY, last=False)  # type: ignore[attr-defined]
 
 
 def remove_hook_before(module: Module) -> None:
@@ -65,8 +79,9 @@ def remove_hook_after(module: Module) -> None:
 def _remove(module: Module, names: tuple[str, ...]) -> None:
     for name in names:
         table = getattr(module, name)
-        table.pop(_KEY, None)
-        if isinstance(table, _Unseen) and not table:
+        if len(table) and _KEY in table:
+            del table[_KEY]
+        if isinstance(table, _Unseen) and not len(table):
             vars(module)[name] = OrderedDict()
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.fx import GraphModule, Node
@@ -63,6 +64,6 @@ def decompose(node: Node) -> GraphModule | None:
     if mode is None:
         return None
     # Several inputs may share one traced value, which the tracer would take for one input.
-    with mode, torch._dispatch.python.enable_python_dispatcher(), torch.no_grad():
+    with mode, enable_python_dispatcher(), torch.no_grad():
         values = tree_map_only(torch.Tensor, torch.Tensor.detach, values)
         return make_fx(run)(*values)

@@ -11,9 +11,14 @@ def outline(ranges):
     return [(r.depth, r.fields["Module"], "Inputs" in r.fields) for r in ranges]
 
 
+def without_dropout(text):
+    """An idle dropout leaves a node in the graph only before torch 2.14."""
+    return text.replace(", net.drop", "").replace(", drop", "")
+
+
 def test_each_piece_has_a_range_named_for_it_its_target_and_its_modules(nvtx_ranges):
-    assert [(r.domain, r.depth, r.text) for r in nvtx_ranges["pieces"]] == [
-        ("fxsplit", 0, "_run_on_acc_0 [openvino] first, drop"),
+    assert [(r.domain, r.depth, without_dropout(r.text)) for r in nvtx_ranges["pieces"]] == [
+        ("fxsplit", 0, "_run_on_acc_0 [openvino] first"),
         ("fxsplit", 0, "_run_on_cpu_1 [host] middle"),
         ("fxsplit", 0, "_run_on_acc_2 [openvino] last"),
     ]
@@ -42,9 +47,9 @@ def test_the_nvtx_option_turns_the_ranges_off(nvtx_ranges):
 
 def test_pieces_call_modules_by_their_markers_names_while_those_are_on(nvtx_ranges):
     pieces = [r.text for r in nvtx_ranges["marked_and_compiled"] if r.domain == "fxsplit"]
-    assert [text.split("] ")[1] for text in pieces] == [
-        *("net.first, net.drop", "net.middle", "net.last"),
-        *("first, drop", "middle", "last"),
+    assert [without_dropout(text).split("] ")[1] for text in pieces] == [
+        *("net.first", "net.middle", "net.last"),
+        *("first", "middle", "last"),
     ]
 
 

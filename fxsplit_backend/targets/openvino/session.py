@@ -95,7 +95,7 @@ def _export(compiled: Any, path: Path) -> None:
     with path.open("wb") as file:
 
         class ToFile(io.BytesIO):
-            seek, tell = staticmethod(file.seek), staticmethod(file.tell)  # type: ignore[assignment]
+            seek, tell = staticmethod(file.seek), staticmethod(file.tell)
 
             def write(self, data: Any) -> int:
                 try:
@@ -116,7 +116,8 @@ class _Request:
         self.request = request = compiled.create_infer_request()
         self._inputs = [_own(request.get_input_tensor, *entry) for entry in enumerate(inputs)]
         self._results = [_own(request.get_output_tensor, *entry) for entry in enumerate(results)]
-        self._infer = super(ov.InferRequest, request).infer
+        native: Any = super(ov.InferRequest, request)  # Without the wrapper that converts inputs.
+        self._infer = native.infer
 
     def run(
         self, inputs: list[np.ndarray], results: list[np.ndarray | None], allocate: Allocate
