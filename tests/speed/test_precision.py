@@ -76,7 +76,7 @@ def test_a_mask_in_the_result_does_not_hide_the_error(run, mlp, mask):
 @pytest.mark.parametrize(
     ("function", "x", "reason"),
     [
-        (lambda y: y.argsort(-1), X, "changes an integer"),
+        (lambda y: y > 0, X.repeat(64, 1).cumsum(0).sin(), "changes an integer"),
         (lambda y: y.argmax(-1), X[:1], "cannot show the error"),
         (lambda y: y, X * 0, "cannot show the error"),
     ],

@@ -24,7 +24,8 @@ NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
 }
 
 # One buffer over the whole address space makes a view five times cheaper than one buffer each.
-_MEMORY = np.frombuffer((ctypes.c_char * (sys.maxsize - 1)).from_address(1), np.uint8)
+_EVERYTHING: Any = (ctypes.c_char * (sys.maxsize - 1)).from_address(1)
+_MEMORY = np.frombuffer(_EVERYTHING, np.uint8)
 
 
 def dense_view(tensor: torch.Tensor, shape: Sequence[int]) -> np.ndarray:
