@@ -105,7 +105,10 @@ _TABLE: dict[str, dict[str, tuple[Inputs, dict[str, Any]]]] = {
             _TEXT | {"relative_attention": True, "position_buckets": 8, "pos_att_type": "p2c|c2p"},
         ),
         "MPNetModel": (_text, _TEXT),
-        "ModernBertModel": (_text, _TEXT | {"local_attention": 8}),
+        "ModernBertModel": (
+            _text,
+            _TEXT | {"local_attention": 8, "cls_token_id": 1, "sep_token_id": 2},
+        ),
     },
     "text decoder": {
         "GPT2LMHeadModel": (_text, _GPT),

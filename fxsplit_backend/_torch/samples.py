@@ -86,7 +86,7 @@ def module_samples(name: str) -> list[Callable[[], Sample]]:
 
     def build(made: Any, called: Any) -> Sample:
         module = info.module_cls(*made.args, **made.kwargs).eval()
-        if isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
+        if any(map(torch.nn.parameter.is_lazy, module.parameters())):
             module(*called.args, **called.kwargs)
         state = dict(module.named_parameters()) | dict(module.named_buffers())
 
@@ -111,7 +111,7 @@ def through_aot(
     def for_kind(kind: str) -> Callable[..., Any]:
         return lambda graph, _inputs: compiler(graph, kind)
 
-    return aot_function(  # type: ignore[no-any-return]
+    return aot_function(
         function,
         for_kind("forward"),
         for_kind("backward"),
@@ -123,7 +123,9 @@ def through_aot(
 
 def other_shapes(traced: Sequence[torch.Tensor]) -> list[list[int]] | None:
     """Larger shapes for the traced inputs of a graph, within its guards; None if there are none."""
-    sizes = [size for tensor in traced for size in tensor.shape if isinstance(size, torch.SymInt)]
+    sizes: Any = [
+        size for tensor in traced for size in tensor.shape if isinstance(size, torch.SymInt)
+    ]
     if not sizes:
         return None
     env = sizes[0].node.shape_env

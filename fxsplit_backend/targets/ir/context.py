@@ -21,6 +21,9 @@ _SCALING = (aten.mul, aten.div, aten.add, aten.sub, aten.rsub, aten.neg, aten.cl
 _REACH = 4
 #: The key in `meta` for a node whose result is known to hold an integer that no engine can.
 _LARGE = "fxsplit_large"
+#: The key in `meta` for the steps from such a logarithm to the `where` that discards its infinity.
+_BUCKET = "fxsplit_bucket"
+_BUCKETING = (*_SCALING, *_ROUNDING, aten._to_copy, aten.minimum, aten.maximum, aten.where)
 _BOUNDING = (aten.remainder, aten.fmod, aten.bitwise_and, aten.argmax, aten.argmin)
 
 
@@ -30,7 +33,12 @@ def require_fitting_context(node: Node) -> None:
     if _rounds_on_purpose(node):
         raise Unsupported("it is there to round, and the engine computes half precision in float32")
     if _operator(node) in _LOGARITHMS and _is_cut_off(node, _REACH) and not _is_folded(node):
+        node.meta[_BUCKET] = True
         raise Unsupported("it is cut to a whole number, which the engine's last digit could change")
+    if _operator(node) in _BUCKETING and any(_BUCKET in n.meta for n in node.all_input_nodes):
+        if _operator(node) is not aten.where:
+            node.meta[_BUCKET] = True
+        raise Unsupported("it makes a whole number of a logarithm, which is infinite for 0")
 
 
 def _operator(node: Node) -> object:

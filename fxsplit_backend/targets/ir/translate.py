@@ -138,10 +138,13 @@ class _Translator:
         return map_arg(module.graph.output_node().args[0], known.__getitem__)
 
     def node(self, node: Node, known: dict[Node, Any]) -> Any:
-        args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
+        resolved: Any = map_arg((node.args, node.kwargs), known.__getitem__)
+        args, kwargs = resolved
         target: Any = node.target
         if target is operator.getitem and isinstance(args[0], tuple | list):
             return args[0][args[1]]
+        if isinstance(target, type) and issubclass(target, tuple):  # A definition's named results.
+            return list(args)
         traced, given = value_of(node), [known[source] for source in node.all_input_nodes]
         if self._folds and _is_constant_work(node, given):
             return target(*args, **kwargs)

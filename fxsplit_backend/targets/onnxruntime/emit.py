@@ -28,7 +28,8 @@ class OnnxModel:
         self._current: tuple[str, ...] = ()
         names: dict[Value, str] = {}
         symbols: dict[Any, str] = {}
-        inputs, results = [], []
+        inputs: list[Any] = []
+        results: list[Any] = []
         for value, port in program.inputs():
             inputs.append(_declare(f"input_{len(inputs)}", port, symbols))
             same = NUMPY_DTYPES[port.carrier] == NUMPY_TYPES[value.kind]

@@ -49,7 +49,7 @@ def _routed(x: Tensor) -> Any:
 
 def _attended(x: Tensor) -> Any:
     q, kv = torch.stack([x, x.sin()], 1).flatten(1, 2)[:, :, None], x[:, :, None]
-    attention = functional.scaled_dot_product_attention
+    attention: Any = functional.scaled_dot_product_attention
     return attention(q, kv, kv, enable_gqa=True), attention(*[x[None]] * 3, is_causal=True)
 
 
@@ -121,6 +121,7 @@ IDIOMS: dict[str, tuple[Callable[[Tensor], Any], Sequence[str]]] = {
         lambda x: functional.layer_norm(x, [7], x[0, 0], x[1, 1]) * functional.group_norm(x, 1),
         _FLOAT,
     ),
+    "weight norm": (lambda x: aten._weight_norm_interface(x, x[:1, :1].clone(), 2)[0], _FLOAT),
     "normalized": (lambda x: functional.normalize(x, dim=1) * x.var(1, keepdim=True), _FLOAT),
 }
 

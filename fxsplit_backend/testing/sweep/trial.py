@@ -104,7 +104,7 @@ class _Trial:
         with torch.enable_grad():
             tensors = [t.detach().requires_grad_(t.is_floating_point()) for t in tensors]
             results = function(*tensors)
-            sum(r.sin().sum() for r in results if r.requires_grad).backward()
+            torch.autograd.backward([r.sin().sum() for r in results if r.requires_grad])
         return [*(r.detach() for r in results), *(t.grad for t in tensors if t.grad is not None)]
 
     def _prepare(self, label: str, tensors: Sequence[Tensor]) -> _Call | None:

@@ -68,6 +68,16 @@ def test_no_guard_trips_on_the_sizes_and_indices_of_an_ordinary_program(on_engin
         compiled.serves(torch.randint(1, 50_000, shape))
 
 
+def test_no_guard_trips_on_the_logarithm_of_zero_in_position_buckets(on_engine):
+    def buckets(n):
+        far = (4 + ((n / 4).log() / 0.6931472).long()).clamp(max=9)
+        return torch.where(n < 4, n, far) * 2
+
+    program = on_engine(buckets)
+    program.equals_eager(torch.arange(70))
+    assert program.engine_calls
+
+
 #: A program, its argument, and the reason for which a node of it stays on the host.
 REFUSALS = {
     "float64": (lambda x: x.double() * 0.1, [1.0], "no float64"),
