@@ -7,7 +7,7 @@ READY = $(VENV)/ready
 # One test process a core, so each keeps to one thread.
 PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: setup demo test lint bench test-slow test-install test-versions test-cudnn gpu-kit
+.PHONY: setup demo test lint bench sweep model-sweep test-slow test-install test-versions test-cudnn gpu-kit
 
 setup: $(READY)
 
@@ -31,6 +31,14 @@ lint: $(READY)
 
 bench: $(READY)
 	$(PYTHON) -m benchmarks.compare
+
+sweep: $(READY)
+	$(PYTHON) -m fxsplit_backend.testing.sweep openvino onnxruntime \
+		--summary fxsplit_backend/targets/ir/earned.json
+	$(PYTHON) -m benchmarks.operator_table > docs/operators.md
+
+model-sweep: $(READY)
+	$(PYTHON) -m benchmarks.model_sweep --page docs/models.md
 
 test-slow: $(READY)
 	$(PYTEST) -m slow

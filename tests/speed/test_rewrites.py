@@ -82,3 +82,23 @@ def test_a_bias_that_stretches_its_product_is_no_part_of_a_layer(run):
     result, [piece] = run(function, x, verify=False)
     assert piece["calls"]["engine"] == 1
     torch.testing.assert_close(result, function(x))
+
+
+@pytest.mark.parametrize("engine", [OpenVINO, OnnxRuntime])
+def test_a_mask_indexed_by_its_own_positions_needs_no_lookup(engine):
+    def function(mask, fewer):
+        rows, columns = (torch.arange(size) for size in mask.shape)
+        whole = mask[rows[:, None, None, None], (columns + 0)[None, None, None, :]]
+        some = mask[rows[:, None], torch.arange(len(fewer))]
+        return whole * 2, some * 2, mask[rows[None, :], columns[:, None]] * 2
+
+    target = watched(engine)
+    options = {"targets": [target], "verify": False}
+    fast = torch.compile(function, backend="fxsplit", dynamic=True, options=options)
+    for rows, columns, fewer in [(3, 5, 4), (6, 4, 2)]:
+        given = torch.randn(rows, columns), torch.empty(fewer)
+        torch.testing.assert_close(fast(*given), function(*given))
+    [program] = target.programs
+    assert sum(value.op == "take" for value in program.values()) == 2
+    with pytest.raises(IndexError):
+        fast(torch.randn(3, 5), torch.empty(7))

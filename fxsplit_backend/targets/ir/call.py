@@ -122,7 +122,7 @@ class _Result:
 
 
 def _shape_function(program: Program, ports: list[Port]) -> Callable[[Sequence[Any]], Any]:
-    """From a call's arguments, each port's shape in the engine's order, or None if it is unknown."""
+    """From a call's arguments, each port's shape in the engine's order, or None if unknown."""
     sources: dict[Any, tuple[int, int | None]] = {}
     for position, port in enumerate(program.arguments):
         if port is not None:

@@ -100,17 +100,15 @@ def _is_faster_in_onednn(value: Value, users: dict[Value, list[Value | None]]) -
             and all(x is value or x.op == "constant" for x in user.inputs)
         ):
             return False
-    *rows, width = product.inputs[0].shape
-    large = is_fixed([*rows, width]) and math.prod(rows) >= 64 and width >= 512  # type: ignore[arg-type,operator]
-    return (
-        large
-        and product.inputs[1].rank == 2
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    )
+    sizes: Any = product.inputs[0].shape
+    large = is_fixed(sizes) and math.prod(sizes[:-1]) >= 64 and sizes[-1] >= 512
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return large and product.inputs[1].rank == 2 and has_avx512
 
 
 def _ones_like_row(value: Value) -> np.ndarray:
-    return np.ones([1] * (value.rank - 1) + [value.shape[-1]], np.float32)  # type: ignore[arg-type]
+    shape: Any = [1] * (value.rank - 1), value.shape[-1]
+    return np.ones([*shape[0], shape[1]], np.float32)
 
 
 def _as(output: Any, element_type: Any) -> Any:

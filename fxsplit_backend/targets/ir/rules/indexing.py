@@ -16,7 +16,9 @@ from fxsplit_backend.targets.ir.value import (
     Size,
     Unsupported,
     Value,
+    array_of,
     as_value,
+    broadcast,
     cast,
     constant,
     elementwise,
@@ -165,28 +167,44 @@ class _Indexed:
 
 
 def _outer_product(node: Node, indices: list[Value | None]) -> dict[int, Value] | None:
-    """Each axis's own index, if they are as in `x[rows[:, None], columns]`, which resizing uses."""
+    """Each axis's own index, if they are as in `x[rows[:, None], columns]`.
+
+    Resizing indexes like that, and so does the building of attention masks.
+    """
     _refuse_masks(node)
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    last, rows = max(given), {}
-    if last - min(given) >= len(given) or max(i.rank for i in given.values()) != len(given):
-        return None
+    rows, places = {}, []
     for axis, index in given.items():
-        own = axis - last - 1
-        if index.rank < -own or any(
-            n != 1 for i, n in enumerate(index.shape, -index.rank) if i != own
-        ):
+        varying = [place for place, size in enumerate(index.shape, -index.rank) if size != 1]
+        if len(varying) > 1:
             return None
-        rows[axis] = reshape(index, [index.shape[own]])
-    return rows
+        places += varying
+        rows[axis] = reshape(index, [index.shape[varying[0]] if varying else 1])
+    side_by_side = max(given) - min(given) < len(given)
+    return rows if side_by_side and places == sorted(set(places)) else None
+
+
+def _count_of(row: Value) -> Size | None:
+    """n, if `row` is 0, 1, ..., n - 1 for an n that changes."""
+    while row.op == "reshape" or (row.op == "add" and _is_zero(row.inputs[1])):
+        row = row.inputs[0]
+    return row.shape[0] if row.op == "range" else None
+
+
+def _is_zero(x: Value) -> bool:
+    return x.rank == 0 and array_of(x) == 0
 
 
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(node: Node, x: Value, indices: list[Value | None]) -> Value:
     if rows := _outer_product(node, indices):
+        picked = broadcast(*(index.shape for index in indices if index is not None))
+        shape = [*x.shape[: min(rows)], *picked, *x.shape[max(rows) + 1 :]]
         for axis, row in rows.items():
-            x = shapes.take(x, _wrapped(row, x.shape[axis]), axis)
-        return x
+            if (count := _count_of(row)) is not x.shape[axis]:
+                check = _wrapped if count is None else _checked
+                x = shapes.take(x, check(row, x.shape[axis]), axis)
+        return reshape(x, shape)
     indexed = _Indexed(node, x, indices)
     return shapes.take(indexed.flat, indexed.index, indexed.axis)
 
