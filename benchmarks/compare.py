@@ -115,7 +115,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     contenders = list(dict.fromkeys(["eager", *args.contenders]))
     console = Console(highlight=False)
     peak = machine.peak_flops()
-    console.print(f"{machine.describe()}, peak {peak / 1e9:.0f} GFLOP/s", end="\n\n")
+    console.print(machine.describe(), end="\n\n")
     start = time.perf_counter()
     results: dict[str, Results] = {}
     columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
@@ -128,6 +128,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         for case in args.cases:
             results[case] = compare(case, contenders, args.rounds, args.verbose, step)
+            peak = max(peak, machine.peak_flops())  # A shared machine has slow spells.
             console.print(tables.case_table(case, results[case], peak))
             if args.json:
                 _save(args.json, results)

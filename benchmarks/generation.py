@@ -105,7 +105,8 @@ def main() -> None:
     )
     for name in args.cases:
         with console.status(name, refresh_per_second=0.5):
-            table.add_row(name, *measure(CASES[name], args.rounds, rate))
+            table.add_row(name, *(row := measure(CASES[name], args.rounds, rate)))
+        console.print(f"{name}: a speed-up of {row[3]}")
     console.print(table)
 
 

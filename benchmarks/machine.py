@@ -39,6 +39,6 @@ def peak_flops() -> float:
     """FLOPs a second, in the best of many float32 products through NumPy's BLAS."""
     a = np.ones((2048, 2048), np.float32)
     out = np.empty_like(a)
-    best = min(timing.seconds_of(lambda: np.matmul(a, a, out=out)) for _ in range(20))
+    best = min(timing.seconds_of(lambda: np.matmul(a, a, out=out)) for _ in range(12))
     timing.settle()
     return 2 * len(a) ** 3 / best

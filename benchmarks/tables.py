@@ -39,7 +39,12 @@ def case_table(case: str, results: Results, peak_flops: float) -> Group:
         table.add_row(name, *_cells(row), style="bold" if name == "fxsplit" else None)
         if name == "fxsplit" and row.work and row.work.flops:
             share = row.work.flops / row.latency_seconds / peak_flops
-            notes.append(Text(f"fxsplit reaches {share:.0%} of the measured peak FLOP rate", "dim"))
+            notes.append(
+                Text(
+                    f"fxsplit reaches {share:.0%} of the peak, {peak_flops / 1e9:.0f} GFLOP/s",
+                    "dim",
+                )
+            )
         for reason, calls in row.work.host_reasons.items() if row.work else ():
             notes.append(Text(f"{name} used the host (calls: {calls}): {reason}", "yellow"))
     return Group(table, *notes, "")

@@ -1,7 +1,7 @@
 """Keeps PyTorch's threads off the cores that an engine's threads need.
 
-After an operator, PyTorch's workers spin in wait for the next, and halve the speed of an engine that
-starts meanwhile. So a small host piece never wakes them, and a large acc piece dismisses them.
+After an operator, PyTorch's workers spin in wait for the next, and halve the speed of an engine
+that starts meanwhile. So a small host piece never wakes them, and a large acc piece dismisses them.
 """
 
 import functools
