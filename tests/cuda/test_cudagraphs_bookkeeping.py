@@ -121,10 +121,9 @@ def test_reduce_overhead_tells_inductor_to_use_graphs_and_where_the_weights_are(
         return inner(graph, inputs, **settings)
 
     monkeypatch.setattr(compile_fx, "_compile_fx_inner", watch)
-    monkeypatch.setattr(torch._functorch.config, "enable_autograd_cache", False)
     x, weight = torch.randn(4, 4), torch.nn.Parameter(torch.randn(4, 4))
     options = {"targets": [InductorWithGraphs()], "on_error": "raise"}
-    with torch.no_grad():
+    with torch.no_grad(), torch._functorch.config.patch(enable_autograd_cache=False):
         got = torch.compile(lambda x: x @ weight, backend="fxsplit", options=options)(x)
     torch.testing.assert_close(got, x @ weight)
     assert seen == [(True, [1])]
