@@ -1,4 +1,4 @@
-"""Draw the speed-ups in a JSON file of `benchmarks.compare` as an SVG bar chart."""
+"""Draw the speed-ups in JSON files of `benchmarks.compare` as an SVG bar chart."""
 
 import argparse
 import json
@@ -38,13 +38,15 @@ _SVG = """\
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("results", type=Path)
+    parser.add_argument("results", type=Path, nargs="+")
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
-    cases = json.loads(args.results.read_bytes())["cases"]
+    documents = [json.loads(path.read_bytes()) for path in args.results]
+    cases = {case: rows for document in documents for case, rows in document["cases"].items()}
+    colours = {n: c for n, c in _COLOURS.items() if any(n in rows for rows in cases.values())}
     most = max(rows[n].get("speedup", 1) for rows in cases.values() for n in _COLOURS if n in rows)
     template = jinja2.Template(_SVG, autoescape=True)
-    args.picture.write_text(template.render(cases=cases, colours=_COLOURS, scale=round(440 / most)))
+    args.picture.write_text(template.render(cases=cases, colours=colours, scale=round(440 / most)))
 
 
 if __name__ == "__main__":

@@ -51,10 +51,10 @@ def compare(
             results[name] = Failed(str(worker.failure))
             continue
         results[name] = Measured(
-            latency_seconds=timings[name].median,
-            spread=timings[name].spread,
+            latency_seconds=timings[name].mean,
+            spread=timings[name].uncertainty,
             round_seconds=timings[name].rounds,
-            speedup=timings["eager"].median / timings[name].median,
+            speedup=timings["eager"].mean / timings[name].mean,
             first_call_seconds=first_call.seconds,
             peak_bytes=finish.peak_bytes,
             error=max(map(_relative_error, first_call.outputs, reference.outputs)),

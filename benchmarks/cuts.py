@@ -24,9 +24,9 @@ def checked_pieces(fast: Callable[..., Any], model: nn.Module, *inputs: torch.Te
     return len(acc)
 
 
-def medians(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def means(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     bursts = {name: partial(timing.burst, call) for name, call in calls.items()}
-    return {name: t.median for name, t in timing.interleave(bursts, rounds).items()}
+    return {name: t.mean for name, t in timing.interleave(bursts, rounds).items()}
 
 
 def cuts() -> None:
@@ -42,7 +42,7 @@ def cuts() -> None:
         timing.settle()
         return timing.seconds_of(partial(twin, *inputs))
 
-    times = medians({"whole": partial(whole, *inputs), "cut": partial(cut, *inputs)}, 15)
+    times = means({"whole": partial(whole, *inputs), "cut": partial(cut, *inputs)}, 40)
     after = statistics.median(eager_after(cut) / eager_after(twin) for _ in range(15))
     print(
         f"distilbert 1x128: {times['whole'] * 1e3:.1f} ms in {pieces[0]} acc piece, "

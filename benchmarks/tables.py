@@ -20,7 +20,7 @@ from benchmarks.results import (
 )
 
 LEGEND = """\
-latency     median of interleaved rounds, ± their median deviation; a mean over the shapes
+latency     geometric mean of interleaved rounds, ± its standard error; a mean over the shapes
 first call  import the engine, compile or export, and run each shape once; nothing cached
 peak        resident memory of the process, with PyTorch's model and the compiling
 error       largest difference from eager, over eager's largest value

@@ -4,16 +4,17 @@ A machine's speed drifts by more than the differences worth measuring, so the th
 turns in short bursts, and each sees the same drift.
 """
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-ROUNDS = 7
+ROUNDS = 30
 
 _WARM_CALLS = 3
-_WARM_SECONDS = 0.15
-_BURST_SECONDS = 0.2
+_WARM_SECONDS = 0.03
+_BURST_SECONDS = 0.06
 _SETTLE_STEP_SECONDS = 0.02
 _SETTLE_STEPS = 25
 
@@ -27,6 +28,17 @@ class Timing:
     @property
     def median(self) -> float:
         return statistics.median(self.rounds)
+
+    @property
+    def mean(self) -> float:
+        """Geometric. On a machine that flips between two speeds, a median lands on either."""
+        return statistics.geometric_mean(self.rounds)
+
+    @property
+    def uncertainty(self) -> float:
+        """The standard error of `mean`, as a share of it."""
+        logs = [math.log(seconds) for seconds in self.rounds]
+        return statistics.stdev(logs) / len(logs) ** 0.5 if len(logs) > 1 else 0.0
 
     @property
     def spread(self) -> float:
