@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 
@@ -16,3 +18,9 @@ def _own_cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _ctrl_c_interrupts():
+    """A shell's background jobs start with it ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -23,7 +23,8 @@ def run():
 
     def compile_and_call(model, *inputs, mode=None, **options):
         torch.compiler.reset()
-        fast = torch.compile(model, backend="fxsplit", mode=mode, options=options or None)
+        settings = {"mode": mode, "options": options or None, "dynamic": False}
+        fast = torch.compile(model, backend="fxsplit", **settings)
         with fxsplit.record() as report:
             result = fast(*inputs)
         return result, [p for graph in report.to_dict()["graphs"] for p in graph["pieces"]]
