@@ -2,7 +2,6 @@
 
 import json
 import os
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +16,7 @@ from fxsplit_backend.placement.partitions import partitions_of
 from fxsplit_backend.placement.prediction import Prediction, predict
 from fxsplit_backend.placement.stored import Settings
 from fxsplit_backend.placement.subject import Subject
+from fxsplit_backend.saving import write_whole
 
 if TYPE_CHECKING:
     from fxsplit_backend.placement.pipeline import Pipeline
@@ -97,14 +97,7 @@ class Placement:
             ".html": self.to_html,
             ".txt": lambda: f"{self}\n",
         }[path.suffix.lower()]()
-        path = path.resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-        try:
-            draft.write_text(content, encoding="utf-8", errors="backslashreplace")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_whole(path, content)
 
     @classmethod
     def load(

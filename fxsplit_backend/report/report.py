@@ -5,7 +5,6 @@ import copy
 import json
 import math
 import os
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from fxsplit_backend.report import data, dot, html, stored, text
 from fxsplit_backend.report.nodes import Json
 from fxsplit_backend.report.page import Table
 from fxsplit_backend.runtime.recording import ACTIVE, Recording
+from fxsplit_backend.saving import write_whole
 
 #: Bytes a second between the host and an engine.
 DEFAULT_BANDWIDTH = 100 * 2**30
@@ -62,14 +62,7 @@ class Report:
         }
         check_path(path)
         content = formats[path.suffix.lower()]()
-        path = path.resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-        try:
-            draft.write_text(content, encoding="utf-8", errors="backslashreplace")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_whole(path, content)
 
     def attach(
         self,
