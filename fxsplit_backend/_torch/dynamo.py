@@ -30,17 +30,19 @@ def through_aot_autograd(
 
     def for_kind(kind: str) -> Callable[..., Any]:
         def compile_aten(aten_graph: GraphModule, _inputs: Sequence[Any]) -> Any:
-            run = compiler(aten_graph, kind)
+            with _tracing():  # A backward graph comes later, in the middle of `backward()`.
+                run = compiler(aten_graph, kind)
             return _on_plain_tensors(run) if subclassed else run
 
         return compile_aten
 
-    return aot_autograd(
-        inference_compiler=for_kind("inference"),
-        fw_compiler=for_kind("forward"),
-        bw_compiler=for_kind("backward"),
-        partition_fn=min_cut_rematerialization_partition,
-    )(graph, inputs)
+    with _tracing():  # Dynamo does this itself from torch 2.13 on.
+        return aot_autograd(
+            inference_compiler=for_kind("inference"),
+            fw_compiler=for_kind("forward"),
+            bw_compiler=for_kind("backward"),
+            partition_fn=min_cut_rematerialization_partition,
+        )(graph, inputs)
 
 
 def _on_plain_tensors(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
@@ -127,11 +129,17 @@ def size_assumptions() -> str:
 def compiling() -> Iterator[None]:
     """Makes it safe to trace and compile in the middle of a call.
 
-    Tracing in one thread breaks tracing in another, and is taken for a mistake by every compiled
-    function that runs meanwhile unless `is_compiling()` holds. AOTAutograd runs a graph's first
-    call under a dispatch mode that no tracer can work beneath.
+    AOTAutograd runs a graph's first call under a dispatch mode that no tracer can work beneath.
     """
-    with compile_lock, _disable_current_modes():
+    with _tracing(), _disable_current_modes():
+        yield
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    """Tracing in one thread breaks tracing in another, and is taken for a mistake by every compiled
+    function that runs meanwhile unless `is_compiling()` holds."""
+    with compile_lock:
         was_compiling = torch.compiler._is_compiling_flag
         try:
             torch.compiler._is_compiling_flag = True

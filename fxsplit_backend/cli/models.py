@@ -6,6 +6,7 @@ import operator
 import os
 import runpy
 import sys
+import warnings
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -86,7 +87,9 @@ def _exported(path: Path, device: str | None) -> Call:
         raise ValueError(f"there is no file {path}")
     if not zipfile.is_zipfile(path):
         raise ValueError(f"{path} was not written by torch.export.save: it is not a whole archive")
-    with blamed_on(f"cannot load {path}"), path.open("rb") as file:
+    with blamed_on(f"cannot load {path}"), path.open("rb") as file, warnings.catch_warnings():
+        # Up to torch 2.12, loading warns of its own use of the archive's bytes.
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
         program = torch.export.load(file)
         args, kwargs = program.example_inputs or ((), {})
         if device is not None:

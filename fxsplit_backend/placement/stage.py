@@ -103,5 +103,5 @@ class StageModule(nn.Module):
         results = self._run(*(values[node] for node in self._takes))
         values.update(zip(self._graph.gives, results, strict=True))
         if self._is_last:
-            return tuple(values[node][None] for node in self._graph.leaving)
+            return tuple(values[node].contiguous()[None] for node in self._graph.leaving)
         return tuple(values[node].to(self._wire).contiguous() for node in self._graph.leaving)

@@ -55,7 +55,7 @@ def test_state_inputs_and_randomness_are_as_they_were(grad_mode):
     state, x_before, randomness = copy.deepcopy(model.state_dict()), x.clone(), random_states()
     with grad_mode():
         report = fxsplit.preview(model, (x,), {"cache": cache}, EAGER)
-    assert len(report.to_dict()["graphs"]) == 2
+    assert len(report.to_dict()["graphs"]) == 2, str(report)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     torch.testing.assert_close(x, x_before, rtol=0, atol=0)
     assert (model.calls, model.history, model.plain.tolist()) == (0, [], [0, 0])
