@@ -14,6 +14,8 @@ from transformers import (
     GPT2LMHeadModel,
     PreTrainedModel,
     ResNetForImageClassification,
+    ViTForImageClassification,
+    Wav2Vec2ForCTC,
     WhisperModel,
 )
 
@@ -104,6 +106,14 @@ def _dinov2() -> nn.Module:
     return _Signal(_pretrained(Dinov2Model, "facebook/dinov2-small"))
 
 
+def _vit() -> nn.Module:
+    return _Signal(_pretrained(ViTForImageClassification, "google/vit-base-patch16-224"))
+
+
+def _wav2vec2() -> nn.Module:
+    return _Signal(_pretrained(Wav2Vec2ForCTC, "facebook/wav2vec2-base-960h"))
+
+
 def _whisper_encoder() -> nn.Module:
     return _Signal(_pretrained(WhisperModel, "openai/whisper-tiny").encoder)
 
@@ -149,7 +159,10 @@ CASES |= {
     case.name: case
     for case in (
         Case("minilm-batch-32", _minilm, partial(_tokens, (32, 32))),
+        Case("distilbert-batch-32", _distilbert, partial(_tokens, (32, 32))),
         Case("resnet-50-batch-32", _resnet, partial(_noise, 32, 3, 224, 224)),
         Case("whisper-encoder", _whisper_encoder, partial(_noise, 1, 80, 3000)),
+        Case("vit-base", _vit, _image),
+        Case("wav2vec2", _wav2vec2, partial(_noise, 1, 48000)),
     )
 }

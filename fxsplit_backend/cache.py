@@ -16,7 +16,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import platformdirs
@@ -30,6 +30,7 @@ _TRAILER = struct.Struct("<8sQI")
 _FORMAT = b"fxsplit1"
 _ENTRY, _UNFINISHED = ".fxsplit", ".fxsplit-unfinished"
 _MAX_ENTRIES = 2000
+_CHUNK = 1 << 16
 _ABANDONED_SECONDS = 3600
 
 _warned_of: set[Path] = set()
@@ -40,10 +41,10 @@ def default_folder() -> Path:
 
 
 def key_of(parts: Iterable[Any]) -> str:
-    """A digest of arrays' bytes, of the `repr` of anything else, and of this kind of machine."""
+    """A digest of each part's `repr`, and of this kind of machine."""
     digest = hashlib.sha256(_machine().encode())
     for part in parts:
-        digest.update(part.data if isinstance(part, np.ndarray) else repr(part).encode() + b"\0")
+        digest.update(repr(part).encode() + b"\0")
     return digest.hexdigest()
 
 
@@ -68,9 +69,10 @@ class Cache:
         """The entry's bytes, mapped into memory."""
         path = self.folder / (key + _ENTRY)
         try:
-            data = np.memmap(path, np.uint8, "c")
-            if data[-_TRAILER.size :].tobytes() != _trailer(data[: -_TRAILER.size]):
-                raise ValueError("it is truncated or damaged")
+            with path.open("rb") as file:
+                data = np.memmap(file, np.uint8, "c")
+                if _trailer(file, len(data) - _TRAILER.size) != file.read():
+                    raise ValueError("it is truncated or damaged")
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError) as error:
@@ -98,10 +100,7 @@ class Cache:
             os.close(handle)
             write(path := Path(name))
             with path.open("r+b") as file:
-                checksum = 0
-                while chunk := file.read(1 << 20):
-                    checksum = zlib.crc32(chunk, checksum)
-                file.write(_TRAILER.pack(_FORMAT, file.tell(), checksum))
+                file.write(_trailer(file, path.stat().st_size))
             if path.stat().st_size <= self.max_bytes:
                 path.replace(self.folder / (key + _ENTRY))
                 self._trim()
@@ -143,5 +142,10 @@ class Cache:
             warn(problem)
 
 
-def _trailer(contents: np.ndarray) -> bytes:
-    return _TRAILER.pack(_FORMAT, len(contents), zlib.crc32(contents.data))
+def _trailer(file: BinaryIO, length: int) -> bytes:
+    """For the first `length` bytes. Reading them through a mapping would make them all resident."""
+    file.seek(0)
+    checksum = 0
+    for start in range(0, length, _CHUNK):
+        checksum = zlib.crc32(file.read(min(_CHUNK, length - start)), checksum)
+    return _TRAILER.pack(_FORMAT, file.tell(), checksum)

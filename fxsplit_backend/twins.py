@@ -1,7 +1,8 @@
 """Gives threads that compiled the same graph at once a single compiled graph.
 
 Each thread that misses Dynamo's cache compiles, even if another filled the cache while it waited
-for the lock. Eight first requests would otherwise cost eight engines, and seven of them idle.
+for the lock. Eight first requests would otherwise cost eight engines, seven of them idle, and use
+up Dynamo's recompile limit, after which every new shape runs in eager.
 """
 
 import operator
@@ -41,6 +42,7 @@ def compile_once(graph: GraphModule, compile_graph: Callable[[], Compiled]) -> C
     for compiled, origin in list(_origins.items()):
         rival = origin.thread != thread and origin.circumstances == circumstances
         if rival and _description(origin.graph) == _description(graph):
+            _torch.spare_one_recompile()
             return compiled
     compiled = compile_graph()
     _origins[compiled] = _Origin(thread, circumstances, graph)

@@ -17,6 +17,7 @@ from fxsplit_backend._torch.dynamo import (
     outermost_module,
     running_modules,
     size_assumptions,
+    spare_one_recompile,
     through_aot_autograd,
     weight_positions,
 )
@@ -55,6 +56,7 @@ __all__ = [
     "outermost_module",
     "running_modules",
     "size_assumptions",
+    "spare_one_recompile",
     "through_aot_autograd",
     "tree_leaves",
     "tree_map",

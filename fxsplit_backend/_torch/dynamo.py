@@ -5,12 +5,14 @@ import inspect
 import os
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 from functorch.compile import min_cut_rematerialization_partition
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -18,6 +20,8 @@ from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
+
+_SPARED = "<twin>"
 
 
 def through_aot_autograd(
@@ -117,6 +121,16 @@ def compile_context() -> object | None:
     while frame is not None and frame.f_code.co_name != "compile_wrapper":
         frame = frame.f_back
     return None if frame is None else frame.f_locals.get("self")
+
+
+def spare_one_recompile() -> None:
+    """Have one of the earlier graphs of the frame being compiled not count towards its limit."""
+    code = InstructionTranslator.current_tx().output.root_tx.f_code
+    for entry in _debug_get_cache_entry_list(code):
+        # An entry counts only for frames that hold the objects it names. Its guards are unaffected.
+        if _SPARED not in (named := entry.guard_manager.id_matched_objs):
+            entry.guard_manager.id_matched_objs = {**named, _SPARED: weakref.ref(code)}
+            return
 
 
 def size_assumptions() -> str:

@@ -6,17 +6,21 @@ weight's address is the clone's, its value is the clone's.
 """
 
 import bisect
+import contextlib
 import ctypes
 import functools
 import mmap
+import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from fxsplit_backend import _torch
 
-_MADV_PAGEOUT = 21
+#: The bits of a page in /proc/self/pagemap.
+_PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 
 
 class Unwatchable(Exception):
@@ -63,9 +67,7 @@ class Snapshots:
         )
         self._vacated.append(old)
         if mapped:  # The file's other tensors keep the mapping, and with it these pages.
-            start = storage.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-            size = ctypes.c_size_t(storage.nbytes())
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, _MADV_PAGEOUT)
+            _release(storage.data_ptr(), storage.nbytes())
 
     def _in_checkpoint(self, address: int) -> bool:
         return self._mappings[bisect.bisect(self._mappings, (address, True)) - 1][1]
@@ -77,6 +79,22 @@ class Snapshots:
             return [(0, False)]
         rows = [line.split() for line in Path("/proc/self/maps").read_bytes().splitlines()]
         return [(int(r[0].split(b"-")[0], 16), r[1].endswith(b"p") and r[4] != b"0") for r in rows]
+
+
+def _release(address: int, size: int) -> None:
+    """Unmap a file's pages, unless one was written: a reader would then see the file's again."""
+    first, end = -(-address // mmap.PAGESIZE), (address + size) // mmap.PAGESIZE
+    with contextlib.suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as table:
+        pages = np.frombuffer(
+            os.pread(table.fileno(), 8 * max(end - first, 0), 8 * first), np.uint64
+        )
+        written = (pages & (_PRESENT | _SWAPPED) != 0) & (pages & _OF_A_FILE == 0)
+        if not written.any():
+            span = (
+                ctypes.c_void_p(first * mmap.PAGESIZE),
+                ctypes.c_size_t(len(pages) * mmap.PAGESIZE),
+            )
+            ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
 
 
 def _owned_by_torch(tensor: torch.Tensor) -> bool:

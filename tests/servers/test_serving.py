@@ -48,7 +48,7 @@ def test_eight_threads_make_first_calls_of_two_models_at_many_shapes(engine):
     with fxsplit.record() as report:
         in_threads(8, serve)
     engine_calls, host_calls = served(report)
-    assert engine_calls > 0 and host_calls == 0  # Past its recompile limit, Dynamo runs eager.
+    assert (engine_calls, host_calls) == (8 * 25, 0)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -68,6 +68,21 @@ def test_eight_first_calls_at_once_lower_one_engine(dynamic):
         in_threads(8, serve)
     assert served(report) == (8, 0)
     assert len(spy.lowered) == len(report.to_dict()["graphs"]) == 1
+
+
+def test_racing_first_calls_leave_room_for_new_shapes():
+    model, start = perceptron(), threading.Barrier(8)
+    fast = compiled(model, "openvino")
+
+    def serve(thread):
+        start.wait(DEADLINE)
+        assert_equals_eager(fast, model, X)
+
+    in_threads(8, serve)
+    with fxsplit.record() as report:
+        for shape in [(9, 8), (1, 8), (2, 3, 8)]:
+            assert_equals_eager(fast, model, torch.randn(shape))
+    assert served(report) == (3, 0)
 
 
 def test_threads_do_not_share_graphs_that_differ_only_in_a_constant():

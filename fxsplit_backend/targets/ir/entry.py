@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fxsplit_backend.cache import Cache, key_of
+from fxsplit_backend.targets.ir.memory import digest
 from fxsplit_backend.targets.ir.program import Program
 
 Compiled = TypeVar("Compiled")
@@ -31,10 +32,9 @@ class Entry:
         make: Callable[[Path | None], Compiled],
     ) -> Compiled:
         """`engine` is its version and settings. `make` also writes to the path, if it gets one."""
-        size = sum(v.attrs["array"].nbytes for v in program.values() if v.op == "constant")
         if self.cache is None:
             return make(None)
-        if size > self.cache.max_bytes:
+        if program.size_of("constant") > self.cache.max_bytes:
             self.note("cache", "not used: the piece is larger than cache_max_bytes")
             return make(None)
         key = key_of(itertools.chain([engine], _fingerprint(program)))
@@ -61,16 +61,15 @@ class Entry:
 
 
 def _fingerprint(program: Program) -> Iterator[Any]:
-    yield _emitters()
+    yield code_version()
     numbers = {value: number for number, value in enumerate(program.values())}
     for value in numbers:
         settings = {key: setting for key, setting in value.attrs.items() if key != "array"}
         yield value.op, int(value.kind), [numbers[source] for source in value.inputs], settings
-        if value.op == "constant":
-            array = value.attrs["array"]
-            transposed = array.ndim > 1 and array.T.flags.c_contiguous
-            yield array.shape, transposed
-            yield np.ascontiguousarray(array.T if transposed else array)
+        if value.op == "shared":
+            yield value.shape
+        elif value.op == "constant":
+            yield digest(value.attrs["array"])
     yield [numbers[result] for result in program.results]
     symbols: dict[Any, int] = {}
     for port in [*(port for _, port in program.inputs()), *program.result_ports]:
@@ -81,7 +80,7 @@ def _fingerprint(program: Program) -> Iterator[Any]:
 
 
 @functools.cache
-def _emitters() -> str:
-    """The code that turns programs into models, which a version number would track less well."""
-    sources = sorted(Path(__file__).parent.parent.glob("*/emit.py"))
+def code_version() -> str:
+    """The code that makes models and packs weights, which a version number tracks less well."""
+    sources = sorted(Path(__file__).parent.parent.glob("*/*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

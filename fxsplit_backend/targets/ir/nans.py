@@ -44,11 +44,12 @@ def _spared(program: Program, losing: Collection[str]) -> set[Value]:
                 convolved.add(value)
     spared = {value for value in convolved if value.op in _FUSED and value.op in losing}
     reason = f"an input of a convolution is NaN or beyond {TAME_LIMIT:.0e}"
-    program.entry_checks += [
-        EntryCheck(value.attrs["position"], -TAME_LIMIT, TAME_LIMIT, reason)
-        for value in in_order(v for v in values if v in spared)
-        if value.op == "input" and value.kind is FLOAT
-    ]
+    for value in in_order(v for v in values if v in spared):
+        if value.op == "input" and value.kind is FLOAT:
+            check = EntryCheck(value.attrs["position"], -TAME_LIMIT, TAME_LIMIT, reason)
+            program.entry_checks.append(check)
+        elif value.op == "conv" and value in tame:
+            value.attrs["finite"] = True
     return spared
 
 

@@ -1,5 +1,6 @@
 """A translated region: its results, and how tensors cross to and from the engine."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -71,6 +72,17 @@ class Program:
         """The arguments that the engine needs, in the order in which it takes them."""
         found = {v.attrs["position"]: v for v in self.values() if v.op == "input"}
         return [(found[i], port) for i, port in enumerate(self.arguments) if i in found and port]
+
+    def shared(self) -> list[Value]:
+        """The weights that the engine takes as further inputs, in that order."""
+        return [value for value in self.values() if value.op == "shared"]
+
+    def size_of(self, op: str) -> int:
+        """The bytes of its "constant" or its "shared" values."""
+        values: list[Any] = [value for value in self.values() if value.op == op]
+        return sum(
+            v.attrs["array"].nbytes if op == "constant" else 4 * math.prod(v.shape) for v in values
+        )
 
     def users(self) -> dict[Value, list[Value | None]]:
         """None stands for the caller."""

@@ -27,7 +27,7 @@ def merge_duplicates(program: Program) -> None:
 
 
 def _key(value: Value) -> Hashable:
-    if value.op == "empty":
+    if value.op in ("empty", "shared"):
         return value
     if value.op != "constant":
         return value.op, value.kind, value.inputs, tuple(value.attrs.items())

@@ -10,13 +10,13 @@ from fxsplit_backend.options import Precision
 from fxsplit_backend.target import Region, Target
 from fxsplit_backend.targets.extras import ExtendedRegion
 from fxsplit_backend.targets.ir.call import Call, Session
+from fxsplit_backend.targets.ir.copies import Holder, make_room
 from fxsplit_backend.targets.ir.eligibility import require_eligible
 from fxsplit_backend.targets.ir.entry import Entry
 from fxsplit_backend.targets.ir.guards import place_guards
 from fxsplit_backend.targets.ir.nans import keep_nans
 from fxsplit_backend.targets.ir.precision import keep_bfloat16, part_of_each_layer, reduce_parts
 from fxsplit_backend.targets.ir.program import Port, Program
-from fxsplit_backend.targets.ir.retiring import session_for
 from fxsplit_backend.targets.ir.rewrites import merge_duplicates, simplify
 from fxsplit_backend.targets.ir.translate import translate, translate_alone
 from fxsplit_backend.targets.ir.value import Unsupported
@@ -34,6 +34,9 @@ class IrTarget(Target):
 
     @abstractmethod
     def compile(self, program: Program, entry: Entry) -> Session: ...
+
+    def adapt(self, program: Program, holders: int) -> None:
+        """Rewrites for this engine alone. `holders` other engines have the same weights."""
 
     def precision_obstacle(self, precision: Precision) -> str | None:
         return f"the {self.name} target computes in float32 alone"
@@ -55,10 +58,12 @@ class IrTarget(Target):
             return Call(program, ports, _Idle())
         extended = ExtendedRegion.of(region)
         entry = Entry(extended.cache, extended.note)
-        return Call(program, ports, session_for(program, lambda: self.compile(program, entry)))
+        self.adapt(program, make_room(self.name, program))
+        session = Holder(self.name, program, lambda: self.compile(program, entry))
+        return Call(program, ports, session)
 
     def program_for(self, region: Region) -> tuple[Program, list[Port]]:
-        """The program that the engine gets, and the ports of the region's results."""
+        """The program, before `adapt`, and the ports of the region's results."""
         program = translate(region.module)
         ports = program.result_ports
         kept = [index for index, port in enumerate(ports) if 0 not in port.sizes]

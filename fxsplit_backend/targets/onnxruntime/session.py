@@ -14,11 +14,9 @@ from fxsplit_backend.targets.ir.call import Allocate
 from fxsplit_backend.targets.ir.entry import Entry
 from fxsplit_backend.targets.ir.program import Program
 from fxsplit_backend.targets.kernels import KernelTime
+from fxsplit_backend.targets.onnxruntime import storage
 from fxsplit_backend.targets.onnxruntime.emit import OnnxModel
 from fxsplit_backend.targets.onnxruntime.engine import PROCESS, onnx, ort, session_options
-
-#: An optimized model is one protobuf message, which cannot pass 2 GB.
-_MAX_STORED_BYTES = 2_000_000_000
 
 
 class OnnxSession:
@@ -40,10 +38,10 @@ class OnnxSession:
     ) -> Any:
         fixed = all(port.is_fixed for _, port in program.inputs())
 
-        def load(stored: np.ndarray) -> Any:
+        def load(stored: Any) -> Any:
             options = session_options(config, fixed_shapes=fixed)
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-            return ort.InferenceSession(stored.tobytes(), options, providers)
+            return ort.InferenceSession(storage.read(stored, options), options, providers)
 
         def make(path: Path | None) -> Any:
             model, options = OnnxModel(program), session_options(config, fixed_shapes=fixed)
@@ -52,14 +50,12 @@ class OnnxSession:
             weights = [ort.OrtValue.ortvalue_from_numpy(a) for a in model.weights.values()]
             if weights:
                 options.add_external_initializers(list(model.weights), weights)
-            if path is not None:
-                options.optimized_model_filepath = str(path)
-            return ort.InferenceSession(model.proto.SerializeToString(), options, providers)
+            with contextlib.nullcontext() if path is None else storage.writing(path, options):
+                return ort.InferenceSession(model.proto.SerializeToString(), options, providers)
 
         # Other providers compile their nodes in ways that a saved model cannot hold.
         savable = list(providers) == ["CPUExecutionProvider"]
-        size = sum(4 * weight.numel() for weight in program.weights)
-        if not savable or size > _MAX_STORED_BYTES or "optimized_model_filepath" in config:
+        if not savable or "optimized_model_filepath" in config:
             entry = Entry()
         return entry.load_or_make(program, (ort.__version__, dict(config)), load, make)
 

@@ -1,19 +1,30 @@
 """OpenVINO as a target."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from fxsplit_backend.options import Precision
 from fxsplit_backend.target import Region
 from fxsplit_backend.targets.ir.call import Call, Session
 from fxsplit_backend.targets.ir.entry import Entry
 from fxsplit_backend.targets.ir.program import Program
+from fxsplit_backend.targets.ir.rewrites import merge_duplicates
 from fxsplit_backend.targets.ir.target import IrTarget
 from fxsplit_backend.targets.kernels import KernelTime
+from fxsplit_backend.targets.openvino import panels, shared, winograd
+
+#: So many engines of one model may each have a copy of its narrow layers, which is faster.
+_MOST_HOLDERS = 2
 
 
 class OpenVINO(IrTarget):
-    """`config` holds OpenVINO's own properties, such as `{"INFERENCE_NUM_THREADS": 4}`."""
+    """`config` holds OpenVINO's own properties, such as `{"INFERENCE_NUM_THREADS": 4}`.
+
+    Without `share_weights`, each graph has the engine pack all its weights into a copy of its own.
+    """
 
     name = "openvino"
     int_bits = 24
@@ -21,10 +32,17 @@ class OpenVINO(IrTarget):
         "relu clamp maximum minimum exp amax amin max_pool softmax log_softmax".split()  # noqa: SIM905
     )
 
-    def __init__(self, device: str = "CPU", config: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        device: str = "CPU",
+        config: Mapping[str, Any] | None = None,
+        *,
+        share_weights: bool = True,
+    ) -> None:
         from fxsplit_backend.targets.openvino import engine
 
         self._device, self._config = device, dict(config or {})
+        self._share_weights = share_weights
         engine.check_settings(device, self._config)
 
     def describe(self) -> str:
@@ -38,6 +56,17 @@ class OpenVINO(IrTarget):
         fast = engine.has_instructions(self._device, precision)
         return None if fast else f"this {self._device} has no {precision} arithmetic"
 
+    def adapt(self, program: Program, holders: int) -> None:
+        # Another device would be sent the shared weights on every call. Arm has not been measured.
+        on_x86 = self._device == "CPU" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        if not (self._share_weights and on_x86):
+            return
+        program.rewrite(winograd.by_winograd)
+        program.rewrite(winograd.channels_last_longer)
+        program.rewrite(functools.partial(panels.in_panels, narrow_too=holders >= _MOST_HOLDERS))
+        program.rewrite(shared.table_in_place)
+        merge_duplicates(program)
+
     def compile(self, program: Program, entry: Entry) -> Session:
         from fxsplit_backend.targets.openvino.session import OpenVinoSession
 
@@ -49,6 +78,7 @@ class OpenVINO(IrTarget):
         program, ports = self.program_for(region)
         if not program.results:
             return []
+        self.adapt(program, 0)
         config = {**self._config, "PERF_COUNT": True}
         session = OpenVinoSession(program, self._device, config, Entry())
         call = Call(program, ports, session)

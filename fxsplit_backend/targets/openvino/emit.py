@@ -36,9 +36,14 @@ class OpenVinoModel:
             # Even to its own type: a result that is a parameter itself would never be written.
             self._made[value, False] = ops.convert(parameters[-1], _TYPES[value.kind]).output(0)
             self._named.add(self._made[value, False].get_node().get_instance_id())
+        for value in program.shared():
+            # OpenVINO would fill two buffers of its own for an input whose shape it knows.
+            parameters.append(ops.parameter([-1] * value.rank, np.float32))
+            shaped = ops.reshape(parameters[-1], _ints(value.shape), False)
+            self._made[value, False] = shaped.output(0)
         users = program.users()
         for value in users:
-            if value.op not in ("input", "constant"):
+            if value.op not in ("input", "shared", "constant"):
                 node = self._node(value)
                 if _is_faster_in_onednn(value, users):
                     node = ops.prelu(node, ov.op.Constant(_ones_like_row(value)))

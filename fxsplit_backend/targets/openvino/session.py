@@ -12,6 +12,7 @@ from fxsplit_backend.targets.ir.call import Allocate
 from fxsplit_backend.targets.ir.entry import Entry
 from fxsplit_backend.targets.ir.program import Port, Program
 from fxsplit_backend.targets.kernels import KernelTime
+from fxsplit_backend.targets.openvino import shared
 from fxsplit_backend.targets.openvino.emit import OpenVinoModel
 from fxsplit_backend.targets.openvino.engine import PROCESS, core, device_name, ov, settings
 
@@ -25,6 +26,8 @@ class OpenVinoSession:
     ) -> None:
         self._input_ports = [port for _, port in program.inputs()]
         self._result_ports = program.result_ports
+        shared.fill(program, entry.cache)
+        self._shared = [value.attrs["array"] for value in program.shared()]
         self._idle: list[_Request] = []
         if PROCESS.is_open:  # Otherwise every call is declined, with the reason.
             with PROCESS:
@@ -57,6 +60,8 @@ class OpenVinoSession:
                 request = self._idle.pop()
             except IndexError:  # A request serves one thread at a time.
                 request = _Request(self._compiled, self._input_ports, self._result_ports)
+                for index, array in enumerate(self._shared, len(self._input_ports)):
+                    request.request.set_input_tensor(index, ov.Tensor(array, True))
             request.run(inputs, results, allocate)
             self._idle.append(request)
 

@@ -1,0 +1,47 @@
+"""An optimized model as one file: its packed weights, its graph, and the graph's length.
+
+ONNX Runtime maps the weights from that file, so it neither copies nor packs them again.
+"""
+
+import contextlib
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fxsplit_backend.targets.onnxruntime.engine import onnx
+
+_LENGTH = struct.Struct("<Q")
+
+
+@contextlib.contextmanager
+def writing(path: Path, options: Any) -> Iterator[None]:
+    """Goes round the making of a session with `options`."""
+    graph = path.with_name("graph-" + path.name)  # The weights must be in its folder.
+    options.optimized_model_filepath = str(graph)
+    entry = options.add_session_config_entry
+    entry("session.optimized_model_external_initializers_file_name", path.name)
+    entry("session.save_external_prepacked_constant_initializers", "1")
+    try:
+        yield
+        contents = graph.read_bytes()
+        with path.open("ab") as file:
+            file.write(contents + _LENGTH.pack(len(contents)))
+    finally:
+        graph.unlink(missing_ok=True)
+
+
+def read(stored: np.memmap, options: Any) -> bytes:
+    """The model, for a session with `options`."""
+    path, end = Path(str(stored.filename)), len(stored) - _LENGTH.size
+    [length] = _LENGTH.unpack(stored[end:].tobytes())
+    model = onnx.ModelProto.FromString(stored[end - length : end].tobytes())
+    for weight in model.graph.initializer:
+        for field in weight.external_data:
+            if field.key == "location":
+                field.value = path.name
+    folder = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(folder, str(path.parent))
+    return bytes(model.SerializeToString())

@@ -1,0 +1,50 @@
+"""A linear layer as a batch of products, each with one panel of the weight's columns.
+
+A panel as wide as the kernel's registers is the layout that the engine would pack the weight into.
+So the engine reads it where it is, and compiled models can share it. The price is one more pass
+over the result, to put the panels side by side.
+"""
+
+import numpy as np
+
+from fxsplit_backend.targets.ir import shapes
+from fxsplit_backend.targets.ir.rules.layers import matmul
+from fxsplit_backend.targets.ir.value import Value, array_of
+from fxsplit_backend.targets.openvino import shared
+
+WIDTH = 64
+#: The first that gives an even number of whole panels is used, so that threads get equal shares.
+_WIDTHS = (WIDTH, 48, 32)
+#: Failing that, the last panel is filled up with zeros, which may be this share of the columns.
+_MOST_WASTE = 1 / 8
+#: In a layer with fewer inputs or outputs, the further pass costs from 5% to 13%.
+_NARROW = 512
+#: A layer with this many weights is shared however narrow it is.
+_HUGE = 1 << 22
+
+
+def in_panels(value: Value, *, narrow_too: bool) -> Value | None:
+    if value.op != "matmul" or "precision" in value.attrs:
+        return None
+    x, weight = value.inputs[0], array_of(value.inputs[1])
+    if weight is None or weight.ndim != 2 or weight.size < shared.LARGE:
+        return None
+    if min(weight.shape) < _NARROW and weight.size < _HUGE and not narrow_too:
+        return None
+    depth, columns = weight.shape
+    width = next((width for width in _WIDTHS if columns % (2 * width) == 0), WIDTH)
+    count = -(-columns // width)
+    if count * width > columns * (1 + _MOST_WASTE):
+        return None
+    rows = shapes.reshape(x, [shapes.product(x.shape[:-1]), depth])
+    products = matmul(rows, shared.packed(weight, _pack, [count, depth, width]))
+    joined = shapes.reshape(shapes.permute(products, (1, 0, 2)), [*x.shape[:-1], count * width])
+    return shapes.narrow(joined, joined.rank - 1, 0, columns)
+
+
+def _pack(weight: np.ndarray, panels: np.ndarray) -> None:
+    width = panels.shape[2]
+    for index, panel in enumerate(panels):
+        part = weight[:, index * width : (index + 1) * width]
+        panel[:, : part.shape[1]] = part
+        panel[:, part.shape[1] :] = 0

@@ -1,0 +1,156 @@
+import gc
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import fxsplit_backend as fxsplit
+from fxsplit_backend import FxsplitWarning, _torch
+from fxsplit_backend.targets import OpenVINO
+from fxsplit_backend.targets.openvino import shared
+
+pytestmark = pytest.mark.skipif(
+    not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="shares only on x86"
+)
+seeded = settings(max_examples=8, deadline=None, derandomize=True, database=None)
+
+
+class Watched(OpenVINO):
+    """Keeps the arrays that each compiled model shares, and the operations that it has."""
+
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self.shared, self.ops = [], []
+
+    def compile(self, program, entry):
+        session = super().compile(program, entry)
+        self.shared.append([value.attrs["array"] for value in program.shared()])
+        self.ops.append([value.op for value in program.values()])
+        return session
+
+    def addresses(self):
+        return [[array.ctypes.data for array in arrays] for arrays in self.shared]
+
+
+def serve(model, inputs, dynamic=None, target=None, **options):
+    """Each call must run on the engine and equal eager's."""
+    torch.compiler.reset()
+    target = target or Watched()
+    options = {"targets": [target], "verify": False, "cache_dir": None, **options}
+    fast = torch.compile(model.eval(), backend="fxsplit", dynamic=dynamic, options=options)
+    with fxsplit.record() as report, torch.no_grad():
+        for x in inputs:
+            torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4, equal_nan=True)
+    calls = [piece["calls"] for graph in report.to_dict()["graphs"] for piece in graph["pieces"]]
+    assert sum(count["engine"] for count in calls) == len(inputs)
+    return target
+
+
+def test_all_graphs_of_a_model_read_one_copy():
+    model = nn.Sequential(nn.Embedding(200, 512), nn.Linear(512, 576), nn.Linear(576, 1001))
+    target = serve(model, [torch.randint(200, s) for s in [(2, 5), (3, 7), (1, 4), (2, 5), (6,)]])
+    first, *others = target.addresses()
+    assert len(first) == 3 and others == [first] * 3
+    assert first[0] == _torch.address(model[0].weight)
+
+
+@seeded
+@given(st.integers(512, 700), st.integers(512, 800), st.integers(1, 70), st.booleans())
+def test_panels_equal_eager_at_any_size(depth, columns, rows, transposed):
+    model, x = nn.Linear(depth, columns), torch.randn(rows + 2, depth)
+    if transposed:
+        model.weight.data = model.weight.data.T.contiguous().T
+    x[0, 0], x[1, 1] = torch.nan, -torch.inf
+    assert len(serve(model, [x]).shared[0]) == 1
+
+
+def test_narrow_layers_are_shared_from_the_third_engine_on():
+    target = serve(nn.Linear(256, 256), [torch.randn(n, 256) for n in range(1, 5)], dynamic=False)
+    assert list(map(len, target.shared)) == [0, 0, 1, 1]
+    assert target.addresses()[2] == target.addresses()[3]
+
+
+def test_a_changed_weight_is_packed_anew_and_the_others_are_not():
+    model, x = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512)), torch.randn(3, 512)
+    target = serve(model, [x])
+    model[1].weight.data[5, 7] += 1
+    before, after = serve(model, [x], target=target).addresses()
+    assert before[0] == after[0] and before[1] != after[1]
+
+
+def test_the_copy_goes_with_its_last_engine():
+    gc.collect()
+    before = set(shared._packed)
+    target = serve(nn.Linear(512, 512), [torch.randn(3, 512)])
+    assert len(set(shared._packed) - before) == 1
+    target.shared.clear()
+    torch.compiler.reset()
+    gc.collect()
+    assert set(shared._packed) <= before
+
+
+def test_sharing_can_be_turned_off():
+    target = serve(nn.Linear(512, 512), [torch.randn(3, 512)], target=Watched(share_weights=False))
+    assert target.shared == [[]]
+
+
+def test_packed_weights_come_from_the_cache_unless_they_are_damaged(tmp_path):
+    model, x = nn.Linear(512, 512), torch.randn(3, 512)
+
+    def is_mapped():
+        target = serve(model, [x], cache_dir=tmp_path)
+        [[array]] = target.shared
+        mapped = hasattr(array.base, "filename")
+        target.shared.clear()
+        torch.compiler.reset()
+        gc.collect()
+        return mapped
+
+    assert [is_mapped(), is_mapped()] == [False, True]
+    [entry] = [path for path in tmp_path.iterdir() if path.stat().st_size > 512 * 512 * 4]
+    entry.write_bytes(b"\x7f" * 64 + entry.read_bytes()[64:])
+    with pytest.warns(FxsplitWarning, match="cannot be used"):
+        assert not is_mapped()
+    assert is_mapped()
+
+
+def convolutions(channels, filters, padding):
+    norm = nn.BatchNorm2d(filters)
+    norm.running_mean.normal_()
+    norm.running_var.uniform_(0.5, 2)
+    wide = nn.Conv2d(channels, filters, 3, padding=padding)
+    return nn.Sequential(wide, norm, nn.ReLU(), nn.Conv2d(filters, 4, 1))
+
+
+@seeded
+@given(
+    st.sampled_from([128, 131]),
+    st.sampled_from([128, 192]),
+    st.tuples(st.integers(0, 2), st.integers(0, 2)),
+    st.tuples(st.integers(26, 33), st.integers(26, 33)),
+    st.sampled_from([torch.contiguous_format, torch.channels_last]),
+)
+def test_winograd_equals_eager_at_any_size(channels, filters, padding, size, layout):
+    x = torch.randn(2, channels, *size).contiguous(memory_format=layout)
+    [ops] = serve(convolutions(channels, filters, padding), [x]).ops
+    assert ops.count("conv") == 1
+
+
+def test_winograd_serves_a_batch_that_changes():
+    inputs = [torch.randn(batch, 128, 23, 28) for batch in (2, 5, 3)]
+    target = serve(convolutions(128, 128, 1), inputs)
+    assert [ops.count("conv") for ops in target.ops] == [1, 1]
+
+
+def test_a_nan_stays_in_its_own_windows():
+    x = torch.randn(2, 128, 28, 28)
+    x[0, 0, 9, 9] = torch.nan
+    [ops] = serve(nn.Conv2d(128, 128, 3), [x]).ops
+    assert "conv" in ops
+
+    model = convolutions(128, 128, 1).eval()
+    with pytest.warns(FxsplitWarning, match="an input of a convolution is NaN"):
+        result = torch.compile(model, backend="fxsplit")(x)
+    torch.testing.assert_close(result, model(x), equal_nan=True)
