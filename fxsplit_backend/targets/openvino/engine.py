@@ -1,6 +1,7 @@
 """Imports OpenVINO with its telemetry off, and holds its one `Core`."""
 
 import functools
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -30,11 +31,30 @@ ov = _import_openvino()
 PROCESS = EngineProcess("OpenVINO")
 
 _VIRTUAL_DEVICES = ("AUTO", "HETERO", "MULTI", "BATCH")
+_KERNELS_KEPT = "ONEDNN_PRIMITIVE_CACHE_CAPACITY"
 
 
 @functools.cache
 def core() -> Any:
     return ov.Core()
+
+
+@functools.cache
+def keep_kernels_with_their_models() -> None:
+    """The oneDNN inside OpenVINO also keeps 1,024 kernels, over 100 MB, that outlive their models.
+
+    It reads the size of that cache once, for its first kernel. Each model has a cache of its own.
+    """
+    if _KERNELS_KEPT in os.environ:
+        return
+    x = ov.opset15.parameter([2, 2], ov.Type.f32)
+    model, cpu = ov.Model([ov.opset15.softmax(x, 0)], [x]), core()
+    device_name("CPU")  # Loads the plug-in, so that the variable is set only for a moment.
+    os.environ[_KERNELS_KEPT] = "0"
+    try:
+        cpu.compile_model(model, "CPU", {**settings("CPU", {}), "SNIPPETS_MODE": "DISABLE"})
+    finally:
+        del os.environ[_KERNELS_KEPT]
 
 
 def describe() -> str:
@@ -86,6 +106,6 @@ def settings(device: str, config: Mapping[str, Any]) -> dict[str, Any]:
             # Pinned threads of several processes would all choose the same cores.
             "ENABLE_CPU_PINNING": False,
             # Kernels are kept for each shape, by default without a useful bound.
-            "CPU_RUNTIME_CACHE_CAPACITY": 500,
+            "CPU_RUNTIME_CACHE_CAPACITY": 1000,
         }
     return {**ours, **config}

@@ -14,7 +14,14 @@ from fxsplit_backend.targets.ir.program import Port, Program
 from fxsplit_backend.targets.kernels import KernelTime
 from fxsplit_backend.targets.openvino import shared
 from fxsplit_backend.targets.openvino.emit import OpenVinoModel
-from fxsplit_backend.targets.openvino.engine import PROCESS, core, device_name, ov, settings
+from fxsplit_backend.targets.openvino.engine import (
+    PROCESS,
+    core,
+    device_name,
+    keep_kernels_with_their_models,
+    ov,
+    settings,
+)
 
 #: Up to this many elements, copying a tensor is quicker than handing its memory over.
 _SMALL = 1 << 14
@@ -32,6 +39,8 @@ class OpenVinoSession:
         if PROCESS.is_open:  # Otherwise every call is declined, with the reason.
             with PROCESS:
                 PROCESS.adopt(self)
+                if device == "CPU":
+                    keep_kernels_with_their_models()
                 self._compile(program, device, settings(device, config), entry)
 
     def _compile(self, program: Program, device: str, config: dict[str, Any], entry: Entry) -> None:
