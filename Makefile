@@ -61,4 +61,4 @@ test-cudnn: build/cudnn
 
 gpu-kit: $(READY)
 	$(PYTHON) -m pip install -q --upgrade --no-deps --target build/gpu-kit \
-		. nvtx graphviz platformdirs nvidia-cudnn-frontend==1.23.0
+		. nvtx graphviz platformdirs xxhash nvidia-cudnn-frontend==1.23.0

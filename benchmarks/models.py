@@ -159,6 +159,7 @@ CASES |= {
     case.name: case
     for case in (
         Case("minilm-batch-32", _minilm, partial(_tokens, (32, 32))),
+        Case("distilbert-20-shapes", _distilbert, partial(_tokens, *TWENTY_SHAPES), dynamic=True),
         Case("distilbert-batch-32", _distilbert, partial(_tokens, (32, 32))),
         Case("resnet-50-batch-32", _resnet, partial(_noise, 32, 3, 224, 224)),
         Case("whisper-encoder", _whisper_encoder, partial(_noise, 1, 80, 3000)),

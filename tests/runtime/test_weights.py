@@ -1,11 +1,14 @@
 """What gets frozen, and how often. That no weight is stale is in the conformance suite."""
 
 import copy
+import ctypes
 import gc
 import io
+import os
 import weakref
 
 import numpy as np
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -157,6 +160,21 @@ def test_a_transformers_checkpoint_with_tied_weights_is_frozen_whole(tmp_path):
     check(torch.tensor([[1, 2, 3]]))
     assert spy.frozen == [len(list(model.parameters()))] * 2
     assert model.lm_head.weight is model.transformer.wte.weight
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/pagemap"), reason="needs Linux's page map")
+@pytest.mark.parametrize("written", [False, True])
+def test_a_checkpoints_pages_are_released_unless_they_were_written(written, tmp_path):
+    path = tmp_path / "weights"
+    torch.save({"weight": torch.ones(1 << 20), "unused": torch.ones(1)}, path)
+    checkpoint = torch.load(path, mmap=True)
+    weight = checkpoint.pop("weight")
+    weight[5000] += written
+    reader = ctypes.c_float.from_address(weight.data_ptr() + 4 * 5000)
+    Snapshots().take(weight)
+    [resident] = [m.rss for m in psutil.Process().memory_maps() if m.path == str(path)]
+    assert (resident > weight.nbytes / 2) == written
+    assert reader.value == weight[5000] == 1 + written
 
 
 def _viewed(layer):

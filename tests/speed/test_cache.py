@@ -1,6 +1,8 @@
 import os
 import resource
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -113,3 +115,35 @@ def test_an_engine_that_cannot_export_still_runs(run, mlp, tmp_path, monkeypatch
     with pytest.warns(FxsplitWarning, match="cannot be written .this device exports nothing"):
         _, [piece] = run(mlp, X, cache_dir=tmp_path)
     assert piece["calls"]["engine"] == 1
+
+
+_FILLER = """
+import sys, torch, fxsplit_backend as fxsplit
+torch.manual_seed(0)
+model, x = torch.nn.Linear(512, 512).eval(), torch.randn(3, 512)
+print("ready", flush=True), input()
+for target in ("openvino", "onnxruntime"):
+    options = {"targets": target, "cache_dir": sys.argv[1], "verify": False}
+    with fxsplit.record() as report, torch.no_grad():
+        result = torch.compile(model, backend="fxsplit", options=options)(x)
+        torch.testing.assert_close(result, model(x), rtol=1e-4, atol=1e-4)
+    [piece] = report.to_dict()["graphs"][0]["pieces"]
+    print(piece["calls"]["engine"], piece["notes"]["cache"])
+"""
+
+
+@pytest.mark.slow
+def test_several_processes_fill_one_folder_at_once(tmp_path):
+    def run_together(count):
+        command = [sys.executable, "-c", _FILLER, tmp_path]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        fillers = [subprocess.Popen(command, text=True, **pipes) for _ in range(count)]
+        for filler in fillers:
+            filler.stdout.readline()
+        with ThreadPoolExecutor(count) as pool:
+            return list(pool.map(lambda filler: filler.communicate("\n", timeout=300), fillers))
+
+    for output, errors in run_together(4):
+        assert (output.split()[::2], errors) == (["1", "1"], "")
+    assert run_together(1) == [("1 hit\n1 hit\n", "")]
+    assert {path.suffix for path in tmp_path.iterdir()} == {".fxsplit"}

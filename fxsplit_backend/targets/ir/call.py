@@ -1,6 +1,6 @@
 """One call of an engine: tensors in, checks, and results in memory that the caller owns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +13,8 @@ from fxsplit_backend.targets.ir.program import EntryCheck, Port, Program
 
 #: Gives the memory for the result at an index, once its shape is known.
 Allocate = Callable[[int, Sequence[int]], np.ndarray]
+
+_FEW = 128
 
 
 class Session(Protocol):
@@ -30,7 +32,6 @@ class Call:
         self._session, self._ports, self._reasons = session, ports, program.reasons
         self._weights = program.weights
         self._results = [_Result(port) for port in program.result_ports]
-        self._has_empty = any(0 in port.sizes for port in ports)
         checked = {check.position for check in program.entry_checks}
         self._fed = [value.attrs["position"] for value, _ in program.inputs()]
         self._arguments = [
@@ -38,7 +39,8 @@ class Call:
             for position in [*self._fed, *sorted(checked.difference(self._fed))]
         ]
         self._shapes = _shape_function(program, program.result_ports)
-        self._empty_shapes = _shape_function(program, [p for p in ports if 0 in p.sizes])
+        empty = [port for port in ports if 0 in port.sizes]
+        self._empty_shapes = _shape_function(program, empty) if empty else None
 
     def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
         alive: list[torch.Tensor] = []
@@ -56,15 +58,14 @@ class Call:
             flags = tensors.pop().tolist()
             if not all(flags):
                 raise Declined(self._reasons[flags.index(0)])
-        if self._has_empty:
-            self._insert_empty(tensors, args)
+        if self._empty_shapes is not None:
+            self._insert_empty(tensors, iter(self._empty_shapes(args)))
         return tuple(
             tensor if tensor.dtype is port.dtype else tensor.to(port.dtype)
             for tensor, port in zip(tensors, self._ports, strict=True)
         )
 
-    def _insert_empty(self, tensors: list[Any], args: Sequence[Any]) -> None:
-        shapes = iter(self._empty_shapes(args))
+    def _insert_empty(self, tensors: list[Any], shapes: Iterator[Any]) -> None:
         for index, port in enumerate(self._ports):
             if 0 in port.sizes:
                 shape = next(shapes)
@@ -99,11 +100,19 @@ class _Argument:
             if shape[check.axis] > check.high:  # type: ignore[index]
                 raise Declined(check.reason)
         if self._checks:
-            low, high = np.minimum.reduce(array, None), np.maximum.reduce(array, None)
+            low, high = _extremes(array)
             for check in self._checks:
                 if not (check.low <= low and high <= check.high):
                     raise Declined(check.reason)
         return array
+
+
+def _extremes(array: np.ndarray) -> tuple[Any, Any]:
+    """The engine has pushed NumPy's reductions out of the CPU's caches, but not the interpreter."""
+    if array.size <= _FEW and array.dtype.kind != "f":  # `min` and `max` can miss a NaN.
+        numbers = array.ravel().tolist()
+        return min(numbers), max(numbers)
+    return np.minimum.reduce(array, None), np.maximum.reduce(array, None)
 
 
 class _Result:
