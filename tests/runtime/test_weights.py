@@ -169,7 +169,8 @@ def test_a_checkpoints_pages_are_released_unless_they_were_written(written, tmp_
     torch.save({"weight": torch.ones(1 << 20), "unused": torch.ones(1)}, path)
     checkpoint = torch.load(path, mmap=True)
     weight = checkpoint.pop("weight")
-    weight[5000] += written
+    if written:
+        weight[5000] += 1
     reader = ctypes.c_float.from_address(weight.data_ptr() + 4 * 5000)
     Snapshots().take(weight)
     [resident] = [m.rss for m in psutil.Process().memory_maps() if m.path == str(path)]

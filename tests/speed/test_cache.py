@@ -107,6 +107,24 @@ def test_a_piece_past_the_size_limit_says_so(outcome):
     assert "cache_max_bytes" in outcome(cache_max_bytes=1000)
 
 
+@pytest.mark.parametrize("target", ["openvino", "onnxruntime"])
+@pytest.mark.parametrize("limit", [4_300_000, 6_000_000, 10_000_000])
+def test_a_piece_near_the_size_limit_is_kept_or_says_so(run, tmp_path, target, limit):
+    model, x = torch.nn.Linear(1024, 1024).eval(), torch.randn(2, 1024)
+    options = {"targets": target, "cache_dir": tmp_path, "cache_max_bytes": limit}
+    for _ in range(2):
+        _, [piece] = run(model, x, **options)
+    assert piece["notes"]["cache"] == "hit" or "cache_max_bytes" in piece["notes"]["cache"]
+    assert piece["notes"]["cache"] == "hit" or limit < 10_000_000
+
+
+def test_an_entry_may_be_a_link(outcome, tmp_path):
+    outcome()
+    [entry] = (tmp_path / "cache").iterdir()
+    entry.symlink_to(entry.rename(tmp_path / "elsewhere"))
+    assert outcome() == "hit"
+
+
 def test_an_engine_that_cannot_export_still_runs(run, mlp, tmp_path, monkeypatch):
     def refuse(compiled, path):
         raise RuntimeError("this device exports nothing")

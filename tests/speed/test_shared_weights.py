@@ -81,7 +81,7 @@ def test_a_changed_weight_is_packed_anew_and_the_others_are_not():
 
 
 def test_the_copy_goes_with_its_last_engine():
-    gc.collect()
+    torch.manual_seed(2)
     before = set(shared._packed)
     target = serve(nn.Linear(512, 512), [torch.randn(3, 512)])
     assert len(set(shared._packed) - before) == 1
@@ -91,12 +91,19 @@ def test_the_copy_goes_with_its_last_engine():
     assert set(shared._packed) <= before
 
 
+def test_a_weight_that_stays_keeps_no_other_alive():
+    model = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512))
+    [[stays, _]] = serve(model, [torch.randn(3, 512)]).shared
+    assert stays.base.nbytes < 1.1 * stays.nbytes
+
+
 def test_sharing_can_be_turned_off():
     target = serve(nn.Linear(512, 512), [torch.randn(3, 512)], target=Watched(share_weights=False))
     assert target.shared == [[]]
 
 
 def test_packed_weights_come_from_the_cache_unless_they_are_damaged(tmp_path):
+    torch.manual_seed(1)  # A weight that an earlier test's engine still has would not be packed.
     model, x = nn.Linear(512, 512), torch.randn(3, 512)
 
     def is_mapped():

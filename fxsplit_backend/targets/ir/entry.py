@@ -16,6 +16,8 @@ from fxsplit_backend.targets.ir.program import Program
 
 Compiled = TypeVar("Compiled")
 
+_ROOM_FOR_GRAPH = 1 << 20
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -23,6 +25,13 @@ class Entry:
 
     cache: Cache | None = None
     note: Callable[[str, Any], None] = lambda key, value: None
+
+    def for_size(self, size: int) -> "Entry":
+        """Without the cache, if a piece whose weights take `size` bytes there would not fit."""
+        if self.cache is None or size + _ROOM_FOR_GRAPH <= self.cache.max_bytes:
+            return self
+        self.note("cache", "not used: the piece is larger than cache_max_bytes")
+        return Entry()
 
     def load_or_make(
         self,
@@ -33,9 +42,6 @@ class Entry:
     ) -> Compiled:
         """`engine` is its version and settings. `make` also writes to the path, if it gets one."""
         if self.cache is None:
-            return make(None)
-        if program.size_of("constant") > self.cache.max_bytes:
-            self.note("cache", "not used: the piece is larger than cache_max_bytes")
             return make(None)
         key = key_of(itertools.chain([engine], _fingerprint(program)))
         if (stored := self.cache.get(key)) is not None:

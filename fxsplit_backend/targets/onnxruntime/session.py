@@ -57,6 +57,7 @@ class OnnxSession:
         savable = list(providers) == ["CPUExecutionProvider"]
         if not savable or "optimized_model_filepath" in config:
             entry = Entry()
+        entry = entry.for_size(2 * program.size_of("constant"))  # Both plain and packed.
         return entry.load_or_make(program, (ort.__version__, dict(config)), load, make)
 
     def run(

@@ -35,7 +35,7 @@ def writing(path: Path, options: Any) -> Iterator[None]:
 
 def read(stored: np.memmap, options: Any) -> bytes:
     """The model, for a session with `options`."""
-    path, end = Path(str(stored.filename)), len(stored) - _LENGTH.size
+    path, end = Path(str(stored.filename)).resolve(), len(stored) - _LENGTH.size
     [length] = _LENGTH.unpack(stored[end:].tobytes())
     model = onnx.ModelProto.FromString(stored[end - length : end].tobytes())
     for weight in model.graph.initializer:

@@ -33,6 +33,7 @@ class OpenVinoSession:
     ) -> None:
         self._input_ports = [port for _, port in program.inputs()]
         self._result_ports = program.result_ports
+        entry = entry.for_size(program.size_of("constant") + shared.packed_size(program))
         shared.fill(program, entry.cache)
         self._shared = [value.attrs["array"] for value in program.shared()]
         self._idle: list[_Request] = []

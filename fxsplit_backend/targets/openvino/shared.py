@@ -5,11 +5,11 @@ model. So a large weight becomes a `shared` value: an input of the model, bound 
 we have packed ourselves. The cache keeps that memory apart from the compiled models.
 """
 
-import itertools
 import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,12 @@ def table_in_place(value: Value) -> Value | None:
     return Value("take", [source, value.inputs[1]], FLOAT, value.shape, **value.attrs)
 
 
+def packed_size(program: Program) -> int:
+    """The bytes that `fill` may have to pack."""
+    shapes: list[Any] = [value.shape for value in program.shared() if "pack" in value.attrs]
+    return _ITEM * sum(map(math.prod, shapes))
+
+
 def fill(program: Program, cache: Cache | None) -> None:
     """Give each shared value its `array`: the one in use for an equal weight, or a new one."""
     keys = {value: _key(value) for value in program.shared() if "pack" in value.attrs}
@@ -65,22 +71,29 @@ def _key(value: Value) -> str:
 
 
 def _load_or_pack(values: dict[str, Value], cache: Cache | None) -> dict[str, np.ndarray]:
-    """In one block, which is one entry of the cache. Processes that map it share its memory."""
-    shapes: list[Any] = [value.shape for value in values.values()]
-    starts = [0, *itertools.accumulate(math.prod(shape) * _ITEM for shape in shapes)]
+    """Together they are one entry of the cache. Processes that map it share its memory."""
     name = key_of(["packed weights", code_version(), *values])
-    cache = cache if cache is not None and starts[-1] < cache.max_bytes else None
     stored = None if cache is None else cache.get(name)
-    block = _aligned(starts[-1]) if stored is None else stored
-    arrays = [np.ndarray(s, np.float32, block, at) for s, at in zip(shapes, starts, strict=False)]
-    if stored is None:
-        for value, array in zip(values.values(), arrays, strict=True):
-            value.attrs["pack"](value.attrs["weight"], array)
-        if cache is not None:
-            cache.put(name, lambda path: path.write_bytes(block.data))
-    return dict(zip(values, arrays, strict=True))
+    arrays: dict[str, np.ndarray] = {}
+    start = 0
+    for key, value in values.items():
+        shape: Any = value.shape
+        if stored is None:  # Each on its own, so that a weight that stays keeps no other alive.
+            arrays[key] = _aligned(shape)
+            value.attrs["pack"](value.attrs["weight"], arrays[key])
+        else:
+            arrays[key] = np.ndarray(shape, np.float32, stored, start)
+            start += arrays[key].nbytes
+
+    def write(path: Path) -> None:
+        with path.open("wb") as file:
+            file.writelines(array.data for array in arrays.values())
+
+    if stored is None and cache is not None:
+        cache.put(name, write)
+    return arrays
 
 
-def _aligned(size: int) -> np.ndarray:
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % _CACHE_LINE :][:size]
+def _aligned(shape: Sequence[int]) -> np.ndarray:
+    memory = np.empty(_ITEM * math.prod(shape) + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, np.float32, memory, -memory.ctypes.data % _CACHE_LINE)

@@ -5,6 +5,7 @@ evaluated at a grid of points; the values are multiplied; and a 4x4 tile of the 
 interpolated from them. Each of the three steps is one matrix product over all tiles.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
 _LEAST_CHANNELS = 128
 #: With fewer tiles than this for each thread, the time goes in reading the larger filters.
 _TILES_A_THREAD = 15
+#: The tiles are held three times over, so a larger convolution keeps to the plain method.
+_MOST_ELEMENTS = 1 << 24
 #: The method is used where its estimated cost is below this share of the convolution's.
 _WORTHWHILE = 0.8
 #: An index past every image, for which OpenVINO gives zeros: the padding.
@@ -64,6 +67,8 @@ def _relative_cost(conv: Value) -> float:
     batch, filters, height, width, channels = sizes
     batch = batch if isinstance(batch, int) else 2  # Dynamo gives a batch of 1 a graph of its own.
     tiles = batch * -(-height // _SIDE) * -(-width // _SIDE)
+    if _GRID * tiles * max(channels, filters) > _MOST_ELEMENTS:
+        return math.inf
     least_tiles = _TILES_A_THREAD * max(torch.get_num_threads(), 2)
     products = _GRID * max(tiles, least_tiles) * channels * filters
     # Such narrow products, with the moves around them, run at about half the rate.
