@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 import torch
 from functorch.compile import min_cut_rematerialization_partition
@@ -153,13 +154,14 @@ def compiling() -> Iterator[None]:
 def _tracing() -> Iterator[None]:
     """Tracing in one thread breaks tracing in another, and is taken for a mistake by every compiled
     function that runs meanwhile unless `is_compiling()` holds."""
-    with compile_lock:
-        was_compiling = torch.compiler._is_compiling_flag
-        try:
-            torch.compiler._is_compiling_flag = True
-            yield
-        finally:
-            torch.compiler._is_compiling_flag = was_compiling
+    with compile_lock, _as_compiling():
+        yield
+
+
+def _as_compiling() -> contextlib.AbstractContextManager[Any]:
+    if hasattr(torch.compiler, "_compile_session_context"):
+        return torch.compiler._compile_session_context()  # type: ignore[no-any-return]
+    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)  # Up to torch 2.12.
 
 
 def _unlock_in_child() -> None:
@@ -168,7 +170,7 @@ def _unlock_in_child() -> None:
         compile_lock.release()
     else:
         compile_lock._at_fork_reinit()  # type: ignore[attr-defined]
-        torch.compiler._is_compiling_flag = False
+        torch.compiler._is_compiling_flag = False  # From torch 2.16 on, each thread has its own.
 
 
 if hasattr(os, "register_at_fork"):

@@ -51,8 +51,12 @@ def inductor_compile(
     placeholders = module.graph.find_nodes(op="placeholder")
     with compiling(), torch.inference_mode(False), torch.no_grad():
         fakes = list(map(fake, placeholders, args))
+        # Inductor's cache keeps its assumptions only about sizes that are arguments themselves.
+        places = _places_of_symbols(fakes)
+        own = _with_more_arguments(module, len(places))
         with tracing(TracingContext(mode)):
-            compiled: Any = compile_fx(copy.deepcopy(module), fakes, config_patches=config)
+            inner: Any = compile_fx(own, [*fakes, *_read(fakes, places)], config_patches=config)
+    compiled = (lambda *call: inner(*call, *_read(call, places))) if places else inner
     # Dynamo still guards what was traced as fixed. Of the rest, a size of 0 or 1 is fixed here.
     varying: Any = list(map(_if_varying, placeholders, fakes))
     guards = shapes.produce_guards_expression(varying, ignore_static=False)
@@ -65,6 +69,37 @@ def inductor_compile(
         return not guards or bool(shapes.evaluate_guards_expression(code, call))  # type: ignore[arg-type]
 
     return compiled, fits
+
+
+#: An argument's position, and a position among its `_numbers`.
+_Place = tuple[int, int]
+
+
+def _numbers(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return *tensor.shape, *tensor.stride(), tensor.storage_offset()
+
+
+def _read(args: Sequence[Any], places: list[_Place]) -> list[Any]:
+    return [_numbers(args[position])[index] for position, index in places]
+
+
+def _places_of_symbols(fakes: Sequence[Any]) -> list[_Place]:
+    places: dict[Any, _Place] = {}
+    for position, fake in enumerate(fakes):
+        if isinstance(fake, torch.Tensor) and fake.layout == torch.strided:
+            for index, number in enumerate(map(expression, _numbers(fake))):
+                if getattr(number, "is_Symbol", False):
+                    places.setdefault(number, (position, index))
+    return list(places.values())
+
+
+def _with_more_arguments(module: GraphModule, count: int) -> GraphModule:
+    own = copy.deepcopy(module)
+    with own.graph.inserting_before(next(n for n in own.graph.nodes if n.op != "placeholder")):
+        for index in range(count):
+            own.graph.placeholder(f"fxsplit_size_{index}")
+    own.recompile()
+    return own
 
 
 def _if_varying(node: Node, fake: Any) -> Any:

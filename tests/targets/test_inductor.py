@@ -1,4 +1,4 @@
-"""The index guard, run eagerly. The conformance suite runs it through Inductor."""
+"""What is particular to Inductor. The conformance suite runs the index guard through it."""
 
 import pytest
 import torch
@@ -47,3 +47,17 @@ def test_an_index_that_has_no_guard_stays_on_the_host():
         lambda x, i: functional.max_unpool2d(x, i, 2), args, options={"targets": "inductor"}
     )
     assert [piece["target"] for piece in pieces(report)] == [None]
+
+
+def test_code_from_inductors_cache_serves_only_the_sizes_that_it_assumed():
+    def halves(x):
+        return functional.glu(x, 1)  # Inductor fixes the size that it halves.
+
+    for _ in range(2):
+        torch.compiler.reset()
+        options = {"targets": "inductor", "on_error": "raise"}
+        fast = torch.compile(halves, backend="fxsplit", dynamic=True, options=options)
+        with fxsplit.record() as report:
+            for x in (torch.randn(3, 4), torch.randn(5, 8)):
+                torch.testing.assert_close(fast(x), halves(x))
+        assert [piece["calls"]["engine"] for piece in pieces(report)] == [2]

@@ -113,6 +113,13 @@ def _float_floor_division(node: Node) -> str | None:
     return None
 
 
+def _range_between_tensors(node: Node) -> str | None:
+    spaced = op_name(node).startswith(("aten.linspace.", "aten.logspace."))
+    if spaced and any(map(tensors_of, node.all_input_nodes)):
+        return "PyTorch's kernel rejects ends that Inductor lets through, such as NaN for integers"
+    return None
+
+
 _FLOORS = ("aten.floor_divide.", "aten.remainder.")
 _DIVISIONS = (*_FLOORS, "aten.div.", "aten.fmod.")
 
@@ -122,5 +129,6 @@ _RULES = (
     _no_data,
     _integer_division,
     _float_floor_division,
+    _range_between_tensors,
     unguarded_index,
 )
