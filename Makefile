@@ -1,7 +1,7 @@
 # Each target sets up what it needs in $(VENV).
 VENV ?= .venv
 TORCH ?= 2.13.0
-TESTED_TORCH = 2.11.0 2.12.1 2.13.0 2.14.1
+TESTED_TORCH = 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
 PYTHON = $(VENV)/bin/python
 READY = $(VENV)/ready
 # One test process a core, so each keeps to one thread.

@@ -160,7 +160,7 @@ def _tracing() -> Iterator[None]:
 
 def _as_compiling() -> contextlib.AbstractContextManager[Any]:
     if hasattr(torch.compiler, "_compile_session_context"):
-        return torch.compiler._compile_session_context()  # type: ignore[no-any-return]
+        return torch.compiler._compile_session_context()
     return mock.patch.object(torch.compiler, "_is_compiling_flag", True)  # Up to torch 2.12.
 
 

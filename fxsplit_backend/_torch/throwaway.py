@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
-from torch._dynamo import convert_frame, eval_frame, pgo
+from torch._dynamo import convert_frame, eval_frame, guards, pgo
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.guards import DeletedGuardManagerWrapper
 from torch._subclasses.fake_tensor import fake_tensor_tls
@@ -112,7 +112,10 @@ def _discard(code: CodeType, is_ours: Callable[[Any], bool], tried: bool) -> Non
         tombstone = DeletedGuardManagerWrapper("it was compiled for fxsplit's preview")
         # An entry counts towards recompile_limit only for frames that hold the objects it names.
         tombstone.id_matched_objs = {"<preview>": weakref.ref(_discard)}
-        entry.guard_manager.extra_state.invalidate(entry, tombstone)  # type: ignore[union-attr]
+        if hasattr(guards, "_invalidate_cache_entry"):  # From torch 2.16 on.
+            guards._invalidate_cache_entry(entry.guard_manager, tombstone)
+        else:
+            entry.guard_manager.extra_state.invalidate(entry, tombstone)  # type: ignore[union-attr]
 
 
 def version(tensor: torch.Tensor) -> int:
