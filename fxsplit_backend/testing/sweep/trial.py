@@ -21,7 +21,7 @@ from fxsplit_backend.targets.ir.earned import entry_of
 from fxsplit_backend.testing.sweep.cases import Case, Mode, samples_of
 from fxsplit_backend.testing.sweep.variations import INFINITIES, grown, like, other_values
 
-#: A case is given up after this many samples, if no target has taken any part of them.
+#: A case is given up after this many samples with results, if no target has taken any part of them.
 _PATIENCE = 2
 #: PyTorch's own kernel loses a NaN in some positions, so it is no reference for them.
 _ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -49,10 +49,12 @@ def run_case(
     outcomes = [Outcome() for _ in targets]
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        for number, (sample, mode) in enumerate(samples_of(case, count, seed)):
-            if number == _PATIENCE and not any(o.operators or o.faults for o in outcomes):
+        tried = 0
+        for sample, mode in samples_of(case, count, seed):
+            if tried == _PATIENCE and not any(o.operators or o.faults for o in outcomes):
                 break
             trial = _Trial(sample, mode, tolerance)
+            tried += trial.first is None or any(t.numel() for t in trial.first.want or ())
             for target, outcome in zip(targets, outcomes, strict=True) if trial.first else ():
                 trial.run(target, outcome)
     return outcomes
