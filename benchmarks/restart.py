@@ -31,7 +31,9 @@ def first_call(case: str, target: str, folder: str, expected: str) -> tuple[floa
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.restart", description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=list(CASES), default=["minilm", "resnet-50"])
+    parser.add_argument(
+        "--cases", nargs="+", choices=list(CASES), default=["minilm", "distilbert", "resnet-50"]
+    )
     parser.add_argument("--target", default="openvino")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()

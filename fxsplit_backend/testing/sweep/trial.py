@@ -21,7 +21,7 @@ from fxsplit_backend.targets.ir.earned import entry_of
 from fxsplit_backend.testing.sweep.cases import Case, Mode, samples_of
 from fxsplit_backend.testing.sweep.variations import INFINITIES, grown, like, other_values
 
-#: A case is given up after this many samples with results, if no target has taken any part of them.
+#: A case is given up after this many samples with results, if no target took any part of them.
 _PATIENCE = 2
 #: PyTorch's own kernel loses a NaN in some positions, so it is no reference for them.
 _ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
