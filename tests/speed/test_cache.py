@@ -165,3 +165,15 @@ def test_several_processes_fill_one_folder_at_once(tmp_path):
         assert (output.split()[::2], errors) == (["1", "1"], "")
     assert run_together(1) == [("1 hit\n1 hit\n", "")]
     assert {path.suffix for path in tmp_path.iterdir()} == {".fxsplit"}
+
+
+@pytest.mark.parametrize("engine", ["openvino", "onnxruntime"])
+def test_programs_that_differ_only_in_an_inner_size_do_not_share_an_entry(run, engine, tmp_path):
+    for k in (2, 5):
+
+        def best(x, k=k):
+            return x.topk(k).values.sum(1)
+
+        result, [piece] = run(best, X, targets=engine, cache_dir=tmp_path, verify=False)
+        assert (piece["notes"]["cache"], piece["calls"]["engine"]) == ("miss", 1)
+        torch.testing.assert_close(result, best(X))

@@ -72,9 +72,8 @@ def _fingerprint(program: Program) -> Iterator[Any]:
     for value in numbers:
         settings = {key: setting for key, setting in value.attrs.items() if key != "array"}
         yield value.op, int(value.kind), [numbers[source] for source in value.inputs], settings
-        if value.op == "shared":
-            yield value.shape
-        elif value.op == "constant":
+        yield value.fixed_sizes
+        if value.op == "constant":
             yield digest(value.attrs["array"])
     yield [numbers[result] for result in program.results]
     symbols: dict[Any, int] = {}

@@ -30,7 +30,7 @@ def _key(value: Value) -> Hashable:
     if value.op in ("empty", "shared"):
         return value
     if value.op != "constant":
-        return value.op, value.kind, value.inputs, tuple(value.attrs.items())
+        return value.op, value.kind, value.fixed_sizes, value.inputs, tuple(value.attrs.items())
     array = value.attrs["array"]
     contents = array.tobytes() if array.size <= 1 << 14 else (array.ctypes.data, array.strides)
     return array.dtype, array.shape, contents

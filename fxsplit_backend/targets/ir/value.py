@@ -54,8 +54,13 @@ class Value:
     def rank(self) -> int:
         return len(self.shape)
 
+    @property
+    def fixed_sizes(self) -> tuple[int | None, ...]:
+        """None for a size that changes."""
+        return tuple(None if isinstance(size, Value) else size for size in self.shape)
+
     def __repr__(self) -> str:
-        return f"<{self.op} {self.kind.name} {[s if type(s) is int else '?' for s in self.shape]}>"
+        return f"<{self.op} {self.kind.name} {self.fixed_sizes}>"
 
     def __bool__(self) -> bool:
         raise Unsupported("its translation depends on a size that changes from call to call")
