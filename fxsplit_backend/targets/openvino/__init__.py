@@ -14,7 +14,7 @@ from fxsplit_backend.targets.ir.program import Program
 from fxsplit_backend.targets.ir.rewrites import merge_duplicates
 from fxsplit_backend.targets.ir.target import IrTarget
 from fxsplit_backend.targets.kernels import KernelTime
-from fxsplit_backend.targets.openvino import panels, shared, winograd
+from fxsplit_backend.targets.openvino import fences, panels, shared, winograd
 
 #: So many engines of one model may each have a copy of its narrow layers, which is faster.
 _MOST_HOLDERS = 2
@@ -57,6 +57,7 @@ class OpenVINO(IrTarget):
         return None if fast else f"this {self._device} has no {precision} arithmetic"
 
     def adapt(self, program: Program, holders: int) -> None:
+        fences.fence_attention(program)
         # Another device would be sent the shared weights on every call. Arm has not been measured.
         on_x86 = self._device == "CPU" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         if not (self._share_weights and on_x86):

@@ -45,3 +45,14 @@ def upsampling(x: Tensor, weight: Tensor) -> Any:
 def indexing(x: Tensor) -> Any:
     best = (x * 2).topk(2).indices
     return x.gather(1, best) + 1, x[best[0] % 4], x.scatter(1, best, 0.0).cumsum(1)
+
+
+@scenarios.on_randn((4, 12))
+def several_orderings_of_one_tensor(x: Tensor) -> Any:
+    best = [x.topk(k).values.sum(1) for k in (2, 5)]
+    return *best, x.sort(descending=True, stable=True).values.mean(1)
+
+
+@scenarios.on_randn((2, 2, 70, 192), (2, 1, 70, 70), (2, 1, 70, 1))
+def gated_attention_with_wide_heads(x: Tensor, mask: Tensor, gate: Tensor) -> Any:
+    return functional.scaled_dot_product_attention(x / 16, x, x, mask) * gate

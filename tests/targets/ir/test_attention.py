@@ -1,0 +1,66 @@
+"""Engines fuse attention with what is around it, by kernels that depend on its sizes."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch.nn.functional import scaled_dot_product_attention
+
+
+def built_in(q, k, v, mask):
+    return scaled_dot_product_attention(q, k, v)
+
+
+def masked(q, k, v, mask):
+    return scaled_dot_product_attention(q, k, v, mask)
+
+
+def written_out(q, k, v, mask):
+    return (q @ k.mT / math.sqrt(q.shape[-1]) + mask).softmax(-1) @ v
+
+
+def heads_in_the_batch(q, k, v, mask):
+    scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT) / 16
+    return torch.bmm(scores.softmax(-1), v.flatten(0, 1)).view(q.shape)
+
+
+FORMS = [built_in, masked, written_out, heads_in_the_batch]
+TAILS = {
+    "none": lambda y, rows: y.transpose(1, 2).flatten(2),
+    "gate": lambda y, rows: y * rows[:, None],
+    "scaled gate": lambda y, rows: (y * 2).tanh() + rows[:, None],
+    "padding": lambda y, rows: y.masked_fill(rows[:, None] < 0, 0.0),
+    "late padding": lambda y, rows: y.transpose(1, 2).masked_fill(rows[..., None] < 0, 0.0),
+    "late relu": lambda y, rows: y.transpose(1, 2).relu(),
+}
+
+
+def check(on_engine, form, tail, width, dynamic):
+    def attend(x, mask, rows):
+        q, k, v = x.unflatten(2, (3, 2, width)).permute(2, 0, 3, 1, 4)
+        return TAILS[tail](form(q, k, v, mask), rows)
+
+    torch.compiler.reset()
+    compiled = on_engine(attend, dynamic=None if dynamic else False)
+    for batch, length in [(2, 70), (3, 21)] if dynamic else [(2, 70)]:
+        sizes = (length, 6 * width), (1, length, length), (length, 1)
+        compiled.serves(*(torch.randn(batch, *size) for size in sizes), atol=1e-4)
+
+
+@pytest.mark.parametrize("tail", TAILS)
+@pytest.mark.parametrize("form", FORMS)
+def test_what_follows_attention_is_right_for_a_head_of_whole_blocks(on_engine, form, tail):
+    check(on_engine, form, tail, 192, dynamic=False)  # Blocks are 64 with AVX-512, 24 with AVX2.
+
+
+@settings(
+    derandomize=True,
+    deadline=None,
+    max_examples=10,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.differing_executors],
+)
+@given(st.sampled_from(FORMS), st.sampled_from(list(TAILS)), st.sampled_from([48, 80, 128, 256]))
+def test_attention_is_right_at_lengths_that_change(on_engine, form, tail, width):
+    check(on_engine, form, tail, width, dynamic=True)
