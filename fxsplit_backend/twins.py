@@ -6,6 +6,7 @@ up Dynamo's recompile limit, after which every new shape runs in eager.
 """
 
 import operator
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -24,7 +25,10 @@ Compiled = Callable[[list[Any]], Any]
 
 @dataclass(frozen=True)
 class _Origin:
+    """Each of `racers` may have been waiting for the lock, once. A later miss is no race."""
+
     thread: int
+    racers: set[int]
     circumstances: tuple[Any, ...]
     graph: GraphModule
 
@@ -42,10 +46,12 @@ def compile_once(graph: GraphModule, compile_graph: Callable[[], Compiled]) -> C
     for compiled, origin in list(_origins.items()):
         rival = origin.thread != thread and origin.circumstances == circumstances
         if rival and _description(origin.graph) == _description(graph):
-            _torch.spare_one_recompile()
+            if thread in origin.racers:
+                origin.racers.remove(thread)
+                _torch.spare_one_recompile()
             return compiled
     compiled = compile_graph()
-    _origins[compiled] = _Origin(thread, circumstances, graph)
+    _origins[compiled] = _Origin(thread, set(sys._current_frames()), circumstances, graph)
     return compiled
 
 

@@ -85,6 +85,17 @@ def test_racing_first_calls_leave_room_for_new_shapes():
     assert served(report) == (3, 0)
 
 
+def test_a_guard_that_fails_on_every_request_still_meets_the_recompile_limit():
+    def tagged(x, request):
+        return x * 2, request.upper()
+
+    fast = torch.compile(tagged, backend="fxsplit")
+    fast(X, "warm-up")
+    with fxsplit.record() as report:
+        in_threads(1, lambda thread: [fast(X, f"request {i}") for i in range(20)])
+    assert served(report) == (7, 0)
+
+
 def test_threads_do_not_share_graphs_that_differ_only_in_a_constant():
     def scaled(x, factors):
         return x * torch.tensor(factors)
