@@ -49,6 +49,7 @@ def test_pieces_that_do_not_pay_go_to_the_host_with_the_reason():
     assert [piece["target"] for piece in graph["pieces"]] == [None]
     assert sum("autotuning chose host" in r["reason"] for r in graph["refusals"]) == 3
     assert "autotuning chose host" in str(report)
+    assert report.to_dict()["advice"] == []  # Allowing tanh would not bring the others back.
 
 
 def test_tuning_mutates_once_and_draws_once(run):
