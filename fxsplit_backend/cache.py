@@ -10,8 +10,8 @@ import hashlib
 import os
 import platform
 import struct
-import tempfile
 import time
+import uuid
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ _MAX_ENTRIES = 2000
 _CHUNK = 1 << 16
 _ABANDONED_SECONDS = 3600
 
-_warned_of: set[Path] = set()
+_warned_of: set[tuple[Path, str]] = set()
 
 
 def default_folder() -> Path:
@@ -60,7 +60,7 @@ def _machine() -> str:
 
 @dataclass(frozen=True)
 class Cache:
-    """No failure of the disk is an error: it costs one warning for the folder, and a recompile."""
+    """No failure of the disk is an error: it costs a recompile, and one warning of its kind."""
 
     folder: Path
     max_bytes: int = DEFAULT_MAX_BYTES
@@ -87,8 +87,9 @@ class Cache:
         with contextlib.suppress(OSError):
             (self.folder / (key + _ENTRY)).unlink()
         self._warn(
+            "reading",
             f"An entry of the cache in {self.folder} cannot be used ({error}), so its piece is "
-            "compiled anew."
+            "compiled anew.",
         )
 
     def put(self, key: str, write: Callable[[Path], object]) -> None:
@@ -96,9 +97,8 @@ class Cache:
         path = None
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            handle, name = tempfile.mkstemp(_UNFINISHED, dir=self.folder)
-            os.close(handle)
-            write(path := Path(name))
+            (path := self.folder / (uuid.uuid4().hex + _UNFINISHED)).touch(exist_ok=False)
+            write(path)
             with path.open("r+b") as file:
                 file.write(_trailer(file, path.stat().st_size))
             if path.stat().st_size <= self.max_bytes:
@@ -106,8 +106,9 @@ class Cache:
                 self._trim()
         except OSError as error:
             self._warn(
+                "writing",
                 f"The cache in {self.folder} cannot be written ({error.strerror or error}), so "
-                "each process compiles anew. Set cache_dir to another folder, or to None."
+                "each process compiles anew. Set cache_dir to another folder, or to None.",
             )
         finally:
             if path is not None:
@@ -136,9 +137,9 @@ class Cache:
             if time.time() - status.st_mtime > _ABANDONED_SECONDS:
                 path.unlink(missing_ok=True)
 
-    def _warn(self, problem: str) -> None:
-        if self.folder not in _warned_of:
-            _warned_of.add(self.folder)
+    def _warn(self, kind: str, problem: str) -> None:
+        if (self.folder, kind) not in _warned_of:
+            _warned_of.add((self.folder, kind))
             warn(problem)
 
 

@@ -177,3 +177,21 @@ def test_programs_that_differ_only_in_an_inner_size_do_not_share_an_entry(run, e
         result, [piece] = run(best, X, targets=engine, cache_dir=tmp_path, verify=False)
         assert (piece["notes"]["cache"], piece["calls"]["engine"]) == ("miss", 1)
         torch.testing.assert_close(result, best(X))
+
+
+def test_a_damaged_entry_does_not_hide_that_the_folder_cannot_be_written(tmp_path):
+    def full(path):
+        raise OSError("no space")
+
+    (tmp_path / "key.fxsplit").write_text("damaged")
+    with pytest.warns(FxsplitWarning, match="cannot be used"):
+        assert Cache(tmp_path).get("key") is None
+    with pytest.warns(FxsplitWarning, match="cannot be written"):
+        Cache(tmp_path).put("key", full)
+
+
+def test_an_entry_is_as_readable_as_any_new_file_and_a_new_folder_is_private(tmp_path):
+    Cache(tmp_path / "new").put("key", lambda path: path.write_text("contents"))
+    (tmp_path / "other").touch()
+    assert (tmp_path / "new/key.fxsplit").stat().st_mode == (tmp_path / "other").stat().st_mode
+    assert (tmp_path / "new").stat().st_mode & 0o077 == 0
