@@ -9,7 +9,7 @@ from torch import nn
 import fxsplit_backend as fxsplit
 from fxsplit_backend import FxsplitWarning, _torch
 from fxsplit_backend.targets import OpenVINO
-from fxsplit_backend.targets.openvino import shared
+from fxsplit_backend.targets.openvino import shared, winograd
 
 pytestmark = pytest.mark.skipif(
     not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="shares only on x86"
@@ -151,6 +151,42 @@ def test_winograd_serves_a_batch_that_changes():
     assert [ops.count("conv") for ops in target.ops] == [1, 1]
 
 
+def with_a_fill_value(x):
+    return torch.where(torch.arange(x.shape[-1]) < 9, -1e4, x)
+
+
+def test_a_fill_value_in_the_first_call_keeps_the_plain_method():
+    model = nn.Sequential(nn.Conv2d(128, 128, 3), nn.ReLU6(), nn.ZeroPad2d((-9, 0, 0, 0)))
+    [ops] = serve(model, [with_a_fill_value(torch.randn(2, 128, 28, 28))]).ops
+    assert "conv" in ops
+
+
+def test_a_fill_value_in_a_later_call_is_left_to_the_host():
+    model, target = nn.Sequential(nn.Conv2d(128, 128, 3), nn.ReLU6()).eval(), Watched()
+    fast = torch.compile(model, backend="fxsplit", options={"targets": [target]})
+    fast(x := torch.randn(2, 128, 28, 28))
+    assert "conv" not in target.ops[0]
+    with pytest.warns(FxsplitWarning, match="too much for Winograd's method"):
+        torch.testing.assert_close(fast(with_a_fill_value(x)), model(with_a_fill_value(x)))
+
+
+def test_a_batch_that_changes_is_judged_by_its_first_size(monkeypatch):
+    monkeypatch.setattr(winograd, "_MOST_ELEMENTS", 1 << 20)
+    inputs = [torch.randn(batch, 128, 28, 28) for batch in (2, 9)]
+    target = serve(convolutions(128, 128, 1), inputs)
+    assert [ops.count("conv") for ops in target.ops] == [1, 2]
+
+
+def test_a_batch_whose_tiles_the_engine_cannot_count_is_left_to_the_host(monkeypatch):
+    monkeypatch.setattr(winograd, "_MOST_ROWS", 1 << 13)
+    model = convolutions(128, 128, 1).eval()
+    fast = torch.compile(model, backend="fxsplit")
+    for batch in (2, 3):
+        fast(torch.randn(batch, 128, 28, 28))
+    with pytest.warns(FxsplitWarning, match="a batch is larger than 4"):
+        torch.testing.assert_close(fast(x := torch.randn(5, 128, 28, 28)), model(x))
+
+
 def test_a_nan_stays_in_its_own_windows():
     x = torch.randn(2, 128, 28, 28)
     x[0, 0, 9, 9] = torch.nan
@@ -158,6 +194,8 @@ def test_a_nan_stays_in_its_own_windows():
     assert "conv" in ops
 
     model = convolutions(128, 128, 1).eval()
+    fast = torch.compile(model, backend="fxsplit")
+    fast(x.nan_to_num())
     with pytest.warns(FxsplitWarning, match="an input of a convolution is NaN"):
-        result = torch.compile(model, backend="fxsplit")(x)
+        result = fast(x)
     torch.testing.assert_close(result, model(x), equal_nan=True)

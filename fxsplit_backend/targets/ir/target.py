@@ -1,7 +1,7 @@
 """What the targets that go through the IR have in common."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from torch.fx import Node
@@ -35,7 +35,7 @@ class IrTarget(Target):
     @abstractmethod
     def compile(self, program: Program, entry: Entry) -> Session: ...
 
-    def adapt(self, program: Program, holders: int) -> None:
+    def adapt(self, program: Program, examples: Sequence[Any], holders: int) -> None:
         """Rewrites for this engine alone. `holders` other engines have the same weights."""
 
     def precision_obstacle(self, precision: Precision) -> str | None:
@@ -58,7 +58,7 @@ class IrTarget(Target):
             return Call(program, ports, _Idle())
         extended = ExtendedRegion.of(region)
         entry = Entry(extended.cache, extended.note)
-        self.adapt(program, make_room(self.name, program))
+        self.adapt(program, region.example_inputs, make_room(self.name, program))
         session = Holder(self.name, program, lambda: self.compile(program, entry))
         return Call(program, ports, session)
 

@@ -1,7 +1,7 @@
 """OpenVINO as a target."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -56,13 +56,13 @@ class OpenVINO(IrTarget):
         fast = engine.has_instructions(self._device, precision)
         return None if fast else f"this {self._device} has no {precision} arithmetic"
 
-    def adapt(self, program: Program, holders: int) -> None:
+    def adapt(self, program: Program, examples: Sequence[Any], holders: int) -> None:
         fences.fence_attention(program)
         # Another device would be sent the shared weights on every call. Arm has not been measured.
         on_x86 = self._device == "CPU" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         if not (self._share_weights and on_x86):
             return
-        program.rewrite(winograd.by_winograd)
+        winograd.use_where_it_pays(program, examples)
         program.rewrite(winograd.channels_last_longer)
         program.rewrite(functools.partial(panels.in_panels, narrow_too=holders >= _MOST_HOLDERS))
         program.rewrite(shared.table_in_place)
@@ -79,7 +79,7 @@ class OpenVINO(IrTarget):
         program, ports = self.program_for(region)
         if not program.results:
             return []
-        self.adapt(program, 0)
+        self.adapt(program, region.example_inputs, 0)
         config = {**self._config, "PERF_COUNT": True}
         session = OpenVinoSession(program, self._device, config, Entry())
         call = Call(program, ports, session)

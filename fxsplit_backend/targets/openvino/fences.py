@@ -1,8 +1,8 @@
 """Keeps OpenVINO from fusing arithmetic onto the end of attention.
 
 Its fused kernel misreads an operand with one value for each row when the head size is a multiple
-of its block, which differs by CPU, and crashes on a `where` behind a transposition. It fuses nothing
-across a change of rank, so such an operation is done with one more axis.
+of its block, which differs by CPU, and crashes on a `where` behind a transposition. It fuses
+nothing across a change of rank, so such an operation is done with one more axis.
 """
 
 from fxsplit_backend.targets.ir import shapes

@@ -6,12 +6,14 @@ interpolated from them. Each of the three steps is one matrix product over all t
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from fxsplit_backend.targets.ir import shapes
+from fxsplit_backend.targets.ir.program import EntryCheck, Program
 from fxsplit_backend.targets.ir.rules.layers import matmul
 from fxsplit_backend.targets.ir.value import FLOAT, Size, Value, array_of, constant
 from fxsplit_backend.targets.openvino import shared
@@ -29,6 +31,14 @@ _TILES_A_THREAD = 15
 _MOST_ELEMENTS = 1 << 24
 #: The method is used where its estimated cost is below this share of the convolution's.
 _WORTHWHILE = 0.8
+#: A value rounds away what is far smaller in its tile. This admits an image of bytes.
+_LARGEST_INPUT = 256
+_TOO_LARGE = (
+    f"an input of a convolution is NaN or beyond {_LARGEST_INPUT}, too much for Winograd's method, "
+    "which OpenVINO(share_weights=False) turns off"
+)
+#: OpenVINO computes an index exactly below this.
+_MOST_ROWS = 1 << 24
 #: An index past every image, for which OpenVINO gives zeros: the padding.
 _OUTSIDE = 1 << 30
 _NEEDED = {"stride": (1, 1), "dilation": (1, 1), "groups": 1, "finite": True}
@@ -36,17 +46,57 @@ _CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 _TAILS = ("add", "mul", "relu", "clamp", "silu", "hardswish")
 
 
-def by_winograd(value: Value) -> Value | None:
-    """Only where no NaN or infinity can come, since one would spread over its whole tile."""
+def use_where_it_pays(program: Program, examples: Sequence[Any]) -> None:
+    """Only behind arguments that are moderate in the first call. Later calls are held to that."""
+    sources = _sources(program)
+    moderate = {
+        position
+        for position in frozenset().union(*(sources[v] for v in sources if _is_wide_3x3(v)))
+        if (torch.as_tensor(examples[position]).float().abs() <= _LARGEST_INPUT).all()
+    }
+
+    def replacement(conv: Value) -> Value | None:
+        if not _is_wide_3x3(conv) or not sources[conv] <= moderate:
+            return None
+        checks = [EntryCheck(p, -_LARGEST_INPUT, _LARGEST_INPUT, _TOO_LARGE) for p in sources[conv]]
+        if isinstance(batch := conv.shape[0], Value):
+            if batch.op != "dim" or batch.inputs[0].op != "input":
+                return None
+            position, axis = batch.inputs[0].attrs["position"], batch.attrs["axis"]
+            most = _MOST_ROWS // _rows_an_image(conv)
+            checks.append(EntryCheck(position, 0, most, f"a batch is larger than {most}", axis))
+            port: Any = program.arguments[position]
+            batch = examples[position].shape[port.order[axis]]
+        if _relative_cost(conv, batch) >= _WORTHWHILE:
+            return None
+        program.entry_checks += checks
+        return _convolve(conv, conv.inputs[1].attrs["array"])
+
+    program.rewrite(replacement)
+
+
+def _is_wide_3x3(value: Value) -> bool:
+    """And one that no NaN or infinity can reach, since that would spread over its whole tile."""
     if value.op != "conv" or "precision" in value.attrs:
-        return None
+        return False
     x, weight = value.inputs[0], array_of(value.inputs[1])
     if weight is None or weight.shape[2:] != (3, 3) or not _NEEDED.items() <= value.attrs.items():
-        return None
+        return False
     wide = min(weight.shape[:2]) >= _LEAST_CHANNELS and len(weight) % WIDTH == 0
-    if not wide or not shapes.is_fixed(x.shape[1:]) or _relative_cost(value) >= _WORTHWHILE:
-        return None
-    return _convolve(value, weight)
+    return wide and shapes.is_fixed(x.shape[1:])
+
+
+def _sources(program: Program) -> dict[Value, frozenset[int]]:
+    """For each value, the positions of the arguments that its magnitude comes from."""
+    found: dict[Value, frozenset[int]] = {}
+    for value in program.values():
+        if value.op == "input":
+            found[value] = frozenset([value.attrs["position"]])
+        else:
+            picks = value.op in shapes.RESHAPING or value.op in ("take", "gather")
+            data = () if value.op == "dim" else value.inputs[:1] if picks else value.inputs
+            found[value] = frozenset().union(*(found[x] for x in data))
+    return found
 
 
 def channels_last_longer(value: Value) -> Value | None:
@@ -62,10 +112,15 @@ def channels_last_longer(value: Value) -> Value | None:
     return shapes.permute(moved, _CHANNELS_FIRST)
 
 
-def _relative_cost(conv: Value) -> float:
-    sizes: Any = *conv.shape, conv.inputs[0].shape[1]
-    batch, filters, height, width, channels = sizes
-    batch = batch if isinstance(batch, int) else 2  # Dynamo gives a batch of 1 a graph of its own.
+def _rows_an_image(conv: Value) -> int:
+    """A bound on the rows that either of `_convolve`'s indices counts."""
+    filters, height, width = cast("tuple[int, ...]", conv.shape[1:])
+    return (height + _SIDE) * (width + _SIDE) * filters // WIDTH
+
+
+def _relative_cost(conv: Value, batch: int) -> float:
+    sizes: Any = *conv.shape[1:], conv.inputs[0].shape[1]
+    filters, height, width, channels = sizes
     tiles = batch * -(-height // _SIDE) * -(-width // _SIDE)
     if _GRID * tiles * max(channels, filters) > _MOST_ELEMENTS:
         return math.inf
