@@ -57,7 +57,7 @@ class OpenVINO(IrTarget):
         return None if fast else f"this {self._device} has no {precision} arithmetic"
 
     def adapt(self, program: Program, examples: Sequence[Any], holders: int) -> None:
-        fences.fence_attention(program)
+        fences.place_fences(program)
         # Another device would be sent the shared weights on every call. Arm has not been measured.
         on_x86 = self._device == "CPU" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         if not (self._share_weights and on_x86):

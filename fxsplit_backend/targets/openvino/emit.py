@@ -220,7 +220,7 @@ _PLAIN = {
     "eq": ops.equal,
     "lt": ops.less,
     "le": ops.less_equal,
-    "isnan": ops.is_nan,
+    "isnan": lambda x: ops.not_equal(x, x),  # With AVX2, its IsNaN is wrong in a fused kernel.
     "and": ops.logical_and,
     "or": ops.logical_or,
     "not": ops.logical_not,
