@@ -5,7 +5,10 @@ from collections.abc import Callable
 
 from fxsplit_backend.targets.ir import shapes
 from fxsplit_backend.targets.ir.program import Program
-from fxsplit_backend.targets.ir.value import FLOAT, Value, elementwise, where
+from fxsplit_backend.targets.ir.rewrites import merge_duplicates
+from fxsplit_backend.targets.ir.value import FLOAT, Value, credit, elementwise, where
+
+_Test = Callable[[Value], bool]
 
 #: Any other operation works element by element, or only arranges them, and can be fused.
 _BORDERS = shapes.MOVING - {"reshape", "permute"} | {"dim", "scatter", "cumsum", "normalize"}
@@ -16,25 +19,24 @@ _BORDERS |= {"matmul", "attention", "conv", "conv_transpose", "max_pool", "avg_p
 def place_fences(program: Program) -> None:
     for fence in _FENCES:
         fence(program)
+    merge_duplicates(program)
 
 
 def _after_attention(program: Program) -> None:
     """The fused kernel misreads an operand with one value for each row when the head size is a
-    multiple of its block, which differs by CPU, and it can crash on a `where`."""
-    scores: set[Value] = set()
-    for value in program.values():
-        if value.op == "softmax" or not (value.op in _BORDERS or scores.isdisjoint(value.inputs)):
-            scores.add(value)
+    multiple of its block, which differs by CPU. It can crash on a computed operand."""
+    scores = _fused_onto(program, lambda value: value.op == "softmax", _is_fusible)
 
     def attends(value: Value) -> bool:
         written_out = value.op == "matmul" and not scores.isdisjoint(value.inputs)
         return written_out or value.op == "attention"
 
     def is_unsafe(value: Value) -> bool:
-        operands = sum(any(size != 1 for size in x.shape) for x in value.inputs)
-        return value.op == "where" or operands > 1
+        operands = [x for x in value.inputs if x.op != "constant" or x.attrs["array"].size > 1]
+        return _is_arithmetic(value) and (value.op == "where" or len(operands) > 1)
 
-    unsafe = _first_unsafe(program, attends, is_unsafe)
+    fused = _fused_onto(program, attends, lambda v: _keeps_rank(v) and not is_unsafe(v))
+    unsafe = {v for v in program.values() if not fused.isdisjoint(v.inputs) and is_unsafe(v)}
     program.rewrite(lambda value: _with_another_axis(value) if value in unsafe else None)
 
 
@@ -47,50 +49,67 @@ def _after_linear_layers(program: Program) -> None:
     def is_unsafe(value: Value) -> bool:
         padded = ((1,) * (value.rank - x.rank) + x.shape for x in value.inputs)
         varying = ([axis for axis, size in enumerate(shape) if size != 1] for shape in padded)
-        return [1] in varying
+        return _is_arithmetic(value) and [1] in varying
 
-    for value in _first_unsafe(program, is_linear, is_unsafe):
-        value.inputs = tuple(x if x.op == "constant" else _opaque(x) for x in value.inputs)
+    fused = _fused_onto(program, is_linear, lambda v: _keeps_rank(v) and not is_unsafe(v))
+    _make_opaque(program, fused, is_unsafe)
 
 
 def _after_max_pooling(program: Program) -> None:
     """An activation is moved ahead of the pooling, even one such as GELU that changes the order."""
-    users = program.users()
-
-    def replacement(value: Value) -> Value | None:
-        if value.op != "max_pool":
-            return None
-        safe = ("conv", "where", "lt", "dim")
-        return None if all(u is None or u.op in safe for u in users[value]) else _opaque(value)
-
-    program.rewrite(replacement)
+    pooled = {value for value in program.values() if value.op == "max_pool"}
+    _make_opaque(program, pooled, lambda user: user.op not in ("conv", "where", "lt", "dim"))
 
 
-_FENCES = (_after_attention, _after_linear_layers, _after_max_pooling)
+def _before_convolutions(program: Program) -> None:
+    """A permutation of the channels is moved into the weights, where it needs to be inverted."""
+
+    def permutes(value: Value) -> bool:
+        return value.op == "take" and value.fixed_sizes == value.inputs[0].fixed_sizes
+
+    permuted = _fused_onto(program, permutes, lambda v: _is_fusible(v) or v.op == "pad")
+    _make_opaque(program, permuted, lambda user: user.op == "conv")
 
 
-def _first_unsafe(
-    program: Program, is_head: Callable[[Value], bool], is_unsafe: Callable[[Value], bool]
-) -> set[Value]:
-    """On each path of operations that could be fused onto a head, the first that must not be."""
-    fused: set[Value] = set()
-    unsafe: set[Value] = set()
+_FENCES = (_after_attention, _after_linear_layers, _after_max_pooling, _before_convolutions)
+
+
+def _is_fusible(value: Value) -> bool:
+    return value.op not in _BORDERS
+
+
+def _is_arithmetic(value: Value) -> bool:
+    return _is_fusible(value) and value.op not in shapes.MOVING
+
+
+def _keeps_rank(value: Value) -> bool:
+    return _is_fusible(value) and (value.op != "reshape" or value.rank == value.inputs[0].rank)
+
+
+def _fused_onto(program: Program, is_head: _Test, goes_on: _Test) -> set[Value]:
+    """The heads, and what is computed from them by operations that `goes_on` accepts."""
+    found: set[Value] = set()
     for value in program.values():
-        parted = value.op == "reshape" and value.rank != value.inputs[0].rank
-        if is_head(value):
-            fused.add(value)
-        elif not (value.op in _BORDERS or parted or fused.isdisjoint(value.inputs)):
-            (unsafe if value.op not in shapes.MOVING and is_unsafe(value) else fused).add(value)
-    return unsafe
+        if is_head(value) or (not found.isdisjoint(value.inputs) and goes_on(value)):
+            found.add(value)
+    return found
 
 
-def _with_another_axis(value: Value) -> Value:
-    """Nothing is fused across a change of rank."""
-    inputs = [shapes.unsqueeze(x, -2) if x.rank > 1 else x for x in value.inputs]
-    shape = [*value.shape[:-1], 1, value.shape[-1]]
-    return shapes.reshape(Value(value.op, inputs, value.kind, shape, **value.attrs), value.shape)
+def _make_opaque(program: Program, sources: set[Value], is_unsafe: _Test) -> None:
+    for user in program.values():
+        if not sources.isdisjoint(user.inputs) and is_unsafe(user):
+            user.inputs = tuple(_opaque(x) if x in sources else x for x in user.inputs)
 
 
 def _opaque(x: Value) -> Value:
     """`x` itself, by a step that OpenVINO can neither remove nor move anything across."""
-    return where(elementwise("isnan", x), math.nan, x) if x.kind is FLOAT else x
+    same = where(elementwise("isnan", x), math.nan, x) if x.kind is FLOAT else x
+    credit(same, x.origins)
+    return same
+
+
+def _with_another_axis(value: Value) -> Value:
+    """Nothing is fused onto attention across a change of rank."""
+    inputs = [shapes.unsqueeze(x, -2) if x.rank > 1 else x for x in value.inputs]
+    shape = [*value.shape[:-1], 1, value.shape[-1]]
+    return shapes.reshape(Value(value.op, inputs, value.kind, shape, **value.attrs), value.shape)
