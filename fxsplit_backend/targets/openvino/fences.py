@@ -10,9 +10,10 @@ from fxsplit_backend.targets.ir.value import FLOAT, Value, credit, elementwise, 
 
 _Test = Callable[[Value], bool]
 
+_REDUCTIONS = frozenset({"sum", "mean", "prod", "amax", "amin"})
 #: Any other operation works element by element, or only arranges them, and can be fused.
 _BORDERS = shapes.MOVING - {"reshape", "permute"} | {"dim", "scatter", "cumsum", "normalize"}
-_BORDERS |= {"sum", "mean", "prod", "amax", "amin", "largest", "log_softmax", "softmax"}
+_BORDERS |= _REDUCTIONS | {"largest", "log_softmax", "softmax"}
 _BORDERS |= {"matmul", "attention", "conv", "conv_transpose", "max_pool", "avg_pool"}
 
 
@@ -46,12 +47,24 @@ def _after_linear_layers(program: Program) -> None:
     def is_linear(value: Value) -> bool:
         return value.op == "matmul" and value.rank > 3 and value.inputs[1].rank == 2
 
-    def is_unsafe(value: Value) -> bool:
-        padded = ((1,) * (value.rank - x.rank) + x.shape for x in value.inputs)
-        varying = ([axis for axis, size in enumerate(shape) if size != 1] for shape in padded)
-        return _is_arithmetic(value) and [1] in varying
+    fused = _fused_onto(program, is_linear, _keeps_rank)
+    _make_opaque(program, fused, lambda user: _has_operand_by_channel(user, fused))
 
-    fused = _fused_onto(program, is_linear, lambda v: _keeps_rank(v) and not is_unsafe(v))
+
+def _after_reductions(program: Program) -> None:
+    """From three axes, a constant along the second is misread, and so is any constant divisor."""
+    fused: set[Value] = set()
+    for value in program.values():
+        # Fusion ends where the result is broadcast, as a mean is when it is subtracted.
+        goes_on = any(x in fused and x.fixed_sizes == value.fixed_sizes for x in value.inputs)
+        moves = value.op in ("reshape", "permute") and value.inputs[0] in fused
+        if value.op in _REDUCTIONS or moves or (goes_on and _is_fusible(value)):
+            fused.add(value)
+
+    def is_unsafe(user: Value) -> bool:
+        divides = user.op == "div" and user.inputs[0] in fused
+        return divides or _has_operand_by_channel(user, fused)
+
     _make_opaque(program, fused, is_unsafe)
 
 
@@ -71,7 +84,13 @@ def _before_convolutions(program: Program) -> None:
     _make_opaque(program, permuted, lambda user: user.op == "conv")
 
 
-_FENCES = (_after_attention, _after_linear_layers, _after_max_pooling, _before_convolutions)
+_FENCES = (
+    _after_attention,
+    _after_linear_layers,
+    _after_reductions,
+    _after_max_pooling,
+    _before_convolutions,
+)
 
 
 def _is_fusible(value: Value) -> bool:
@@ -84,6 +103,12 @@ def _is_arithmetic(value: Value) -> bool:
 
 def _keeps_rank(value: Value) -> bool:
     return _is_fusible(value) and (value.op != "reshape" or value.rank == value.inputs[0].rank)
+
+
+def _has_operand_by_channel(value: Value, fused: set[Value]) -> bool:
+    padded = ((1,) * (value.rank - x.rank) + x.shape for x in value.inputs if x not in fused)
+    varying = ([axis for axis, size in enumerate(shape) if size != 1] for shape in padded)
+    return _is_arithmetic(value) and [1] in varying
 
 
 def _fused_onto(program: Program, is_head: _Test, goes_on: _Test) -> set[Value]:

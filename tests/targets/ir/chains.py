@@ -25,6 +25,32 @@ ALONG_AN_AXIS = (
     *("x * (x.pow(2).mean({}, keepdim=True) + 0.1).rsqrt()", "x - x.amax({}, keepdim=True)"),
     *("x.roll(3, {})", "x.tanh().cumsum({}) / 8", "F.normalize(x, dim={}, eps=0.1) * 4"),
 )
+#: Engines look for these, or for something that differs from them in one detail.
+IDIOMS = (
+    "x * (x + {three}).clamp(0, 6) / {six}",
+    "(x + {three}).relu().clamp(max={six}) * (1 / 6)",
+    "x * 0.5 * (1 + (x / {root}).erf())",
+    "x * 0.5 * (1 + (0.7978845608 * (x + {cubic} * x.tanh() ** 3)).tanh())",
+    "x / (1 + (-x.tanh() * {weight}).exp())",
+    "x.relu() - {weight} * (-x).relu()",
+    "x.clamp(min={three}).clamp(max=1) + x",
+    "x.tanh().exp() / x.tanh().exp().sum({axis}, keepdim=True) * 9",
+    "(x - x.mean({axis}, keepdim=True)) / (x.var({other}, keepdim=True) + 0.1).sqrt()",
+    "x / (x.pow(2).sum({axis}, keepdim=True) + 0.1).sqrt() * {weight}",
+    "x * (x.pow(2).mean({axis}, keepdim=True) + 0.1).rsqrt() * {weight}",
+    "x + x.mean({axis}, keepdim=True).amax({other}, keepdim=True)",
+    "x + x.transpose({axis}, {other}).mean({axis}).unsqueeze({axis}).transpose({axis}, {other})",
+    "x + x.tanh().sum({axis}, keepdim=True) / 7 * {weight}",
+    "(x + {weight}) * {operand} * {weight} - 1",
+    "torch.stack([x, x * {operand}], {axis}).amax({axis})",
+    "x.repeat_interleave(2, {axis}).narrow({axis}, 1, x.shape[{axis}])",
+    "F.pad(x, (1, 2, 2, 1), value=0.5)[..., 1:-2, 2:-1]",
+    "F.avg_pool2d(F.pad(x, (2, 0, 1, 1)), 3, 1)",
+    "F.avg_pool2d(F.pad(x, (1, 0, 1, 0)), 4, 1, 1, count_include_pad=False)",
+    "F.max_pool2d(F.pad(x, (1, 1, 0, 2)), 3, 1)",
+    "F.avg_pool2d(x.repeat_interleave(2, -1).repeat_interleave(2, -2), 3, 2, 1)",
+    "torch.stack([-x.roll(1, -1), x], -1).flatten(-2)[..., ::2] * {operand}",
+)
 POOLINGS = (
     *("F.max_pool{}d(x, 3, 1, 1)", "F.max_pool{}d(x, 3, 1, 1)", "F.avg_pool{}d(x, 3, 1, 1)"),
     "x * F.adaptive_avg_pool{}d(x, 1).sigmoid()",
@@ -53,7 +79,7 @@ class Chain:
         )
         self._arguments, self._earlier, lines = [self._shape], [], []
         steps = {self._arithmetic: 7, heavy: 6, self._activation: 4, self._norm: 2, self._move: 2}
-        steps[self._linear] = steps.get(self._linear, 1)
+        steps = {self._linear: 1, self._idiom: 4} | steps
         for index in range(self._random.randint(3, 8)):
             self._earlier.append((f"t{index}", self._shape))
             [step] = self._random.choices(list(steps), steps.values())
@@ -101,6 +127,20 @@ class Chain:
 
     def _activation(self):
         return self._pick(*ACTIVATIONS)
+
+    def _idiom(self):
+        pick, axes = self._pick, range(1 - len(self._shape), 0)
+        fixed = [size if is_fixed(size) else 1 for size in self._shape]
+        return pick(*IDIOMS).format(
+            three=pick(3, 3, 3.01, 2),
+            six=pick(6, 6, 6.05, 5),
+            root=pick(2**0.5, 1.42, 1),
+            cubic=pick(0.044715, 0.05),
+            axis=pick(*axes),
+            other=pick(*axes),
+            weight=self._operand(fixed),
+            operand=self._operand(self._shape),
+        )
 
     def _move(self):
         shape, axes = list(self._shape), range(1, len(self._shape))
@@ -171,6 +211,8 @@ class Chain:
         self._shape = [batch, filters, *image]
         settings = f"padding={padding}, dilation={dilation}, groups={groups}"
         line = f"F.conv{kind}{rank}d({x}, {weight}, {bias}, {settings})"
+        if not kind and is_fixed(*image) and min(image) > 4 and self._pick(False, False, True):
+            line, self._shape[2:] = f"{line[:-1]}, stride=2)", [(n + 1) // 2 for n in image]
         if self._pick(False, False, True):
             line += f"\n    x = {self._pick(*POOLINGS).format(rank)}"
         return line

@@ -62,6 +62,30 @@ def test_a_constant_for_each_head_is_not_taken_for_one_for_each_feature(on_engin
         compiled.serves(torch.randn(batch, 4, 5, 4), atol=1e-5)
 
 
+@pytest.mark.parametrize("rank", [2, 3, 4, 5])
+@pytest.mark.parametrize("keep", [True, False])
+def test_constants_along_any_axis_can_follow_a_reduction_along_any(on_engine, rank, keep):
+    size = 20 if rank < 5 else 9
+    reduced = [(axis,) for axis in range(rank)] + [(0, rank - 1), (rank - 2, rank - 1)]
+    cases, constants = [], nn.ParameterList()
+    for axes in reduced:
+        shape = torch.empty([size] * rank).sum(axes, keep).shape
+        for along in (None, *range(len(shape))):
+            cases.append(axes)
+            constants.append(torch.rand([n if i == along else 1 for i, n in enumerate(shape)]) + 1)
+
+    def scaled(*xs):  # Each has an input of its own, since a result with two users is not fused.
+        return [x.sum(axes, keep) / c for x, axes, c in zip(xs, cases, constants, strict=True)]
+
+    on_engine(scaled).serves(*(torch.rand([size] * rank) for _ in cases))
+
+
+def test_a_variance_along_the_middle_axis_equals_eager(on_engine):
+    compiled = on_engine(lambda x, y: (x.var(1), y.sum(1) / 5))
+    for batch in (2, 3):
+        compiled.serves(torch.randn(batch, 70, 64), torch.rand(batch, 70, 64))
+
+
 def test_a_computed_number_can_follow_attention(on_engine):
     def twice(x, divisor, mask):
         y = functional.scaled_dot_product_attention(x, x, x, scale=0.01)
