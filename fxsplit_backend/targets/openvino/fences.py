@@ -84,12 +84,21 @@ def _before_convolutions(program: Program) -> None:
     _make_opaque(program, permuted, lambda user: user.op == "conv")
 
 
+def _between_transpositions(program: Program) -> None:
+    """Once what is between two has been moved away, they are merged wrongly with the changes of
+    layout around a convolution."""
+    if any(value.op in ("conv", "conv_transpose") for value in program.values()):
+        moved = _fused_onto(program, lambda value: value.op == "permute", _keeps_rank)
+        _make_opaque(program, moved, lambda user: user.op == "permute")
+
+
 _FENCES = (
     _after_attention,
     _after_linear_layers,
     _after_reductions,
     _after_max_pooling,
     _before_convolutions,
+    _between_transpositions,
 )
 
 

@@ -55,6 +55,18 @@ def test_shuffled_channels_reach_a_convolution_in_their_order(on_engine, shuffle
         on_engine(lambda x: conv(shuffle(x))).serves(x.contiguous(memory_format=layout), atol=1e-5)
 
 
+@pytest.mark.parametrize("between", [torch.tanh, lambda x: x * -0.7 + 0.1, functional.leaky_relu])
+@pytest.mark.parametrize("first", [True, False])
+def test_transpositions_that_cancel_leave_a_convolution_in_order(on_engine, between, first):
+    conv = nn.Conv1d(16, 16, 3)
+
+    def there_and_back(x):
+        return between(x.transpose(1, 2)).transpose(1, 2)
+
+    compiled = on_engine(lambda x: conv(there_and_back(x)) if first else there_and_back(conv(x)))
+    compiled.serves(torch.randn(2, 16, 10), atol=1e-5)
+
+
 def test_a_constant_for_each_head_is_not_taken_for_one_for_each_feature(on_engine):
     linear, shift = nn.Linear(4, 4), nn.Parameter(torch.randn(4, 1, 1))
     compiled = on_engine(lambda x: functional.gelu(linear(x)) * shift + x)
