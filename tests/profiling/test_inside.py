@@ -78,6 +78,18 @@ def test_an_engines_kernels_lead_to_modules_and_lines(engine):
     assert all(word in str(times) for word in ("stem", "conv", "head", "attributed"))
 
 
+def test_a_kernel_too_quick_for_openvinos_counters_is_still_listed(monkeypatch):
+    from fxsplit_backend.targets.openvino.session import OpenVinoSession
+
+    read, means = OpenVinoSession._counters, iter([2e-6, 0.0])
+    monkeypatch.setattr(
+        OpenVinoSession, "_counters", lambda self: dict.fromkeys(read(self), next(means))
+    )
+    times = profile_modules(*make(), options={"targets": ["openvino"]}, calls=3)
+    assert {kernel.seconds for kernel in times.kernels} == {0}
+    assert all(word in str(times) for word in ("stem", "head", "(model)"))
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_kernel_fused_from_several_modules_says_so(engine):
     block = nn.Sequential(nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16))

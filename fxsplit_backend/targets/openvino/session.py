@@ -76,7 +76,10 @@ class OpenVinoSession:
             self._idle.append(request)
 
     def kernel_times(self, call: Callable[[], Any], calls: int) -> list[KernelTime]:
-        """OpenVINO's counters are means over all of a request's calls, the slow first one too."""
+        """OpenVINO's counters are means over all of a request's calls, the slow first one too.
+
+        They are cut to whole microseconds, so a quick kernel may show in the first call alone.
+        """
         call()
         first = self._counters()
         for _ in range(calls):
@@ -85,8 +88,8 @@ class OpenVinoSession:
         times = []
         for node in self._compiled.get_runtime_model().get_ordered_ops():
             name, info = node.get_friendly_name(), node.get_rt_info()
-            seconds = (last.get(name, 0) * (calls + 1) - first.get(name, 0)) / calls
-            if seconds > 0:
+            if first.get(name) or last.get(name):
+                seconds = max(last[name] * (calls + 1) - first[name], 0) / calls
                 times.append(KernelTime(info["layerType"].astype(str), self._nodes(node), seconds))
         return times
 
