@@ -8,7 +8,9 @@ import torch
 def _fresh_compiler():
     torch.compiler.reset()
     torch.manual_seed(0)
-    yield
+    # In torch 2.11, threads that overlap in a call leave its `dynamic` set for the whole process.
+    with torch._dynamo.config.patch(assume_static_by_default=True, automatic_dynamic_shapes=True):
+        yield
     torch.compiler.reset()
 
 
