@@ -6,11 +6,15 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fxsplit_backend import capture
+from fxsplit_backend._torch.device_guard import keep_device_guard_alive
 from fxsplit_backend.options import parse_options
 from fxsplit_backend.profiling import sessions
 from fxsplit_backend.profiling.config import from_environment
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.runtime.tuned_graph import TunedGraph
+
+# torch.compile imports this module before anything is traced.
+keep_device_guard_alive()
 
 
 def backend(
