@@ -64,7 +64,9 @@ def test_eight_first_calls_at_once_lower_one_engine(dynamic):
         start.wait(DEADLINE)
         assert_equals_eager(fast, scaled, X + thread)
 
-    with fxsplit.record() as report:
+    # In torch 2.11, a thread that returns puts this setting back for those that are still tracing.
+    steady = torch._dynamo.config.patch(assume_static_by_default=not dynamic)
+    with steady, fxsplit.record() as report:
         in_threads(8, serve)
     assert served(report) == (8, 0)
     assert len(spy.lowered) == len(report.to_dict()["graphs"]) == 1
