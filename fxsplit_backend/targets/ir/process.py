@@ -10,6 +10,9 @@ from typing import Any
 
 from fxsplit_backend.errors import Declined
 
+#: How long an exit waits for a daemon thread that is between two calls. It may be idle for good.
+_GRACE_SECONDS = 0.2
+
 
 class EngineProcess:
     """`with process:` goes round every use of one engine.
@@ -23,7 +26,7 @@ class EngineProcess:
         self._closed: str | None = None
         self._inside: list[None] = []
         self._owners: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._used = False
+        self._callers: set[int] = set()
         atexit.register(self._drain)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forked)
@@ -37,11 +40,12 @@ class EngineProcess:
         self._owners.add(owner)
 
     def __enter__(self) -> None:
-        self._used = True
+        self._callers.add(threading.get_ident())
         self._inside.append(None)
         if self._closed is not None:
             self._inside.pop()
             if threading.current_thread().daemon and self._closed == _EXITING:
+                self._callers.discard(threading.get_ident())
                 threading.Event().wait()  # PyTorch's operators would abort at exit in the same way.
             raise Declined(self._closed)
 
@@ -49,7 +53,7 @@ class EngineProcess:
         self._inside.pop()
 
     def _forked(self) -> None:
-        if self._used:
+        if self._callers:
             self._inside = []
             self._closed = (
                 f"this process was forked after {self._engine} had started its threads "
@@ -62,6 +66,13 @@ class EngineProcess:
         self._closed = self._closed or _EXITING
         while self._inside:
             time.sleep(0.001)
+        # A later exit hook frees Dynamo's guards, which crashes a thread that is checking them.
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while self._has_daemon_callers() and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+    def _has_daemon_callers(self) -> bool:
+        return any(t.daemon and t.ident in self._callers for t in threading.enumerate())
 
 
 _EXITING = "Python is exiting"
