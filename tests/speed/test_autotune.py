@@ -7,7 +7,7 @@ import torch
 import fxsplit_backend as fxsplit
 from fxsplit_backend.targets import OnnxRuntime, OpenVINO
 
-X = torch.randn(4, 64)
+X = torch.randn(4, 64, generator=torch.Generator().manual_seed(0))
 GELU = torch.ops.aten.gelu.default
 
 

@@ -12,7 +12,7 @@ from fxsplit_backend import FxsplitWarning
 from fxsplit_backend.cache import Cache
 from fxsplit_backend.cli import main
 
-X = torch.randn(4, 64)
+X = torch.randn(4, 64, generator=torch.Generator().manual_seed(0))
 
 
 @pytest.fixture(params=["openvino", "onnxruntime"])
