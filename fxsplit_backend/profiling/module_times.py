@@ -83,7 +83,7 @@ class ModuleTimes:
         return Table(
             title="Slowest modules",
             columns=["ms", "share", "module", "source", "kernels"],
-            rows=[[f"{s * 1e3:.3f}", f"{s / (total or 1):.1%}", *cells] for s, cells, _ in entries],
+            rows=[[f"{s * 1e3:.3f}", f"{s / total:.1%}", *cells] for s, cells, _ in entries],
             note=self._note(),
             searches=[search for _, _, search in entries],
         )
