@@ -1,0 +1,104 @@
+"""What a release promised, and what its users stored. Each folder here is one from `record`."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import fxsplit_backend as fxsplit
+from fxsplit_backend.placement import Placement
+from tests.released import record
+from tests.released.record import X
+from tests.runtime.spies import pieces, served
+
+RELEASES = [path.parent for path in Path(__file__).parent.glob("*/interface.json")]
+assert RELEASES
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    with torch.no_grad():
+        yield request.param
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def accepts_the_same_calls(now, then):
+    def by_position(parameters):
+        return [p for p in parameters if not p.startswith("KEYWORD_ONLY")]
+
+    added = [p for p in now if p not in then]
+    same_order = by_position(now)[: len(by_position(then))] == by_position(then)
+    return same_order and set(then) <= set(now) and all("=" in p for p in added)
+
+
+def test_every_public_name_takes_the_arguments_that_it_took(release):
+    now = record.interface()["names"]
+    for name, then in read(release / "interface.json")["names"].items():
+        assert name in now
+        assert then is None or accepts_the_same_calls(now[name], then), name
+
+
+def test_every_option_keeps_its_default_and_every_flag_stays(release):
+    now, then = record.interface(), read(release / "interface.json")
+    assert then["options"].items() <= now["options"].items()
+    for command, flags in then["flags"].items():
+        assert set(flags) <= set(now["flags"][command]), command
+
+
+def test_a_report_opens_whole_and_can_be_drawn(release):
+    report = fxsplit.Report.load(release / "report.json")
+    assert report.to_dict() == read(release / "report.json")
+    for drawn in (report.to_text(full=True), report.to_html(), report.to_dot()):
+        assert "_run_on_cpu_1" in drawn
+
+
+def test_a_placement_opens_whole(release):
+    placement = Placement.load(release / "placement.json", record.model(), (X,))
+    assert placement.to_dict() == read(release / "placement.json")
+
+
+def test_a_tuning_result_is_found_and_followed(release, tmp_path):
+    [entry] = release.glob("*.fxsplit")
+    shutil.copy(entry, tmp_path)
+    result, report = record.tuned(tmp_path)
+    torch.testing.assert_close(result, record.model()(X))
+    [piece] = pieces(report)
+    assert (piece["target"], piece["calls"]["engine"]) == ("onnxruntime", 1)
+    assert piece["notes"]["autotune"]["stored"] is True
+
+
+def test_a_compiled_model_from_torch_save_runs_on_its_engine(release):
+    saved_by = read(release / "interface.json")["torch"]
+    if torch.__version__.split(".")[:2] != saved_by.split(".")[:2]:
+        pytest.skip(f"the file holds Dynamo's own objects, as torch {saved_by} had them")
+    fast = torch.load(release / "compiled.pt", weights_only=False)
+    with fxsplit.record() as report:
+        torch.testing.assert_close(fast(X), fast._orig_mod(X))
+    assert served(report) == (1, 0)
+
+
+def test_a_script_from_repro_dir_still_drives_the_engine(release, capsys):
+    [script] = release.glob("repro_*.py")
+    with record.wrong_tanh(), pytest.raises(SystemExit, match="1"):
+        runpy.run_path(str(script), run_name="__main__")
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(script), run_name="__main__")
+    assert "cannot be loaded" not in capsys.readouterr().out
+
+
+def test_the_logger_in_the_docs_says_when_a_weight_becomes_an_input(caplog):
+    model = record.model()
+    fast = torch.compile(model, backend="fxsplit")
+    with caplog.at_level("INFO", "fxsplit_backend.runtime.weights"), torch.no_grad():
+        for _ in range(3):
+            fast(X)
+            model[0].bias.add_(1)
+    [entry] = [entry for entry in caplog.records if entry.name.startswith("fxsplit")]
+    assert entry.name == "fxsplit_backend.runtime.weights"
+    assert entry.getMessage() == "_run_on_acc_0 on openvino takes 1 changing weight(s) as inputs"
