@@ -34,7 +34,7 @@ bench: $(READY)
 
 sweep: $(READY)
 	$(PYTHON) -m fxsplit_backend.testing.sweep openvino onnxruntime \
-		--summary fxsplit_backend/targets/ir/earned.json
+		--summary fxsplit_backend/ir/verified_ops.json
 	$(PYTHON) -m benchmarks.operator_table > docs/operators.md
 
 model-sweep: $(READY)
@@ -57,7 +57,7 @@ build/cudnn: | $(READY)
 
 test-cudnn: build/cudnn
 	PYTHONPATH=build/cudnn LD_LIBRARY_PATH=build/cudnn/nvidia/cudnn/lib \
-		$(PYTHON) -m pytest -q tests/cuda/test_cudnn_frontend.py
+		$(PYTHON) -m pytest -q tests/targets/gpu/test_cudnn_frontend.py
 
 gpu-kit: $(READY)
 	$(PYTHON) -m pip install -q --upgrade --no-deps --target build/gpu-kit \

@@ -36,7 +36,7 @@ STEPS = [*TESTS, *(case.name for case in (*PATTERNS, *MODELS))]
 
 
 def run_tests(step: str) -> bool:
-    tests = f"tests/cuda/{TESTS[step]}"
+    tests = f"tests/targets/gpu/{TESTS[step]}"
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", tests]
     return subprocess.run(command, cwd=_ROOT, check=False).returncode == 0
 

@@ -12,11 +12,11 @@ from benchmarks.cuts import checked_pieces
 from benchmarks.machine import describe
 from benchmarks.models import CASES
 from fxsplit_backend import Region
+from fxsplit_backend.ir.program import Program
+from fxsplit_backend.ir.translate import translate
+from fxsplit_backend.ir.value import Value
 from fxsplit_backend.targets import OpenVINO
-from fxsplit_backend.targets.ir import target
-from fxsplit_backend.targets.ir.program import Program
-from fxsplit_backend.targets.ir.translate import translate
-from fxsplit_backend.targets.ir.value import Value
+from fxsplit_backend.targets import ir_target as target
 
 SECONDS = 6
 

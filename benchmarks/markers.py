@@ -17,8 +17,8 @@ from benchmarks.timing import seconds_of
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Piece
 from fxsplit_backend.profiling import mark_layers, profile_modules, sessions
+from fxsplit_backend.profiling.ranges import in_range
 from fxsplit_backend.profiling.timeline import nvtx_domain
-from fxsplit_backend.runtime.ranges import in_range
 
 #: What was measured, the figure, the goal, and whether it is met.
 Row = tuple[str, str, str, bool]

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import jinja2
 
-from fxsplit_backend.targets.ir.earned import SUMMARY, earned
+from fxsplit_backend.ir.verified_ops import SUMMARY, verified_entries
 
 
 def page() -> str:
     operators: dict[str, set[str]] = {}
-    for entry in sorted(earned()):
+    for entry in sorted(verified_entries()):
         operator, dtype = entry.split()
         operators.setdefault(operator, set()).add(dtype)
     template = Path(__file__).with_name("operators.md.jinja").read_text()

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from fxsplit_backend.cut import ORIGINAL
 from fxsplit_backend.placement.cost import CostModel, NodeLatency
 from fxsplit_backend.placement.packing import Shape
 from fxsplit_backend.placement.ranks import device_for
@@ -23,6 +22,7 @@ from fxsplit_backend.placement.stage import StageGraph, compiled
 from fxsplit_backend.placement.strategies.balanced import balanced_runs
 from fxsplit_backend.placement.subject import Subject
 from fxsplit_backend.placement.survey import runs_of
+from fxsplit_backend.plan.cut import ORIGINAL
 
 _EAGER_RUNS = 3
 _LEAST_RUNS = 7

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from fxsplit_backend import _torch
+from fxsplit_backend.graph.values import op_name, tensors_of, value_of
 from fxsplit_backend.placement.alignment import counterparts
 from fxsplit_backend.placement.errors import PlacementError
 from fxsplit_backend.placement.packing import Call, Shape
 from fxsplit_backend.placement.trace import Trace, module_of, name_of
-from fxsplit_backend.plan.values import op_name, tensors_of, value_of
 
 _REMEDY = "so microbatches would change the result: use microbatches=1"
 
@@ -99,8 +99,8 @@ def _squeezed(sizes: Sequence[int]) -> list[int]:
 
 def _check_rows_are_independent(whole: Trace, micro: Trace) -> None:
     """The batch is in those dimensions of a tensor that differ between the two traces."""
-    twin = counterparts(whole, micro)
-    dims = {node: _differing(node, other) for node, other in twin.items()}
+    counterpart = counterparts(whole, micro)
+    dims = {node: _differing(node, other) for node, other in counterpart.items()}
     rows = {node for node in whole.inputs if any(dims[node])}
     numbers: set[Node] = set()  # Computed from the rows' positions in the batch.
     for node in whole.nodes:
@@ -114,10 +114,10 @@ def _check_rows_are_independent(whole: Trace, micro: Trace) -> None:
             numbers.add(node)
         if batched:
             rows.add(node)
-        if node not in twin:
+        if node not in counterpart:
             continue
         known = [source for source in batched if any(dims.get(source, ()))]
-        if _is_pointwise(node) and _constants(node) != _constants(twin[node]):
+        if _is_pointwise(node) and _constants(node) != _constants(counterpart[node]):
             reason = "uses the size of the batch"
         elif batched and counts and _is_pointwise(node) and value_of(node).is_floating_point():
             reason = "uses the rows' positions in the batch"

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fxsplit_backend.graph.values import SYMBOLIC
 from fxsplit_backend.placement.errors import PlacementError
-from fxsplit_backend.plan.values import SYMBOLIC
 
 
 class Shape(NamedTuple):

@@ -12,6 +12,7 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.fx import Node
 
 from fxsplit_backend.errors import FxsplitError
+from fxsplit_backend.graph.values import value_of
 from fxsplit_backend.options import parse_options
 from fxsplit_backend.placement.alignment import carry_over
 from fxsplit_backend.placement.checkpoint import Checkpoint, load_weights
@@ -26,7 +27,6 @@ from fxsplit_backend.placement.stage import StageGraph, StageModule
 from fxsplit_backend.placement.subject import Subject
 from fxsplit_backend.placement.survey import runs_of
 from fxsplit_backend.placement.trace import Trace, trace
-from fxsplit_backend.plan.values import value_of
 
 #: Each shape of input has a schedule, with its own engines and receive buffers.
 _SHAPES_KEPT = 8

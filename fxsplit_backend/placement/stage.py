@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from fxsplit_backend.cut import Excerpt
 from fxsplit_backend.placement.trace import Trace
+from fxsplit_backend.plan.cut import Excerpt
 
 #: A tensor arrives contiguous, whatever its strides were in the trace, so a view may need a copy.
 _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)

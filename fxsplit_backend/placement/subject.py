@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from fxsplit_backend.graph.values import op_name, value_of
 from fxsplit_backend.placement.packing import Call, Shape
 from fxsplit_backend.placement.skeleton import Skeleton
 from fxsplit_backend.placement.trace import Trace, name_of, trace
-from fxsplit_backend.plan.values import op_name, value_of
 
 
 @dataclass(frozen=True, eq=False)

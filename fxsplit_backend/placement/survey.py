@@ -9,11 +9,11 @@ from torch.fx import Node, map_arg
 from torch.utils.flop_counter import FlopCounterMode
 
 from fxsplit_backend import _torch
+from fxsplit_backend.graph.values import op_name, tensors_of, value_of
+from fxsplit_backend.graph.work import result_bytes
 from fxsplit_backend.placement.errors import PlacementError
 from fxsplit_backend.placement.trace import Trace, has_fixed_shape, module_of, name_of
 from fxsplit_backend.placement.workload import OUTSIDE, Op, Value, Workload
-from fxsplit_backend.plan.values import op_name, tensors_of, value_of
-from fxsplit_backend.plan.work import result_bytes
 
 _LOOKUPS = ("aten.embedding", "aten._embedding_bag")
 

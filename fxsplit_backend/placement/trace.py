@@ -11,11 +11,11 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Interpreter, Node, traceback
 
 from fxsplit_backend._torch.export import functional_export
+from fxsplit_backend.graph.origin import module_path
+from fxsplit_backend.graph.values import is_call, is_tensor, value_of
 from fxsplit_backend.placement.errors import PlacementError
 from fxsplit_backend.placement.packing import Call, Packing, unpack
 from fxsplit_backend.placement.skeleton import Skeleton
-from fxsplit_backend.plan.origin import module_path
-from fxsplit_backend.plan.values import is_call, is_tensor, value_of
 
 _ORIGIN = "fxsplit_origin"
 

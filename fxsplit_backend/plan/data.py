@@ -5,8 +5,8 @@ from typing import Literal
 
 from torch.fx import GraphModule, Node
 
-from fxsplit_backend.plan.origin import module_path, source_of
-from fxsplit_backend.plan.values import op_name
+from fxsplit_backend.graph.origin import module_path, source_of
+from fxsplit_backend.graph.values import op_name
 from fxsplit_backend.target import Target
 
 #: What made a refusal. The first five judge the node itself; the rest, its surroundings.

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import networkx as nx
 from torch.fx import Node
 
+from fxsplit_backend.graph.values import is_tensor, op_name
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan.assignment import Assignment
 from fxsplit_backend.plan.order import Needs
-from fxsplit_backend.plan.values import is_tensor, op_name
 
 #: For each node in a fusion group, the group's first node.
 Groups = dict[Node, Node]

@@ -2,11 +2,11 @@
 
 from torch.fx import Node
 
+from fxsplit_backend.graph.values import is_view, unpacked_from
+from fxsplit_backend.graph.work import flops
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan.assignment import Assignment
 from fxsplit_backend.plan.data import Rule, Run
-from fxsplit_backend.plan.values import is_view, unpacked_from
-from fxsplit_backend.plan.work import flops
 
 
 def drop_idle_runs(runs: list[Run], assignment: Assignment) -> bool:

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import networkx as nx
 from torch.fx import Node
 
+from fxsplit_backend.graph.values import is_tensor
 from fxsplit_backend.plan.assignment import Assignment
 from fxsplit_backend.plan.data import Run
 from fxsplit_backend.plan.groups import Groups
 from fxsplit_backend.plan.order import Needs
 from fxsplit_backend.plan.schedule import collect_runs
-from fxsplit_backend.plan.values import is_tensor
 from fxsplit_backend.target import Target
 
 

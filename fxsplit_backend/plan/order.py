@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from torch.fx import Graph, Node
 
 from fxsplit_backend import _torch
+from fxsplit_backend.graph.sizes import through_sizes
+from fxsplit_backend.graph.values import is_opaque, is_random
 from fxsplit_backend.plan.assignment import Assignment
-from fxsplit_backend.plan.sizes import through_sizes
-from fxsplit_backend.plan.values import is_opaque, is_random
 
 #: The key in `meta` for the `Effects` that were seen while a plain FX node ran.
 EFFECTS = "fxsplit_effects"

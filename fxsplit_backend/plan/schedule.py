@@ -4,11 +4,11 @@ import heapq
 
 from torch.fx import Node
 
+from fxsplit_backend.graph.values import is_tensor, is_weight
 from fxsplit_backend.plan.assignment import Assignment
 from fxsplit_backend.plan.data import Run
 from fxsplit_backend.plan.groups import Groups
 from fxsplit_backend.plan.order import Needs, effects_of
-from fxsplit_backend.plan.values import is_tensor, is_weight
 from fxsplit_backend.target import Target
 
 

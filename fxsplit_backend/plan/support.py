@@ -8,13 +8,9 @@ from torch.fx import GraphModule, Node
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch import fx
-from fxsplit_backend.options import Options
-from fxsplit_backend.plan.assignment import Assignment
-from fxsplit_backend.plan.data import Refusal, Rule
-from fxsplit_backend.plan.order import reshapes_in_place
-from fxsplit_backend.plan.origin import modules_of, source_function
-from fxsplit_backend.plan.sizes import find_sizes, reads_shape, through_sizes
-from fxsplit_backend.plan.values import (
+from fxsplit_backend.graph.origin import modules_of, source_function
+from fxsplit_backend.graph.sizes import find_sizes, reads_shape, through_sizes
+from fxsplit_backend.graph.values import (
     OPERATORS,
     is_call,
     is_opaque,
@@ -23,6 +19,10 @@ from fxsplit_backend.plan.values import (
     unpacked_from,
     value_of,
 )
+from fxsplit_backend.options import Options
+from fxsplit_backend.plan.assignment import Assignment
+from fxsplit_backend.plan.data import Refusal, Rule
+from fxsplit_backend.plan.order import reshapes_in_place
 from fxsplit_backend.target import Target
 
 Modules = dict[str, torch.nn.Module]

@@ -8,15 +8,15 @@ import torch
 from torch.fx import GraphModule
 
 from fxsplit_backend import capture
-from fxsplit_backend._torch.throwaway import run_compiled_once
+from fxsplit_backend._torch.isolated_compile import run_compiled_once
 from fxsplit_backend.capture import CapturedGraph
 from fxsplit_backend.options import Options, parse_options
+from fxsplit_backend.plan.tracker import track
 from fxsplit_backend.preview.state import SavedState
 from fxsplit_backend.preview.trials import with_trials
 from fxsplit_backend.report import DEFAULT_BANDWIDTH, Report
 from fxsplit_backend.report.report import reporting
-from fxsplit_backend.runtime.recording import Dossier, Recording, identity
-from fxsplit_backend.tracker import track
+from fxsplit_backend.runtime.recording import GraphNotes, Recording, identity
 
 __all__ = ["preview"]
 
@@ -50,7 +50,7 @@ def preview(
     trials: dict[Hashable, dict[str, Any]] = {}
 
     def plan_only(captured: CapturedGraph) -> Callable[[list[Any]], Any]:
-        plan, dossier = captured.plan(), Dossier()
+        plan, dossier = captured.plan(), GraphNotes()
         for piece in plan.pieces:
             if piece.target is not None:
                 dossier.notes[identity(piece)] = _left_to_a_real_run(settings)

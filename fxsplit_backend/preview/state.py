@@ -12,7 +12,7 @@ from typing import Any
 import numpy
 import torch
 
-from fxsplit_backend._torch.throwaway import set_version, version
+from fxsplit_backend._torch.isolated_compile import set_version, version
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NOT_THE_MODELS = sys.stdlib_module_names - {"types"} | {"torch"}  # `types`: SimpleNamespace.

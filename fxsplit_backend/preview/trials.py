@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxsplit_backend.cut import cut
 from fxsplit_backend.errors import Declined
+from fxsplit_backend.graph.values import acts_on_the_world, is_weight, tensors_of, value_of
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Piece, Plan
-from fxsplit_backend.plan.values import acts_on_the_world, is_weight, tensors_of, value_of
+from fxsplit_backend.plan.cut import cut
 from fxsplit_backend.runtime import trial
+from fxsplit_backend.runtime.boundary import separate
 from fxsplit_backend.runtime.recording import identity
-from fxsplit_backend.runtime.shell import separate
 from fxsplit_backend.target import Target
 
 Outcome = dict[str, Any]

@@ -8,9 +8,9 @@ import torch
 from torch.fx import Node
 from torch.utils.flop_counter import flop_registry
 
-from fxsplit_backend.cut import ORIGINAL
-from fxsplit_backend.plan.origin import modules_of, source_of
-from fxsplit_backend.plan.work import flops
+from fxsplit_backend.graph.origin import modules_of, source_of
+from fxsplit_backend.graph.work import flops
+from fxsplit_backend.plan.cut import ORIGINAL
 from fxsplit_backend.targets.kernels import KernelTime
 
 #: What stands for the outermost module, whose path is empty.

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from fxsplit_backend.graph.work import flops
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Plan, Refusal, make_plan
-from fxsplit_backend.plan.work import flops
 from fxsplit_backend.report.nodes import Json
 from fxsplit_backend.report.split import OWN_RULES
 from fxsplit_backend.report.words import count_of, listed, percent

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 
 from fxsplit_backend._torch.breaks import Break
-from fxsplit_backend.plan.origin import Source
+from fxsplit_backend.graph.origin import Source
 from fxsplit_backend.report import advice
 from fxsplit_backend.report.nodes import Json, describe_source
 from fxsplit_backend.report.split import describe_plan

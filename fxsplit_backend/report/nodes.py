@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxsplit_backend.plan.origin import Source, module_path, source_of
-from fxsplit_backend.plan.values import is_call, is_weight, op_name, value_of
-from fxsplit_backend.plan.work import flops
+from fxsplit_backend.graph.origin import Source, module_path, source_of
+from fxsplit_backend.graph.values import is_call, is_weight, op_name, value_of
+from fxsplit_backend.graph.work import flops
 
 Json = dict[str, Any]
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
+from fxsplit_backend.graph.values import is_tensor, is_weight, op_name, unpacked_from, value_of
+from fxsplit_backend.graph.work import result_bytes
 from fxsplit_backend.plan import Piece, Plan, Refusal
 from fxsplit_backend.plan.support import ask
-from fxsplit_backend.plan.values import is_tensor, is_weight, op_name, unpacked_from, value_of
-from fxsplit_backend.plan.work import result_bytes
 from fxsplit_backend.report.nodes import Json, describe_nodes, dtype_name
 
 #: The rules that judge a node itself. The others move a node for the sake of its surroundings.

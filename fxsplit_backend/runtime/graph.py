@@ -9,12 +9,12 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fxsplit_backend.capture import CapturedGraph
-from fxsplit_backend.cut import cut
 from fxsplit_backend.errors import warn
 from fxsplit_backend.plan import Piece, Plan, Refusal
+from fxsplit_backend.plan.cut import cut
+from fxsplit_backend.profiling.ranges import in_range
 from fxsplit_backend.runtime.lowering import Lowering
 from fxsplit_backend.runtime.piece import AccPiece
-from fxsplit_backend.runtime.ranges import in_range
 from fxsplit_backend.runtime.recording import Tally, identity
 from fxsplit_backend.runtime.threads import sharing_cores
 from fxsplit_backend.targets.gpu import check_machine

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fxsplit_backend import _torch
-from fxsplit_backend.plan.values import memory_order
+from fxsplit_backend.graph.values import memory_order
 
 #: From a result and the arguments of the call, the result as eager would have laid it out.
 Restorer = Callable[[Any, Sequence[Any]], Any]

@@ -10,9 +10,9 @@ import torch
 
 from fxsplit_backend.errors import Declined
 from fxsplit_backend.options import Options
-from fxsplit_backend.runtime.compare import relative_error
 from fxsplit_backend.target import Region, Target
 from fxsplit_backend.targets.extras import ExtendedRegion, ReducesPrecision
+from fxsplit_backend.verify.compare import relative_error
 
 Engine = Callable[..., Any]
 

@@ -7,18 +7,18 @@ from torch.fx import GraphModule
 
 from fxsplit_backend import _torch
 from fxsplit_backend.errors import Declined, FxsplitError, warn
+from fxsplit_backend.graph.values import acts_on_the_world, is_weight, value_of
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Piece, Refusal
-from fxsplit_backend.plan.values import acts_on_the_world, is_weight, value_of
 from fxsplit_backend.runtime import trial
+from fxsplit_backend.runtime.boundary import separate
 from fxsplit_backend.runtime.layout import layout_restorer
 from fxsplit_backend.runtime.lowering import Lowering, Measured
-from fxsplit_backend.runtime.shell import separate
-from fxsplit_backend.runtime.snapshot import Snapshots
 from fxsplit_backend.runtime.trial import Fault
-from fxsplit_backend.runtime.variant import Variant
-from fxsplit_backend.runtime.verdict import judge
-from fxsplit_backend.runtime.weights import Variants
+from fxsplit_backend.verify.verdict import judge
+from fxsplit_backend.weights.binding import WeightBinding
+from fxsplit_backend.weights.snapshot import Snapshots
+from fxsplit_backend.weights.watch import WeightWatch
 
 
 class AccPiece:
@@ -47,7 +47,7 @@ class AccPiece:
         self._repeatable = not any(map(acts_on_the_world, graph.nodes))
         self._weights = [i for i, node in enumerate(placeholders) if is_weight(node)]
         freeze = options.freeze_weights and piece.target.freezes_weights
-        self._variants = Variants(self._weights if freeze else (), self.__str__)
+        self._variants = WeightWatch(self._weights if freeze else (), self.__str__)
         self._evicted: str | None = None
         self._warned: set[str] = set()
 
@@ -67,7 +67,7 @@ class AccPiece:
             return [restore(r, args) for restore, r in zip(self._layouts, results, strict=True)]
         return self._on_host(args, reason)  # Outside the handler: eager's error has no other cause.
 
-    def _later_call(self, variant: Variant, args: Sequence[Any]) -> Sequence[Any]:
+    def _later_call(self, variant: WeightBinding, args: Sequence[Any]) -> Sequence[Any]:
         assert variant.engine is not None
         try:
             results: Sequence[Any] = variant.engine(*variant.inputs(args))
@@ -108,7 +108,7 @@ class AccPiece:
     def _versions(self, args: Sequence[Any]) -> list[int]:
         return [args[i]._version for i in self._weights if not args[i].is_inference()]
 
-    def _try(self, variant: Variant, args: Sequence[Any]) -> Sequence[Any] | Fault:
+    def _try(self, variant: WeightBinding, args: Sequence[Any]) -> Sequence[Any] | Fault:
         verify = self._options.verify and self._repeatable
         want = trial.run_on_host(self._core, args) if verify else None
         if variant.engine is None:
@@ -126,7 +126,7 @@ class AccPiece:
             raise outcome.cause
         return outcome
 
-    def _fail(self, variant: Variant, args: Sequence[Any], fault: Fault) -> None:
+    def _fail(self, variant: WeightBinding, args: Sequence[Any], fault: Fault) -> None:
         if self._repeatable and not self._options.verify:
             trial.run_on_host(self._core, args)  # A bad input raises what eager raises.
         search = self._options.verify and self._repeatable

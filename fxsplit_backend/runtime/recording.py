@@ -13,7 +13,7 @@ from fxsplit_backend.plan import Piece, Plan
 
 
 @dataclass
-class Dossier:
+class GraphNotes:
     """What stays with a graph from one recording to the next. Made while Dynamo compiles it.
 
     `notes` has JSON values, by a piece's identity and a key. `described` is a plan, and what a
@@ -30,7 +30,7 @@ class GraphRecord:
     """A graph's latest plan, and its pieces' calls by the reason for the host (None: engine)."""
 
     captured: CapturedGraph
-    dossier: Dossier
+    dossier: GraphNotes
     plan: Plan
     runs: int = 0
     calls: dict[Hashable, Counter[str | None]] = field(default_factory=dict)
@@ -47,7 +47,7 @@ class Recording:
         self._lock = threading.Lock()
         self.news = 0
 
-    def saw(self, graph: CapturedGraph, dossier: Dossier, plan: Plan) -> None:
+    def saw(self, graph: CapturedGraph, dossier: GraphNotes, plan: Plan) -> None:
         with self._lock:
             record = self._graphs.get(graph)
             if record is None:
@@ -101,7 +101,7 @@ class Tally:
         from fxsplit_backend.report.file import report_file  # Imports this module.
 
         self._graph = graph
-        self._dossier = Dossier()
+        self._dossier = GraphNotes()
         path = graph.options.report
         self._file = None if path is None else report_file(path)
         self._own = () if self._file is None else (self._file.recording,)

@@ -12,9 +12,9 @@ import torch
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.threads import dismiss_threads, on_one_thread
+from fxsplit_backend.graph.values import is_opaque, is_view, is_weight, tensors_of
+from fxsplit_backend.graph.work import flops, result_bytes
 from fxsplit_backend.plan import Piece, Plan
-from fxsplit_backend.plan.values import is_opaque, is_view, is_weight, tensors_of
-from fxsplit_backend.plan.work import flops, result_bytes
 
 # Rough rates of one core. They only have to tell microseconds from milliseconds.
 _FLOPS_A_SECOND = 5e10

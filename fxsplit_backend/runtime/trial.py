@@ -11,10 +11,10 @@ from torch.fx import GraphModule
 
 from fxsplit_backend import _torch
 from fxsplit_backend.errors import Declined
-from fxsplit_backend.plan.values import is_opaque, is_random, is_weight, tensors_of
-from fxsplit_backend.runtime.compare import difference, relative_error
+from fxsplit_backend.graph.values import is_opaque, is_random, is_weight, tensors_of
 from fxsplit_backend.runtime.lowering import Lowering
 from fxsplit_backend.target import Region, Target
+from fxsplit_backend.verify.compare import difference, relative_error
 
 #: Frozen weights, by the position of the argument that each stands for.
 Frozen = Mapping[int, torch.Tensor]

@@ -18,10 +18,10 @@ from fxsplit_backend import _torch
 from fxsplit_backend.cache import key_of
 from fxsplit_backend.capture import CapturedGraph
 from fxsplit_backend.errors import FxsplitError
+from fxsplit_backend.graph.values import acts_on_the_world, is_opaque, tensors_of, unpacked_from
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Piece, Plan
 from fxsplit_backend.plan.support import ask
-from fxsplit_backend.plan.values import acts_on_the_world, is_opaque, tensors_of, unpacked_from
 from fxsplit_backend.runtime.entrant import Entrant
 from fxsplit_backend.runtime.threads import sharing_cores
 from fxsplit_backend.runtime.trial import RandomState

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from fxsplit_backend._torch.cuda import depends_on_data
 from fxsplit_backend.errors import FxsplitError
-from fxsplit_backend.plan.values import tensors_of, value_of
+from fxsplit_backend.graph.values import tensors_of, value_of
 from fxsplit_backend.target import Target
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from torch.fx import GraphModule
 
 from fxsplit_backend.errors import nearest
+from fxsplit_backend.graph.values import tensors_of
 from fxsplit_backend.options import Options
-from fxsplit_backend.plan.values import tensors_of
 from fxsplit_backend.target import Target
 from fxsplit_backend.targets import CudaGraphs, CuDNN, Eager, Inductor, OnnxRuntime, OpenVINO
 from fxsplit_backend.targets.cudagraphs.inductors import InductorWithGraphs

@@ -124,10 +124,10 @@ class CallerTests(Suite):
     def test_a_deep_copy_has_weights_of_its_own(self, network: nn.Module) -> None:
         compiled, x = self.compile(network), self._input()
         before = compiled(x)
-        twin: Any = copy.deepcopy(compiled)
+        duplicate: Any = copy.deepcopy(compiled)
         next(network.parameters()).mul_(2)
         with record() as report:
-            self._assert_close(twin(x), before)
+            self._assert_close(duplicate(x), before)
             self._assert_close(compiled(x), network(x))
         engine_calls(report)
 

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.passes.operator_support import OperatorSupportBase
 
-from fxsplit_backend.plan.values import is_call, tensors_of, unpacked_from
+from fxsplit_backend.graph.values import is_call, tensors_of, unpacked_from
 
 
 class HostAt(OperatorSupportBase):

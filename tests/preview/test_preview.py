@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend._torch import throwaway
+from fxsplit_backend._torch import isolated_compile
 from tests.report.samples import Picky, Stack, pieces_of, report_of
 
 EAGER = {"targets": ["eager"]}
@@ -188,8 +188,10 @@ def test_previews_do_not_use_up_the_recompile_limit(compiled_before, isolated, m
     def function(x):
         return x.sin()
 
-    monkeypatch.setattr(throwaway, "_CAN_ISOLATE", throwaway._CAN_ISOLATE and isolated)
-    monkeypatch.setattr(throwaway, "_MOST_DEAD_ENTRIES", 4)
+    monkeypatch.setattr(
+        isolated_compile, "_CAN_ISOLATE", isolated_compile._CAN_ISOLATE and isolated
+    )
+    monkeypatch.setattr(isolated_compile, "_MOST_DEAD_ENTRIES", 4)
     fast = torch.compile(function, backend="fxsplit", options=EAGER)
     with torch._dynamo.config.patch(recompile_limit=3, accumulated_recompile_limit=7):
         if compiled_before:

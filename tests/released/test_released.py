@@ -12,7 +12,7 @@ import fxsplit_backend as fxsplit
 from fxsplit_backend.placement import Placement
 from tests.released import record
 from tests.released.record import X
-from tests.runtime.spies import pieces, served
+from tests.spies import pieces, served
 
 RELEASES = [path.parent for path in Path(__file__).parent.glob("*/interface.json")]
 assert RELEASES

@@ -11,7 +11,7 @@ from fxsplit_backend.capture import CapturedGraph
 from fxsplit_backend.options import Options
 from fxsplit_backend.report.page import Drawing, Group, Page, Table
 from fxsplit_backend.report.report import reporting
-from fxsplit_backend.runtime.recording import Dossier, Recording
+from fxsplit_backend.runtime.recording import GraphNotes, Recording
 from tests.report.samples import ERF_CODE, ERF_SOURCE, Block, Picky, Stack, report_of
 
 webdriver = pytest.importorskip("selenium.webdriver")
@@ -117,7 +117,7 @@ def test_twenty_thousand_nodes_can_be_searched_and_clicked(show):
     module = GraphModule(nn.Module(), chain_of(20_000))
     captured = CapturedGraph(module, "inference", (Picky("erf"),), Options(), None)
     recording = Recording()
-    recording.saw(captured, Dossier(), captured.plan())
+    recording.saw(captured, GraphNotes(), captured.plan())
     with reporting(recording, 1e9) as report:
         page = show(report.to_html())
     assert "would join 4,000 pieces into 1" in text_of(page, "#advice")

@@ -10,7 +10,7 @@ from torch import nn
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.targets import OpenVINO
-from tests.runtime.spies import assert_equals_eager, compiled, perceptron, pieces, served
+from tests.spies import assert_equals_eager, compiled, perceptron, pieces, served
 
 X = torch.linspace(-1, 1, 16).view(2, 8)
 

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.targets.inductor.bounds import guard_indices
-from tests.runtime.spies import pieces
+from tests.spies import pieces
 
 LOOKUPS = {
     "embedding": lambda x, i: functional.embedding(i, x),

@@ -16,12 +16,12 @@ def saturated(cost: CostModel, layout: Layout) -> Layout:
     spare = sorted((device for device in cost.devices if device not in needs), key=cost.capacity)
     devices_of = {partition: layout.devices_of[partition] for partition in layout.partition_of}
     while True:
-        twin = {}
+        replica = {}
         for device in needs:
             found = next((other for other in spare if cost.capacity(other) >= needs[device]), None)
             if found is None:
                 return layout._replace(devices_of=devices_of)
             spare.remove(found)
-            twin[device] = found
+            replica[device] = found
         for partition in devices_of:
-            devices_of[partition] += tuple(twin[d] for d in layout.devices_of[partition])
+            devices_of[partition] += tuple(replica[d] for d in layout.devices_of[partition])

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from fxsplit_backend.errors import FxsplitError
-from fxsplit_backend.plan.values import is_random, tensors_of
+from fxsplit_backend.graph.values import is_random, tensors_of
 from fxsplit_backend.target import Region
 from fxsplit_backend.targets.cudagraphs import support
 from fxsplit_backend.targets.cudagraphs.captures import Captures

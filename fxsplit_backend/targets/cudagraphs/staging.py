@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fxsplit_backend._torch.cuda import copy_each
-from fxsplit_backend.plan.values import is_weight
+from fxsplit_backend.graph.values import is_weight
 from fxsplit_backend.target import Region
 
 

@@ -6,9 +6,9 @@ import torch
 from torch.fx import Node
 
 from fxsplit_backend import _torch
+from fxsplit_backend.graph.origin import source_function
+from fxsplit_backend.graph.values import is_opaque, op_name, tensors_of
 from fxsplit_backend.options import parse_options
-from fxsplit_backend.plan.origin import source_function
-from fxsplit_backend.plan.values import is_opaque, op_name, tensors_of
 from fxsplit_backend.targets.gpu import data_dependent, off_gpu, tensors_around
 
 

@@ -14,7 +14,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fxsplit_backend.errors import Declined, FxsplitError, nearest
-from fxsplit_backend.plan.values import value_of
+from fxsplit_backend.graph.values import value_of
 from fxsplit_backend.target import Region
 from fxsplit_backend.targets.cudnn import device, frontend
 from fxsplit_backend.targets.cudnn.fuse import as_traced, fuse

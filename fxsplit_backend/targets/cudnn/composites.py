@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxsplit_backend.plan.values import is_tensor, value_of
+from fxsplit_backend.graph.values import is_tensor, value_of
 from fxsplit_backend.targets.cudnn import heads
 from fxsplit_backend.targets.cudnn.pattern import Step, arguments, sizes
 

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 
 from fxsplit_backend import _torch
 from fxsplit_backend.errors import Declined, FxsplitError
-from fxsplit_backend.plan.values import (
+from fxsplit_backend.graph.values import (
     SYMBOLIC,
     is_call,
     is_view,

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fxsplit_backend import _torch
-from fxsplit_backend.plan.values import (
+from fxsplit_backend.graph.values import (
     SYMBOLIC,
     is_call,
     is_tensor,

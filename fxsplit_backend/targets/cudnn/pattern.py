@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from fxsplit_backend import _torch
-from fxsplit_backend.plan.values import unpacked_from, value_of
+from fxsplit_backend.graph.values import unpacked_from, value_of
 
 
 class Unfit(Exception):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxsplit_backend.plan.values import is_tensor, tensors_of, value_of
+from fxsplit_backend.graph.values import is_tensor, tensors_of, value_of
 from fxsplit_backend.targets.cudnn.heads import per_channel
 from fxsplit_backend.targets.cudnn.pattern import (
     Derived,

@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 
 from fxsplit_backend import _torch
 from fxsplit_backend.errors import Declined
-from fxsplit_backend.plan.values import is_opaque, op_name, tensors_of
+from fxsplit_backend.graph.values import is_opaque, op_name, tensors_of
 from fxsplit_backend.target import Region, Target
 from fxsplit_backend.targets.inductor.bounds import guard_indices, unguarded_index
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fxsplit_backend import _torch
-from fxsplit_backend.plan.values import op_name, tensors_of
+from fxsplit_backend.graph.values import op_name, tensors_of
 
 aten = torch.ops.aten
 

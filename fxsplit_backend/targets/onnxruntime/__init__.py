@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fxsplit_backend.ir.program import Program
 from fxsplit_backend.target import Region
-from fxsplit_backend.targets.ir.call import Call, Session
-from fxsplit_backend.targets.ir.entry import Entry
-from fxsplit_backend.targets.ir.program import Program
-from fxsplit_backend.targets.ir.target import IrTarget
+from fxsplit_backend.targets.ir_target import IrTarget
+from fxsplit_backend.targets.ir_target.cache_entry import Entry
+from fxsplit_backend.targets.ir_target.call import Call, Session
 from fxsplit_backend.targets.kernels import KernelTime
 
 

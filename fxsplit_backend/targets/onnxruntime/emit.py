@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from fxsplit_backend.targets.ir.memory import NUMPY_DTYPES
-from fxsplit_backend.targets.ir.program import Port, Program
-from fxsplit_backend.targets.ir.value import NUMPY_TYPES, Value
+from fxsplit_backend.ir.memory import NUMPY_DTYPES
+from fxsplit_backend.ir.program import Port, Program
+from fxsplit_backend.ir.value import NUMPY_TYPES, Value
 from fxsplit_backend.targets.onnxruntime.engine import onnx
 
 _OPSET = 20

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fxsplit_backend.errors import nearest
-from fxsplit_backend.targets.ir.process import EngineProcess
+from fxsplit_backend.targets.ir_target.process import EngineProcess
 
 _NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 

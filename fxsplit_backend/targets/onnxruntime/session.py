@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from fxsplit_backend.targets.ir.call import Allocate
-from fxsplit_backend.targets.ir.entry import Entry
-from fxsplit_backend.targets.ir.program import Program
+from fxsplit_backend.ir.program import Program
+from fxsplit_backend.targets.ir_target.cache_entry import Entry
+from fxsplit_backend.targets.ir_target.call import Allocate
 from fxsplit_backend.targets.kernels import KernelTime
 from fxsplit_backend.targets.onnxruntime import storage
 from fxsplit_backend.targets.onnxruntime.emit import OnnxModel

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
+from fxsplit_backend.ir.passes.rewrites import merge_duplicates
+from fxsplit_backend.ir.program import Program
 from fxsplit_backend.options import Precision
 from fxsplit_backend.target import Region
-from fxsplit_backend.targets.ir.call import Call, Session
-from fxsplit_backend.targets.ir.entry import Entry
-from fxsplit_backend.targets.ir.program import Program
-from fxsplit_backend.targets.ir.rewrites import merge_duplicates
-from fxsplit_backend.targets.ir.target import IrTarget
+from fxsplit_backend.targets.ir_target import IrTarget
+from fxsplit_backend.targets.ir_target.cache_entry import Entry
+from fxsplit_backend.targets.ir_target.call import Call, Session
 from fxsplit_backend.targets.kernels import KernelTime
-from fxsplit_backend.targets.openvino import fences, panels, shared, winograd
+from fxsplit_backend.targets.openvino import fusion_barriers, panels, shared, winograd
 
 #: So many engines of one model may each have a copy of its narrow layers, which is faster.
 _MOST_HOLDERS = 2
@@ -57,7 +57,7 @@ class OpenVINO(IrTarget):
         return None if fast else f"this {self._device} has no {precision} arithmetic"
 
     def adapt(self, program: Program, examples: Sequence[Any], holders: int) -> None:
-        fences.place_fences(program)
+        fusion_barriers.place_barriers(program)
         # Another device would be sent the shared weights on every call. Arm has not been measured.
         on_x86 = self._device == "CPU" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         if not (self._share_weights and on_x86):

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from fxsplit_backend.targets.ir.memory import NUMPY_DTYPES
-from fxsplit_backend.targets.ir.program import Program
-from fxsplit_backend.targets.ir.shapes import is_fixed
-from fxsplit_backend.targets.ir.value import BOOL, FLOAT, INT, Value, array_of
+from fxsplit_backend.ir.memory import NUMPY_DTYPES
+from fxsplit_backend.ir.program import Program
+from fxsplit_backend.ir.shapes import is_fixed
+from fxsplit_backend.ir.value import BOOL, FLOAT, INT, Value, array_of
 from fxsplit_backend.targets.openvino.engine import ov
 
 ops = ov.opset15

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fxsplit_backend.errors import nearest
-from fxsplit_backend.targets.ir.process import EngineProcess
+from fxsplit_backend.targets.ir_target.process import EngineProcess
 
 
 def _import_openvino() -> Any:

@@ -7,9 +7,9 @@ over the result, to put the panels side by side.
 
 import numpy as np
 
-from fxsplit_backend.targets.ir import shapes
-from fxsplit_backend.targets.ir.rules.layers import matmul
-from fxsplit_backend.targets.ir.value import Value, array_of
+from fxsplit_backend.ir import shapes
+from fxsplit_backend.ir.rules.layers import matmul
+from fxsplit_backend.ir.value import Value, array_of
 from fxsplit_backend.targets.openvino import shared
 
 WIDTH = 64

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fxsplit_backend.targets.ir.call import Allocate
-from fxsplit_backend.targets.ir.entry import Entry
-from fxsplit_backend.targets.ir.program import Port, Program
+from fxsplit_backend.ir.program import Port, Program
+from fxsplit_backend.targets.ir_target.cache_entry import Entry
+from fxsplit_backend.targets.ir_target.call import Allocate
 from fxsplit_backend.targets.kernels import KernelTime
 from fxsplit_backend.targets.openvino import shared
 from fxsplit_backend.targets.openvino.emit import OpenVinoModel

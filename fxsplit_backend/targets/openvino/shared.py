@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from fxsplit_backend.cache import Cache, key_of
-from fxsplit_backend.targets.ir.entry import code_version
-from fxsplit_backend.targets.ir.memory import digest
-from fxsplit_backend.targets.ir.program import Program
-from fxsplit_backend.targets.ir.value import FLOAT, Value, array_of
+from fxsplit_backend.ir.memory import digest
+from fxsplit_backend.ir.program import Program
+from fxsplit_backend.ir.value import FLOAT, Value, array_of
+from fxsplit_backend.targets.ir_target.cache_entry import code_version
 
 #: Writes its first argument, a weight, into its second. A module has one, whose name it goes by.
 Pack = Callable[[np.ndarray, np.ndarray], None]

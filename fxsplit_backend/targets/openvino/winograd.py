@@ -12,10 +12,10 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from fxsplit_backend.targets.ir import shapes
-from fxsplit_backend.targets.ir.program import EntryCheck, Program
-from fxsplit_backend.targets.ir.rules.layers import matmul
-from fxsplit_backend.targets.ir.value import FLOAT, Size, Value, array_of, constant
+from fxsplit_backend.ir import shapes
+from fxsplit_backend.ir.program import EntryCheck, Program
+from fxsplit_backend.ir.rules.layers import matmul
+from fxsplit_backend.ir.value import FLOAT, Size, Value, array_of, constant
 from fxsplit_backend.targets.openvino import shared
 from fxsplit_backend.targets.openvino.panels import WIDTH
 

@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, help="chooses the samples and their values")
     add("--journal", type=Path, help="keep outcomes here, and skip the cases that passed before")
     add("--seconds", type=float, help=f"then stop, with status {_UNFINISHED}, to resume later")
-    add("--summary", type=Path, help="write the counts and the earned operators here, as JSON")
+    add("--summary", type=Path, help="write the counts and the verified operators here, as JSON")
     return parser
 
 

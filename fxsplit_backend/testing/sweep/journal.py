@@ -39,9 +39,9 @@ class Journal:
                 file.write(json.dumps([case, list(map(asdict, outcomes))]) + "\n")
 
     def summary(self) -> dict[str, Any]:
-        """For each target, counts by source and dtype, and the operators that it has earned.
+        """For each target, counts by source and dtype, and the operators that are verified on it.
 
-        An operator is earned by a sample that passes, in a case that has no wrong sample.
+        An operator is verified by a sample that passes, in a case that has no wrong sample.
         """
         targets = {}
         for index, name in enumerate(self.settings["targets"]):

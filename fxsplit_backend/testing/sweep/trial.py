@@ -13,13 +13,13 @@ from torch.fx import GraphModule, Node
 from fxsplit_backend import FxsplitError, Region, Target, _torch
 from fxsplit_backend._torch.samples import Sample, other_shapes, through_aot
 from fxsplit_backend.capture import CapturedGraph
+from fxsplit_backend.graph.values import WEIGHT, is_call, is_view, tensors_of, value_of
+from fxsplit_backend.ir.verified_ops import entry_of
 from fxsplit_backend.options import parse_options
-from fxsplit_backend.plan.values import WEIGHT, is_call, is_view, tensors_of, value_of
-from fxsplit_backend.runtime.compare import uninitialised
 from fxsplit_backend.runtime.graph import CompiledGraph
-from fxsplit_backend.targets.ir.earned import entry_of
 from fxsplit_backend.testing.sweep.cases import Case, Mode, samples_of
 from fxsplit_backend.testing.sweep.variations import INFINITIES, grown, like, other_values
+from fxsplit_backend.verify.compare import uninitialised
 
 #: A case is given up after this many samples with results, if no target took any part of them.
 _PATIENCE = 2

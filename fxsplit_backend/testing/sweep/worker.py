@@ -11,7 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 from fxsplit_backend import Target
-from fxsplit_backend.targets.ir import earned
+from fxsplit_backend.ir import verified_ops
 from fxsplit_backend.targets.registry import target_named
 from fxsplit_backend.testing.sweep.cases import Case, all_cases
 from fxsplit_backend.testing.sweep.trial import Outcome, run_case
@@ -56,7 +56,7 @@ def _run(case: Case, names: tuple[str, ...], samples: int, seed: int) -> list[Ou
     faulthandler.enable()
     faulthandler.dump_traceback_later(_SECONDS_FOR_A_CASE, exit=True)
     try:
-        with earned.on_trial():
+        with verified_ops.allow_unverified():
             return run_case(case, _targets(names), samples, seed)
     finally:
         faulthandler.cancel_dump_traceback_later()

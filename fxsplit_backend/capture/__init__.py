@@ -1,0 +1,203 @@
+"""Takes a Dynamo graph through AOTAutograd, and keeps what is known only while Dynamo traces."""
+
+import inspect
+import itertools
+import os
+import re
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.nn import Module
+
+from fxsplit_backend import _torch
+from fxsplit_backend.capture.deduplicate import compile_once
+from fxsplit_backend.errors import nearest, warn
+from fxsplit_backend.graph.origin import Source, modules_of
+from fxsplit_backend.graph.values import WEIGHT, is_call, value_of
+from fxsplit_backend.options import Options
+from fxsplit_backend.plan import Plan, Refusal, make_plan
+from fxsplit_backend.plan.support import module_matches, pattern_name
+from fxsplit_backend.target import Target
+from fxsplit_backend.targets.registry import targets_for
+
+GraphKind = Literal["inference", "forward", "backward"]
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    reason: str
+    source: Source | None
+
+
+@dataclass(frozen=True, eq=False)
+class CapturedGraph:
+    """One functional ATen graph, with all that planning it takes. `graph_break` is what ends it."""
+
+    graph: GraphModule
+    kind: GraphKind
+    targets: tuple[Target, ...]
+    options: Options
+    graph_break: GraphBreak | None
+
+    def plan(self, culprits: Sequence[Refusal] = ()) -> Plan:
+        return make_plan(self.graph, self.targets, self.options, culprits=culprits)
+
+
+def for_each_aten_graph(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    compiler: Callable[[CapturedGraph], Callable[[list[Any]], Any]],
+) -> Callable[..., Any]:
+    """`compiler` returns a function of one list of arguments, which it may empty."""
+    root, enclosing = _torch.running_modules()
+    modules = _name_modules(graph, enclosing)
+    _give_source_lines(graph)
+    graph_break = _graph_break(graph)
+    _check_exclusions(graph, root, options, last=graph_break is None)
+    takes_gradient = any(
+        isinstance(x, torch.Tensor) and x.requires_grad and not isinstance(x, torch.nn.Parameter)
+        for x in inputs
+    )
+
+    def compile_aten(aten: GraphModule, kind: str) -> Any:
+        _inherit_source_lines(aten)
+        if kind == "inference":
+            placeholders = aten.graph.find_nodes(op="placeholder")
+            for position in _torch.weight_positions():
+                if _has_fixed_layout(value_of(placeholders[position])):
+                    placeholders[position].meta[WEIGHT] = True
+        elif kind == "forward" and not takes_gradient:
+            _check_grad_mode(modules)
+        targets = targets_for(aten, kind, options)
+        ending = None if kind == "backward" else graph_break
+        captured = CapturedGraph(aten, cast(GraphKind, kind), targets, options, ending)
+        if kind == "inference":
+            return _torch.boxed(compile_once(aten, lambda: compiler(captured)))
+        return _torch.boxed(compiler(captured))
+
+    return _torch.through_aot_autograd(graph, inputs, compile_aten)
+
+
+def _has_fixed_layout(value: Any) -> bool:
+    """Whether Dynamo guards the whole layout, so that only the address is left to watch."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return False
+    return all(isinstance(_torch.expression(n), int) for n in (*value.shape, *value.stride()))
+
+
+def _graph_break(graph: GraphModule) -> GraphBreak | None:
+    found = _torch.graph_break_after(graph)
+    if found is None:
+        return None
+    frame = found.user_stack[-1] if found.user_stack else None
+    source = None if frame is None else Source(frame.filename, frame.lineno, frame.line or "")
+    return GraphBreak(found.reason, source)
+
+
+def _name_modules(graph: GraphModule, enclosing: list[Module]) -> list[Module]:
+    """Give each node's modules their paths from the outermost one. Returns the modules in use.
+
+    Dynamo's paths start at the traced frame, and leave out the modules around that frame.
+    """
+    paths = {id(m): path for path, m in enclosing[0].named_modules()} if enclosing else {}
+    around = {str(id(m)): (paths.get(id(m), ""), type(m)) for m in enclosing}
+    used = dict.fromkeys(enclosing)
+    renamed: dict[str, str] = {}
+    by_id = {str(id(m)): m for outer in enclosing[:1] for m in outer.modules()}
+    for node in graph.graph.nodes:
+        stack = dict(around)
+        for key, (path, kind) in node.meta.get("nn_module_stack", {}).items():
+            if path not in renamed:
+                number = key.partition("@")[0]  # Dynamo's key is the module's id, and its call.
+                if number not in by_id and (outer := _torch.outermost_module(path)) is not None:
+                    by_id.update((str(id(m)), m) for m in outer.modules())
+                module = by_id.get(number)
+                renamed[path] = paths.get(id(module), _dotted(path))
+                if module is not None:
+                    used[module] = None
+            stack[key] = (renamed[path], kind)
+        if stack:
+            node.meta["nn_module_stack"] = stack
+    return list(used)
+
+
+def _give_source_lines(graph: GraphModule) -> None:
+    """Dynamo leaves out torch.nn's frames, which for a bare `nn.Sequential` are all there are."""
+    for node in graph.graph.nodes:
+        if is_call(node) and not node.stack_trace:
+            node.stack_trace = "".join(traceback.format_list(_frames_for(node)[-1:]))
+
+
+def _frames_for(node: Node) -> list[traceback.FrameSummary]:
+    """The `forward` of each module that the node ran inside, or else the callers of torch."""
+    forwards = [inspect.unwrap(getattr(kind, "forward", id)) for _, kind in modules_of(node)]
+    if codes := [f.__code__ for f in forwards if hasattr(f, "__code__")]:
+        return [traceback.FrameSummary(c.co_filename, c.co_firstlineno, c.co_name) for c in codes]
+    stack = traceback.extract_stack()
+    packages = Path(torch.__file__).parent, Path(__file__).parents[1]
+    ours = tuple(f"{package}{os.sep}" for package in packages)
+    return list(itertools.takewhile(lambda frame: not frame.filename.startswith(ours), stack))
+
+
+def _inherit_source_lines(graph: GraphModule) -> None:
+    """A node that AOTAutograd added goes by the line of its input, or else that of its user."""
+    calls = list(filter(is_call, graph.graph.nodes))
+    neighbours = [(n, n.all_input_nodes) for n in calls] + [(n, n.users) for n in calls[::-1]]
+    for node, others in neighbours:
+        if not node.stack_trace:
+            node.stack_trace = next((n.stack_trace for n in others if n.stack_trace), None)
+
+
+def _dotted(path: str) -> str:
+    """ "L['model']._modules['layers'][0]" becomes "model.layers.0"; a leading "self" is dropped."""
+    words = re.findall(r"\w+", path)
+    words = [w for w in words[words[:1] in (["L"], ["G"]) :] if w != "_modules"]
+    return ".".join(words[words[:1] == ["self"] :])
+
+
+#: For each `exclude_modules`, the entries that need no warning: they matched, or have had one.
+_settled: dict[tuple[str | type, ...], set[str | type]] = {}
+_warned_of: weakref.WeakKeyDictionary[Module, set[object]] = weakref.WeakKeyDictionary()
+
+
+def _check_exclusions(
+    graph: GraphModule, root: Module | None, options: Options, *, last: bool
+) -> None:
+    """A compiled module shows all its paths at once; a function, only graph by graph."""
+    patterns = options.exclude_modules
+    if not patterns:
+        return
+    known = {module for node in graph.graph.nodes for module in modules_of(node)}
+    if root is not None:
+        known.update((path, type(module)) for path, module in root.named_modules())
+        settled: set[Any] = _warned_of.setdefault(root, set())
+    else:
+        settled = _settled.pop(patterns, set()) if last else _settled.setdefault(patterns, set())
+    settled.update(p for p in patterns if any(module_matches(p, *module) for module in known))
+    for pattern in patterns:
+        if pattern not in settled and (last or root is not None):
+            settled.add(pattern)
+            paths = [path for path, _ in known]
+            hint = nearest(pattern, paths) if isinstance(pattern, str) else ""
+            warn(f"exclude_modules: {pattern_name(pattern)} matches no module.{hint}")
+
+
+def _check_grad_mode(modules: list[Module]) -> None:
+    if not modules or any(module.training for module in modules):
+        return
+    warned = _warned_of.setdefault(modules[0], set())
+    if _check_grad_mode not in warned:
+        warned.add(_check_grad_mode)
+        warn(
+            f"{type(modules[0]).__name__} is in eval() but was called with gradients on, so it is "
+            "compiled for training: it keeps its activations for a backward pass, its weights are "
+            "not frozen, and the automatic target is Inductor, which compiles and runs more slowly "
+            "than OpenVINO. To serve it, call it under torch.no_grad() or torch.inference_mode()."
+        )

@@ -1,0 +1,110 @@
+"""A translated region: its results, and how tensors cross to and from the engine."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fxsplit_backend.ir.value import Value, credit, in_order
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or a result. The engine sees it dense, as `carrier`, with its axes in `order`.
+
+    `sizes` are in the tensor's own order: an int, or the expression for a size that changes.
+    """
+
+    dtype: torch.dtype
+    sizes: tuple[Any, ...]
+    order: tuple[int, ...]
+    #: For an argument that is a size and not a tensor, its expression.
+    symbol: Any = None
+
+    @property
+    def carrier(self) -> torch.dtype:
+        return torch.float32 if self.dtype.is_floating_point else self.dtype
+
+    @property
+    def engine_shape(self) -> list[int]:
+        """With -1 for a size that changes."""
+        return [self.sizes[axis] if type(self.sizes[axis]) is int else -1 for axis in self.order]
+
+    @property
+    def is_fixed(self) -> bool:
+        return -1 not in self.engine_shape
+
+
+@dataclass(frozen=True)
+class EntryCheck:
+    """The values of an argument, or its size along the engine's `axis`, lie in [low, high]."""
+
+    position: int
+    low: float
+    high: float
+    reason: str
+    axis: int | None = None
+
+
+@dataclass
+class Program:
+    """An `input` value has a `position` in `arguments`. `results` pairs with `result_ports`.
+
+    `assertions` must be computed although no result needs them. Once the guards are placed, each of
+    `reasons` has an element in one further result, which is 0 if the call must go to the host.
+    """
+
+    arguments: list[Port | None]
+    results: list[Value]
+    result_ports: list[Port]
+    assertions: list[Value] = field(default_factory=list)
+    entry_checks: list[EntryCheck] = field(default_factory=list)
+    reasons: list[str] = field(default_factory=list)
+    #: The tensors whose memory the constants point into.
+    weights: list[torch.Tensor] = field(default_factory=list)
+
+    def values(self) -> list[Value]:
+        return in_order([*self.results, *self.assertions])
+
+    def inputs(self) -> list[tuple[Value, Port]]:
+        """The arguments that the engine needs, in the order in which it takes them."""
+        found = {v.attrs["position"]: v for v in self.values() if v.op == "input"}
+        return [(found[i], port) for i, port in enumerate(self.arguments) if i in found and port]
+
+    def shared(self) -> list[Value]:
+        """The weights that the engine takes as further inputs, in that order."""
+        return [value for value in self.values() if value.op == "shared"]
+
+    def size_of(self, op: str) -> int:
+        """The bytes of its "constant" or its "shared" values."""
+        values: list[Any] = [value for value in self.values() if value.op == op]
+        return sum(
+            v.attrs["array"].nbytes if op == "constant" else 4 * math.prod(v.shape) for v in values
+        )
+
+    def users(self) -> dict[Value, list[Value | None]]:
+        """None stands for the caller."""
+        users: dict[Value, list[Value | None]] = {value: [] for value in self.values()}
+        for value in users:
+            for source in value.inputs:
+                users[source].append(value)
+        for result in self.results:
+            users[result].append(None)
+        return users
+
+    def rewrite(self, replacement: Callable[[Value], Value | None]) -> None:
+        """Visit each value after its inputs, and put what `replacement` returns in its place.
+
+        The replacement may use the value that it replaces.
+        """
+        replaced: dict[Value, Value] = {}
+        for value in self.values():
+            value.inputs = tuple(replaced.get(source, source) for source in value.inputs)
+            new = replacement(value)
+            if new is not None and new is not value:
+                credit(new, value.origins)
+                replaced[value] = new
+        self.results = [replaced.get(value, value) for value in self.results]
+        self.assertions = [replaced.get(value, value) for value in self.assertions]

@@ -1,0 +1,113 @@
+"""Rules for matrix products, convolutions and norms."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch.fx import Node
+
+from fxsplit_backend import _torch
+from fxsplit_backend.graph.values import tensors_of
+from fxsplit_backend.ir import shapes
+from fxsplit_backend.ir.rules.table import aten, rule, unavailable
+from fxsplit_backend.ir.shapes import reduce, reshape
+from fxsplit_backend.ir.value import (
+    FLOAT,
+    Size,
+    Unsupported,
+    Value,
+    broadcast,
+    elementwise,
+)
+
+
+def require_float(x: Value) -> None:
+    if x.kind is not FLOAT:
+        raise Unsupported("the engine would compute it in floating point, not in integers")
+
+
+def matmul(a: Value, b: Value) -> Value:
+    require_float(a)
+    shape = [*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]]
+    return Value("matmul", [a, b], FLOAT, shape)
+
+
+@rule(aten.mm.default, aten.bmm.default)
+def _mm(node: Node, a: Value, b: Value) -> Value:
+    return matmul(a, b)
+
+
+@rule(aten.addmm.default, aten.baddbmm.default)
+def _addmm(node: Node, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Value:
+    product = matmul(a, b) if alpha == 1 else matmul(a, b) * alpha
+    return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
+
+
+def each_axis(values: Sequence[Any], count: int) -> tuple[int, ...]:
+    """One setting for each spatial axis."""
+    values = [values] if isinstance(values, int) else values
+    if not shapes.is_fixed(values):
+        raise Unsupported("its window changes from call to call")
+    return tuple(values) * (count // len(values))
+
+
+def traced_sizes(node: Node, count: int) -> list[int | None]:
+    sizes = map(_torch.expression, tensors_of(node)[0].shape[-count:])
+    return [size if isinstance(size, int) else None for size in sizes]
+
+
+def _per_channel(row: Value, x: Value) -> Value:
+    return shapes.along(row, 1, x.rank)
+
+
+@rule(aten.convolution.default)
+def _convolution(node: Node, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value:
+    require_float(x)
+    stride, padding, dilation, transposed, extra, groups = settings
+    if not shapes.is_fixed([*weight.shape, x.shape[1], groups]):
+        raise Unsupported("its channels or its window change from call to call")
+    count = x.rank - 2
+    window = {"stride": stride, "padding": padding, "dilation": dilation, "extra": extra}
+    attrs = {name: each_axis(values, count) for name, values in window.items()}
+    shape = [x.shape[0], *traced_sizes(node, count + 1)]
+    op = "conv_transpose" if transposed else "conv"
+    if transposed and any(e >= s for e, s in zip(attrs["extra"], attrs["stride"], strict=True)):
+        raise Unsupported("its output padding is not smaller than its stride")
+    result = Value(op, [x, weight], FLOAT, shape, groups=groups, **attrs)
+    return result if bias is None else result + _per_channel(bias, result)
+
+
+def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+@rule(aten.native_layer_norm.default)
+def layer_norm(node: Node, x: Value, shape: Sequence[Size], *settings: Any) -> tuple[Value, ...]:
+    weight, bias, eps = settings
+    if not shapes.is_fixed([eps]):
+        raise Unsupported("its epsilon changes from call to call")
+    axes = tuple(range(x.rank - len(shape), x.rank))
+    mean = reduce("mean", x, axes, keep=True)
+    rstd = 1 / elementwise("sqrt", reduce("mean", (x - mean) * (x - mean), axes, keep=True) + eps)
+    affine = [] if weight is None else [weight] if bias is None else [weight, bias]
+    normal = Value("normalize", [x, *affine], FLOAT, x.shape, axes=axes, eps=eps)
+    return (_affine(normal, None, bias) if weight is None else normal), mean, rstd
+
+
+@rule(aten.native_group_norm.default)
+def _group_norm(node: Node, x: Value, weight: Any, bias: Any, *settings: Any) -> tuple[Value, ...]:
+    groups, eps = settings[-2:]
+    rows = reshape(x, [x.shape[0], groups, shapes.product([x.shape[1] // groups, *x.shape[2:]])])
+    normal, mean, rstd = layer_norm(node, rows, [rows.shape[2]], None, None, eps)
+    weight, bias = (None if row is None else _per_channel(row, x) for row in (weight, bias))
+    result = _affine(reshape(normal, x.shape), weight, bias)
+    return result, reshape(mean, rows.shape[:2]), reshape(rstd, rows.shape[:2])
+
+
+@rule(aten._native_batch_norm_legit_no_training.default)
+def _batch_norm(node: Node, x: Value, weight: Any, bias: Any, *settings: Any) -> tuple[Value, ...]:
+    mean, variance, _momentum, eps = settings
+    scale = _affine(1 / elementwise("sqrt", variance + eps), weight, None)
+    shift = _affine(-mean, scale, bias)
+    unused = unavailable("PyTorch leaves it empty outside training")
+    return _affine(x, _per_channel(scale, x), _per_channel(shift, x)), unused, unused

@@ -1,0 +1,87 @@
+"""What the targets that go through the IR have in common."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from torch.fx import Node
+
+from fxsplit_backend.ir.eligibility import require_eligible
+from fxsplit_backend.ir.passes.guards import place_guards
+from fxsplit_backend.ir.passes.nans import keep_nans
+from fxsplit_backend.ir.passes.precision import keep_bfloat16, part_of_each_layer, reduce_parts
+from fxsplit_backend.ir.passes.rewrites import merge_duplicates, simplify
+from fxsplit_backend.ir.program import Port, Program
+from fxsplit_backend.ir.translate import translate, translate_alone
+from fxsplit_backend.ir.value import Unsupported
+from fxsplit_backend.options import Precision
+from fxsplit_backend.target import Region, Target
+from fxsplit_backend.targets.extras import ExtendedRegion
+from fxsplit_backend.targets.ir_target.cache_entry import Entry
+from fxsplit_backend.targets.ir_target.call import Call, Session
+from fxsplit_backend.targets.ir_target.copies import Holder, make_room
+
+
+class IrTarget(Target):
+    """A subclass states how its engine differs from PyTorch, and compiles programs."""
+
+    has_own_threads = True
+
+    #: The engine's integer arithmetic is exact for magnitudes below 2 to this power.
+    int_bits: ClassVar[int]
+    #: The operations in which the engine loses a NaN or an infinity.
+    loses_nans: ClassVar[frozenset[str]]
+
+    @abstractmethod
+    def compile(self, program: Program, entry: Entry) -> Session: ...
+
+    def adapt(self, program: Program, examples: Sequence[Any], holders: int) -> None:
+        """Rewrites for this engine alone. `holders` other engines have the same weights."""
+
+    def precision_obstacle(self, precision: Precision) -> str | None:
+        return f"the {self.name} target computes in float32 alone"
+
+    def parts_of_layers(self, region: Region) -> list[int]:
+        return list(part_of_each_layer(self.program_for(region)[0]).values())
+
+    def refusal(self, node: Node) -> str | None:
+        try:
+            require_eligible(node)
+            place_guards(translate_alone(node), self.int_bits)
+        except Unsupported as error:
+            return str(error)
+        return None
+
+    def lower(self, region: Region) -> Callable[..., Any]:
+        program, ports = self.program_for(region)
+        if not program.results:
+            return Call(program, ports, _Idle())
+        extended = ExtendedRegion.of(region)
+        entry = Entry(extended.cache, extended.note)
+        self.adapt(program, region.example_inputs, make_room(self.name, program))
+        session = Holder(self.name, program, lambda: self.compile(program, entry))
+        return Call(program, ports, session)
+
+    def program_for(self, region: Region) -> tuple[Program, list[Port]]:
+        """The program, before `adapt`, and the ports of the region's results."""
+        program = translate(region.module)
+        ports = program.result_ports
+        kept = [index for index, port in enumerate(ports) if 0 not in port.sizes]
+        program.results = [program.results[index] for index in kept]
+        program.result_ports = [ports[index] for index in kept]
+        simplify(program)
+        keep_nans(program, self.loses_nans)
+        place_guards(program, self.int_bits)
+        merge_duplicates(program)
+        if isinstance(region, ExtendedRegion) and region.precision is not None:
+            reduce_parts(program, region.precision, region.reduced)
+        if any("half" in v.attrs for v in program.values()) and not self.precision_obstacle("bf16"):
+            keep_bfloat16(program)
+        return program, ports
+
+
+class _Idle:
+    """The session of a region whose results have no elements."""
+
+    def run(self, *_arrays: Any) -> None:
+        pass

@@ -1,0 +1,141 @@
+"""One call of an engine: tensors in, checks, and results in memory that the caller owns."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from fxsplit_backend._torch.printing import size_function
+from fxsplit_backend.errors import Declined
+from fxsplit_backend.ir.memory import dense_view
+from fxsplit_backend.ir.program import EntryCheck, Port, Program
+
+#: Gives the memory for the result at an index, once its shape is known.
+Allocate = Callable[[int, Sequence[int]], np.ndarray]
+
+_FEW = 128
+
+
+class Session(Protocol):
+    def run(
+        self, inputs: list[np.ndarray], results: list[np.ndarray | None], allocate: Allocate
+    ) -> None:
+        """Fill `results`, and use `allocate` for those that are None. Keep no array afterwards."""
+
+
+class Call:
+    """A lowered region. The engine never sees the results that have no elements."""
+
+    def __init__(self, program: Program, ports: list[Port], session: Session) -> None:
+        """`ports` are those of the region's results."""
+        self._session, self._ports, self._reasons = session, ports, program.reasons
+        self._weights = program.weights
+        self._results = [_Result(port) for port in program.result_ports]
+        checked = {check.position for check in program.entry_checks}
+        self._fed = [value.attrs["position"] for value, _ in program.inputs()]
+        self._arguments = [
+            _Argument(position, program.arguments[position], program.entry_checks)
+            for position in [*self._fed, *sorted(checked.difference(self._fed))]
+        ]
+        self._shapes = _shape_function(program, program.result_ports)
+        empty = [port for port in ports if 0 in port.sizes]
+        self._empty_shapes = _shape_function(program, empty) if empty else None
+
+    def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
+        alive: list[torch.Tensor] = []
+        inputs = [argument.array(args, alive) for argument in self._arguments]
+        tensors: list[Any] = [None] * len(self._results)
+
+        def allocate(index: int, shape: Sequence[int]) -> np.ndarray:
+            tensors[index] = tensor = self._results[index].new(shape)
+            return dense_view(tensor, shape)
+
+        shapes = self._shapes(args)
+        arrays = [None if shape is None else allocate(i, shape) for i, shape in enumerate(shapes)]
+        self._session.run(inputs[: len(self._fed)], arrays, allocate)
+        if self._reasons:
+            flags = tensors.pop().tolist()
+            if not all(flags):
+                raise Declined(self._reasons[flags.index(0)])
+        if self._empty_shapes is not None:
+            self._insert_empty(tensors, iter(self._empty_shapes(args)))
+        return tuple(
+            tensor if tensor.dtype is port.dtype else tensor.to(port.dtype)
+            for tensor, port in zip(tensors, self._ports, strict=True)
+        )
+
+    def _insert_empty(self, tensors: list[Any], shapes: Iterator[Any]) -> None:
+        for index, port in enumerate(self._ports):
+            if 0 in port.sizes:
+                shape = next(shapes)
+                if shape is None:
+                    raise Declined("the shape of a result with no elements is not known")
+                tensors.insert(index, _Result(port).new(shape))
+
+
+class _Argument:
+    def __init__(self, position: int, port: Any, checks: list[EntryCheck]) -> None:
+        self._position, self._carrier = position, port.carrier
+        self._order = None if list(port.order) == sorted(port.order) else port.order
+        own = [check for check in dict.fromkeys(checks) if check.position == position]
+        self._size_checks = [check for check in own if check.axis is not None]
+        # The narrowest range has the most telling reason.
+        self._checks = sorted((c for c in own if c.axis is None), key=lambda c: c.high - c.low)
+
+    def array(self, args: Sequence[Any], alive: list[torch.Tensor]) -> np.ndarray:
+        tensor = args[self._position]
+        if not isinstance(tensor, torch.Tensor):
+            tensor = torch.scalar_tensor(tensor, dtype=self._carrier, device="cpu")
+        if self._order is not None:
+            tensor = tensor.permute(self._order)
+        if tensor.dtype is not self._carrier or not tensor.is_contiguous() or tensor.is_neg():
+            tensor = tensor.to(self._carrier).resolve_neg().contiguous()
+        shape = tensor.shape
+        if 0 in shape or not tensor.is_cpu:
+            raise Declined("an input has no elements" if tensor.is_cpu else "an input has no data")
+        alive.append(tensor)
+        array = dense_view(tensor, shape)
+        for check in self._size_checks:
+            if shape[check.axis] > check.high:  # type: ignore[index]
+                raise Declined(check.reason)
+        if self._checks:
+            low, high = _extremes(array)
+            for check in self._checks:
+                if not (check.low <= low and high <= check.high):
+                    raise Declined(check.reason)
+        return array
+
+
+def _extremes(array: np.ndarray) -> tuple[Any, Any]:
+    """The engine has pushed NumPy's reductions out of the CPU's caches, but not the interpreter."""
+    if array.size <= _FEW and array.dtype.kind != "f":  # `min` and `max` can miss a NaN.
+        numbers = array.ravel().tolist()
+        return min(numbers), max(numbers)
+    return np.minimum.reduce(array, None), np.maximum.reduce(array, None)
+
+
+class _Result:
+    def __init__(self, port: Port) -> None:
+        self._carrier, self._order, self._sizes = port.carrier, port.order, port.sizes
+        permuted = list(port.order) != sorted(port.order)
+        self._inverse = [port.order.index(i) for i in range(len(port.order))] if permuted else None
+
+    def new(self, engine_shape: Sequence[int]) -> torch.Tensor:
+        if 0 in engine_shape and 0 not in self._sizes:
+            raise Declined("a result has no elements")
+        if self._inverse is None:
+            return torch.empty(engine_shape, dtype=self._carrier, device="cpu")
+        shape = [engine_shape[axis] for axis in self._inverse]
+        return torch.empty_permuted(shape, self._order, dtype=self._carrier, device="cpu")
+
+
+def _shape_function(program: Program, ports: list[Port]) -> Callable[[Sequence[Any]], Any]:
+    """From a call's arguments, each port's shape in the engine's order, or None if unknown."""
+    sources: dict[Any, tuple[int, int | None]] = {}
+    for position, port in enumerate(program.arguments):
+        if port is not None:
+            for axis, size in enumerate(port.sizes):
+                sources.setdefault(size, (position, axis))
+            sources.setdefault(port.symbol, (position, None))
+    return size_function(sources, [[port.sizes[axis] for axis in port.order] for port in ports])

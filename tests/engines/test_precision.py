@@ -1,0 +1,110 @@
+import pytest
+import torch
+from torch import nn
+
+from fxsplit_backend import FxsplitWarning
+from fxsplit_backend.targets import OpenVINO
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+X = torch.randn(16, 64, generator=torch.Generator().manual_seed(0))
+
+needs_bf16 = pytest.mark.skipif(
+    OpenVINO().precision_obstacle("bf16") is not None, reason="this CPU has no bf16"
+)
+
+
+def error(got, want):
+    return float((got - want).abs().max() / want.abs().max())
+
+
+@needs_bf16
+def test_bf16_is_used_within_the_tolerance_and_its_error_is_reported(run, mlp):
+    result, [piece] = run(mlp, X, precision="bf16", tolerance=0.1)
+    note = piece["notes"]["precision"]
+    assert (note["used"], note["share_of_layers"], piece["calls"]["engine"]) == ("bf16", 1, 1)
+    assert result.dtype is torch.float32
+    assert 1e-4 < error(result, mlp(X)) <= note["error"] * 1.001 <= 0.1
+
+
+@needs_bf16
+def test_a_sensitive_layer_stays_in_float32(run, mlp):
+    mlp[0].bias += 300  # The norm after it takes this away again, and with it bf16's digits.
+    result, [piece] = run(mlp, X, precision="bf16", tolerance=0.05)
+    assert piece["notes"]["precision"]["share_of_layers"] == 7 / 8
+    assert 1e-4 < error(result, mlp(X)) <= 0.05
+
+
+@needs_bf16
+def test_a_tolerance_that_nothing_meets_keeps_float32_and_says_so(run, mlp):
+    with pytest.warns(FxsplitWarning, match="stays in float32"):
+        result, [piece] = run(mlp, X, precision="bf16", tolerance=1e-5)
+    assert piece["calls"]["engine"] == 1
+    assert error(result, mlp(X)) < 1e-5
+
+
+@needs_bf16
+def test_convolutions_are_reduced_too(run):
+    model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 8, 1))
+    x = torch.randn(1, 8, 12, 12)
+    result, [piece] = run(model.eval(), x, precision="bf16")
+    assert piece["calls"]["engine"] == 1
+    assert 1e-4 < error(result, model(x)) <= 2e-2
+
+
+def test_a_precision_that_the_engine_lacks_is_said_and_not_used(run, mlp):
+    with pytest.warns(FxsplitWarning, match="precision='f16' is not used"):
+        result, [piece] = run(mlp, X, precision="f16", targets="onnxruntime")
+    assert piece["calls"]["engine"] == 1
+    assert error(result, mlp(X)) < 1e-5
+
+
+def test_a_bfloat16_model_runs_on_the_engine(run):
+    model = nn.Sequential(nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 256)).bfloat16().eval()
+    x = torch.randn(3, 256).bfloat16()
+    result, [piece] = run(model, x)
+    assert (piece["calls"]["engine"], result.dtype) == (1, torch.bfloat16)
+    assert error(result, model(x)) < 2e-2
+
+
+@needs_bf16
+@pytest.mark.parametrize("mask", [-1e9, torch.finfo(torch.float32).min, -torch.inf])
+def test_a_mask_in_the_result_does_not_hide_the_error(run, mlp, mask):
+    _, [piece] = run(lambda x: mlp(x).masked_fill(x > 1, mask), X, precision="bf16", tolerance=0.1)
+    assert 1e-3 < piece["notes"]["precision"]["error"] < 0.1
+
+
+@needs_bf16
+@pytest.mark.parametrize(
+    ("function", "x", "reason"),
+    [
+        (lambda y: y > 0, X.repeat(64, 1).cumsum(0).sin(), "changes an integer"),
+        (lambda y: y.argmax(-1), X[:1], "cannot show the error"),
+        (lambda y: y, X * 0, "cannot show the error"),
+    ],
+)
+def test_results_that_allow_no_measure_keep_float32(run, function, x, reason):
+    layer = nn.Linear(64, 64, bias=False)
+    with pytest.warns(FxsplitWarning, match=reason):
+        result, [piece] = run(lambda x: function(layer(x)), x, precision="bf16")
+    assert (piece["notes"]["precision"]["used"], piece["calls"]["engine"]) == ("float32", 1)
+    assert torch.equal(result, function(layer(x)))
+
+
+@needs_bf16
+def test_a_declined_first_call_leaves_the_engine_on(run, mlp):
+    with pytest.warns(FxsplitWarning, match="stays in float32|the engine stays on"):
+        _, [piece] = run(lambda x, i: (mlp(x), i * 3), X, torch.tensor([2**40]), precision="bf16")
+    assert (piece["target"], piece["calls"]["host"]) == ("openvino", 1)
+
+
+@needs_bf16
+def test_a_piece_with_no_layer_is_not_said_to_be_reduced(run):
+    _, [piece] = run(lambda x: x.sin() + 1, X, precision="bf16")
+    assert piece["notes"]["precision"]["used"] == "unchanged"
+
+
+def test_all_pieces_share_one_warning(run, mlp):
+    with pytest.warns(FxsplitWarning, match="is not used") as caught:
+        run(mlp, X, precision="bf16", targets="eager", exclude_ops="aten.gelu")
+    assert sum(w.category is FxsplitWarning for w in caught) == 1
