@@ -21,6 +21,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import platformdirs
 import torch
+import xxhash
 
 from fxsplit_backend.errors import warn
 
@@ -42,10 +43,17 @@ def default_folder() -> Path:
 
 def key_of(parts: Iterable[Any]) -> str:
     """A digest of each part's `repr`, and of this kind of machine."""
-    digest = hashlib.sha256(_machine().encode())
+    hashed = hashlib.sha256(_machine().encode())
     for part in parts:
-        digest.update(repr(part).encode() + b"\0")
-    return digest.hexdigest()
+        hashed.update(repr(part).encode() + b"\0")
+    return hashed.hexdigest()
+
+
+def digest(array: np.ndarray) -> tuple[Any, ...]:
+    """Equal only for arrays with equal contents. It reads at the speed of memory."""
+    transposed = array.ndim > 1 and array.T.flags.c_contiguous
+    dense = np.ascontiguousarray(array.T if transposed else array)
+    return array.dtype.str, array.shape, transposed, xxhash.xxh3_128_digest(dense.data)
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend.ir import passes, verifier
 
 
 @pytest.fixture(autouse=True)
@@ -15,6 +16,22 @@ def _fresh_compiler():
     with torch._dynamo.config.patch(assume_static_by_default=True, automatic_dynamic_shapes=True):
         yield
     torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def _verified_after_every_pass(monkeypatch):
+    """A raised error would only become a refusal or a fault, which a test may expect."""
+    problems = []
+
+    def verify(stage, program):
+        try:
+            verifier.verify(stage, program)
+        except verifier.InvalidProgram as problem:
+            problems.append(str(problem))
+
+    monkeypatch.setattr(passes, "OBSERVERS", [verify])
+    yield
+    assert not problems, problems[0]
 
 
 @pytest.fixture(autouse=True, scope="session")

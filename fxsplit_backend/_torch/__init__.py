@@ -26,6 +26,7 @@ from fxsplit_backend._torch.memory import address, has_aliases, lazy_clone
 from fxsplit_backend._torch.operators import (
     all_arguments,
     decompose,
+    fake_mode_of,
     mutates,
     operator_name,
     operator_names,
@@ -44,6 +45,7 @@ __all__ = [
     "decompose",
     "evaluate",
     "expression",
+    "fake_mode_of",
     "graph_break_after",
     "has_aliases",
     "hint",

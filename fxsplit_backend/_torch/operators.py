@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -41,6 +41,12 @@ def all_arguments(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, A
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
 
+def fake_mode_of(node: Node) -> FakeTensorMode | None:
+    """The mode in which a node's values were traced."""
+    values = tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    return next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None)
+
+
 def decompose(node: Node) -> GraphModule | None:
     """torch's own definition of an ATen node in simpler operators, over `node.all_input_nodes`."""
     from torch._decomp import decomposition_table
@@ -60,7 +66,7 @@ def decompose(node: Node) -> GraphModule | None:
             raise NotImplementedError
         return result
 
-    mode = detect_fake_mode([*values, *tree_leaves(node.meta["val"])])
+    mode = fake_mode_of(node)
     if mode is None:
         return None
     # Several inputs may share one traced value, which the tracer would take for one input.

@@ -16,13 +16,14 @@ from torch.fx import GraphModule, Node
 from torch.nn import Module
 
 from fxsplit_backend import _torch
+from fxsplit_backend._torch import fx
 from fxsplit_backend.capture.deduplicate import compile_once
-from fxsplit_backend.errors import nearest, warn
+from fxsplit_backend.errors import warn
+from fxsplit_backend.graph.modules import module_matches, warn_of_unmatched
 from fxsplit_backend.graph.origin import Source, modules_of
-from fxsplit_backend.graph.values import WEIGHT, is_call, value_of
+from fxsplit_backend.graph.values import WEIGHT, is_call, is_tensor, value_of
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Plan, Refusal, make_plan
-from fxsplit_backend.plan.support import module_matches, pattern_name
 from fxsplit_backend.target import Target
 from fxsplit_backend.targets.registry import targets_for
 
@@ -68,6 +69,8 @@ def for_each_aten_graph(
 
     def compile_aten(aten: GraphModule, kind: str) -> Any:
         _inherit_source_lines(aten)
+        if options.operator_support is not None:
+            _describe_as_shape_prop_does(aten)
         if kind == "inference":
             placeholders = aten.graph.find_nodes(op="placeholder")
             for position in _torch.weight_positions():
@@ -83,6 +86,14 @@ def for_each_aten_graph(
         return _torch.boxed(compiler(captured))
 
     return _torch.through_aot_autograd(graph, inputs, compile_aten)
+
+
+def _describe_as_shape_prop_does(graph: GraphModule) -> None:
+    """torch's `OperatorSupport` reads the dtypes of arguments from these two keys."""
+    for node in graph.graph.nodes:
+        node.meta.setdefault("type", type(value_of(node)))
+        if is_tensor(node) and "tensor_meta" not in node.meta:
+            node.meta["tensor_meta"] = fx.tensor_metadata(value_of(node), include_contiguity=False)
 
 
 def _has_fixed_layout(value: Any) -> bool:
@@ -184,9 +195,7 @@ def _check_exclusions(
     for pattern in patterns:
         if pattern not in settled and (last or root is not None):
             settled.add(pattern)
-            paths = [path for path, _ in known]
-            hint = nearest(pattern, paths) if isinstance(pattern, str) else ""
-            warn(f"exclude_modules: {pattern_name(pattern)} matches no module.{hint}")
+            warn_of_unmatched(pattern, known)
 
 
 def _check_grad_mode(modules: list[Module]) -> None:

@@ -1,13 +1,15 @@
-"""Refusals of a node for what its neighbours do with it, asked once of the whole graph."""
+"""Refusals of a node for what its neighbours do with it, found in one walk over the whole graph."""
 
 import math
 import operator
+import weakref
+from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from fxsplit_backend import _torch
-from fxsplit_backend.graph.values import op_name, tensors_of, value_of
+from fxsplit_backend.graph.values import is_call, op_name, tensors_of, value_of
 from fxsplit_backend.ir.eligibility import HALVES, MAX_GROWTH
 from fxsplit_backend.ir.memory import strided_view
 from fxsplit_backend.ir.value import Unsupported
@@ -19,48 +21,65 @@ _ROUNDING = (aten.floor, aten.ceil, aten.trunc)
 _SCALING = (aten.mul, aten.div, aten.add, aten.sub, aten.rsub, aten.neg, aten.clamp)
 #: How many steps of scaling are followed from a logarithm.
 _REACH = 4
-#: The key in `meta` for a node whose result is known to hold an integer that no engine can.
-_LARGE = "fxsplit_large"
-#: The key in `meta` for the steps from such a logarithm to the `where` that discards its infinity.
-_BUCKET = "fxsplit_bucket"
 _BUCKETING = (*_SCALING, *_ROUNDING, aten._to_copy, aten.minimum, aten.maximum, aten.where)
 _BOUNDING = (aten.remainder, aten.fmod, aten.bitwise_and, aten.argmax, aten.argmin)
 
+#: By a node's name, which does not keep its graph alive: its traced value, and its refusal.
+_Findings = dict[str, tuple[Any, str | None]]
+_findings: weakref.WeakKeyDictionary[Graph, _Findings] = weakref.WeakKeyDictionary()
+
 
 def require_fitting_context(node: Node) -> None:
-    if _meets_a_large_constant(node):
-        raise Unsupported("it computes with an integer constant that is too large for the engine")
-    if _rounds_on_purpose(node):
-        raise Unsupported("it is there to round, and the engine computes half precision in float32")
-    if _operator(node) in _LOGARITHMS and _is_cut_off(node, _REACH) and not _is_folded(node):
-        node.meta[_BUCKET] = True
-        raise Unsupported("it is cut to a whole number, which the engine's last digit could change")
-    if _operator(node) in _BUCKETING and any(_BUCKET in n.meta for n in node.all_input_nodes):
-        if _operator(node) is not aten.where:
-            node.meta[_BUCKET] = True
-        raise Unsupported("it makes a whole number of a logarithm, which is infinite for 0")
+    finding = _findings.get(node.graph, {}).get(node.name)
+    if finding is None or finding[0] is not value_of(node):  # The graph is new, or traced anew.
+        findings = _findings[node.graph] = _walk(node.graph)
+        finding = findings[node.name]
+    if finding[1] is not None:
+        raise Unsupported(finding[1])
+
+
+def _walk(graph: Graph) -> _Findings:
+    #: Nodes whose results hold an integer that no engine can.
+    large = set(filter(_is_large_constant, graph.find_nodes(op="get_attr")))
+    #: The steps from a logarithm that is cut off to the `where` that discards its infinity.
+    buckets: set[Node] = set()
+
+    def refusal(node: Node) -> str | None:
+        kind, sources = _operator(node), node.all_input_nodes
+        # Such a constant, and what is made from it, would trip a guard on every call.
+        if tensors_of(node) and (_has_large_argument(node) or not large.isdisjoint(sources)):
+            if _gives_integers(node) and kind not in _BOUNDING:
+                large.add(node)
+            return "it computes with an integer constant that is too large for the engine"
+        if _rounds_on_purpose(node):
+            return "it is there to round, and the engine computes half precision in float32"
+        if kind in _LOGARITHMS and _is_cut_off(node, _REACH) and not _is_folded(node):
+            buckets.add(node)
+            return "it is cut to a whole number, which the engine's last digit could change"
+        if kind in _BUCKETING and not buckets.isdisjoint(sources):
+            if kind is not aten.where:
+                buckets.add(node)
+            return "it makes a whole number of a logarithm, which is infinite for 0"
+        return None
+
+    return {n.name: (value_of(n), refusal(n) if is_call(n) else None) for n in graph.nodes}
 
 
 def _operator(node: Node) -> object:
     return getattr(node.target, "overloadpacket", None)
 
 
-def _meets_a_large_constant(node: Node) -> bool:
-    """Such a constant, and what is made from it, would trip a guard on every call."""
-    if not tensors_of(node):
-        return False
-    integers = any(tensor.dtype is torch.int64 for tensor in tensors_of(node))
-    numbers = [arg for arg in node.args if isinstance(arg, int)]
-    own = integers and "slice" not in op_name(node) and any(abs(n) >= 2**31 for n in numbers)
-    large = own or any(map(_is_large, node.all_input_nodes))
-    node.meta[_LARGE] = large and integers and _operator(node) not in _BOUNDING
-    return large
+def _gives_integers(node: Node) -> bool:
+    return any(tensor.dtype is torch.int64 for tensor in tensors_of(node))
 
 
-def _is_large(source: Node) -> bool:
-    if source.op != "get_attr":
-        return bool(source.meta.get(_LARGE))
-    literal = operator.attrgetter(str(source.target))(source.graph.owning_module)
+def _has_large_argument(node: Node) -> bool:
+    large = any(isinstance(arg, int) and abs(arg) >= 2**31 for arg in node.args)
+    return large and _gives_integers(node) and "slice" not in op_name(node)
+
+
+def _is_large_constant(attribute: Node) -> bool:
+    literal = operator.attrgetter(str(attribute.target))(attribute.graph.owning_module)
     if type(literal) is not torch.Tensor or literal.dtype is not torch.int64 or not literal.is_cpu:
         return False
     array = strided_view(literal)

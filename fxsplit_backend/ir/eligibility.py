@@ -1,14 +1,10 @@
-"""What no rule can help, whatever the operator; and the definitions of operators with no rule."""
-
-import weakref
-from collections.abc import Hashable
-from typing import Any
+"""What no rule can help, whatever the operator."""
 
 import torch
-from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx import Node
 
 from fxsplit_backend import _torch
-from fxsplit_backend.graph.values import SYMBOLIC, is_opaque, is_random, tensors_of, value_of
+from fxsplit_backend.graph.values import is_opaque, is_random, tensors_of, value_of
 from fxsplit_backend.ir.memory import NUMPY_DTYPES
 from fxsplit_backend.ir.value import BOOL, FLOAT, INT, Kind, Unsupported
 
@@ -16,11 +12,6 @@ aten = torch.ops.aten
 HALVES = (torch.float16, torch.bfloat16)
 #: Work on constants is done once, by PyTorch, unless it adds more than this many elements.
 MAX_GROWTH = 1 << 22
-
-#: The key in `meta` for a node's definition. It is traced while Dynamo can still add guards.
-_DEFINITION = "fxsplit_definition"
-_definitions: weakref.WeakKeyDictionary[Graph, dict[Hashable, GraphModule | None]]
-_definitions = weakref.WeakKeyDictionary()
 
 
 def kind_of(dtype: torch.dtype) -> Kind:
@@ -95,30 +86,3 @@ def _checks_values(node: Node) -> str | None:
 
 _CHECKED_BY_KERNEL = (aten.binary_cross_entropy, aten.max_unpool2d, aten.max_unpool3d)
 _RULES = (_opaque, _effects, _tensors, _data_dependent, _not_a_size, _reads_nothing, _checks_values)
-
-
-def definition_of(node: Node) -> GraphModule | None:
-    """torch's definition of the node in simpler operators, traced once for all nodes like it."""
-    if _DEFINITION not in node.meta:
-        known = _definitions.setdefault(node.graph, {})
-        key = _signature(node)
-        if key not in known:
-            try:
-                known[key] = _torch.decompose(node)
-            except Exception:  # A definition may reject arguments in any way it likes.
-                known[key] = None
-        node.meta[_DEFINITION] = known[key]
-    definition: GraphModule | None = node.meta[_DEFINITION]
-    return definition
-
-
-def _signature(node: Node) -> Hashable:
-    inputs = node.all_input_nodes
-
-    def describe(source: Node) -> Any:
-        value = value_of(source)
-        if isinstance(value, torch.Tensor):
-            value = value.dtype, value.shape, value.stride(), value.storage_offset()
-        return inputs.index(source), value, isinstance(value, SYMBOLIC)
-
-    return node.target, repr(map_arg((node.args, dict(node.kwargs)), describe))

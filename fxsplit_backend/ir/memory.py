@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
 from fxsplit_backend import _torch
 
@@ -41,10 +40,3 @@ def strided_view(tensor: torch.Tensor) -> np.ndarray:
         return np.empty(tensor.shape, dtype)
     strides = [stride * dtype.itemsize for stride in tensor.stride()]
     return np.ndarray(tensor.shape, dtype, _MEMORY, _torch.address(tensor) - 1, strides)
-
-
-def digest(array: np.ndarray) -> tuple[Any, ...]:
-    """Equal only for arrays with equal contents. It reads at the speed of memory."""
-    transposed = array.ndim > 1 and array.T.flags.c_contiguous
-    dense = np.ascontiguousarray(array.T if transposed else array)
-    return array.dtype.str, array.shape, transposed, xxhash.xxh3_128_digest(dense.data)

@@ -62,6 +62,8 @@ class Program:
     assertions: list[Value] = field(default_factory=list)
     entry_checks: list[EntryCheck] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)
+    #: Whether the guards are placed.
+    guarded: bool = False
     #: The tensors whose memory the constants point into.
     weights: list[torch.Tensor] = field(default_factory=list)
 

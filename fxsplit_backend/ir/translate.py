@@ -12,14 +12,15 @@ from fxsplit_backend import _torch
 from fxsplit_backend.graph.values import SYMBOLIC, memory_order, op_name, tensors_of, value_of
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.context import require_fitting_context
+from fxsplit_backend.ir.definitions import definition_of
 from fxsplit_backend.ir.eligibility import (
     HALVES,
     MAX_GROWTH,
-    definition_of,
     kind_of,
     require_eligible,
 )
 from fxsplit_backend.ir.memory import strided_view
+from fxsplit_backend.ir.passes import finished
 from fxsplit_backend.ir.program import Port, Program
 from fxsplit_backend.ir.rules import RULES
 from fxsplit_backend.ir.value import (
@@ -53,6 +54,7 @@ def translate(module: GraphModule) -> Program:
     traced: Any = module.graph.output_node().args[0]
     for node, result in zip(traced, results, strict=True):
         translator.result(value_of(node), result)
+    finished("translate", translator.program)
     return translator.program
 
 
@@ -71,6 +73,7 @@ def translate_alone(node: Node) -> Program:
         if value.op == "unavailable":
             raise Unsupported(value.attrs["reason"])
     require_verified(node)
+    finished(f"the rule for {op_name(node)}", translator.program)
     return translator.program
 
 

@@ -1,31 +1,26 @@
 """Gives each node to the first target that accepts it, unless an option keeps it on the host."""
 
-import fnmatch
 from collections.abc import Sequence
 
-import torch
 from torch.fx import GraphModule, Node
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch import fx
-from fxsplit_backend.graph.origin import modules_of, source_function
+from fxsplit_backend.graph.modules import Modules, module_matches, modules_around, pattern_name
+from fxsplit_backend.graph.origin import source_function
 from fxsplit_backend.graph.sizes import find_sizes, reads_shape, through_sizes
 from fxsplit_backend.graph.values import (
     OPERATORS,
     is_call,
     is_opaque,
-    is_tensor,
     op_name,
     unpacked_from,
-    value_of,
 )
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan.assignment import Assignment
 from fxsplit_backend.plan.data import Refusal, Rule
 from fxsplit_backend.plan.order import reshapes_in_place
 from fxsplit_backend.target import Target
-
-Modules = dict[str, torch.nn.Module]
 
 
 def assign(
@@ -35,8 +30,6 @@ def assign(
     guilty = {refusal.node: refusal for refusal in culprits}
     keep_off_cuts = options.move_non_tensor_nodes_on_boundary or not options.allow_non_tensor
     recompute = keep_off_cuts and not reshapes_in_place(graph.graph)
-    if options.operator_support is not None:
-        _describe_as_shape_prop_does(graph)
 
     def may_recompute(node: Node) -> bool:
         return (
@@ -60,14 +53,6 @@ def assign(
         else:
             assignment.target_of[node] = _first_to_accept(node, targets, assignment, inner_sizes)
     return assignment
-
-
-def _describe_as_shape_prop_does(graph: GraphModule) -> None:
-    """torch's `OperatorSupport` reads the dtypes of arguments from these two keys."""
-    for node in graph.graph.nodes:
-        node.meta.setdefault("type", type(value_of(node)))
-        if is_tensor(node) and "tensor_meta" not in node.meta:
-            node.meta["tensor_meta"] = fx.tensor_metadata(value_of(node), include_contiguity=False)
 
 
 def _first_to_accept(
@@ -142,23 +127,3 @@ def _excluded_operator(node: Node, excluded: frozenset[str]) -> str | None:
     if function is not None and not is_opaque(node):
         names += [f"aten.{function}", f"aten.{function}.default"]
     return next((name for name in names if name in excluded), None)
-
-
-def modules_around(node: Node, modules: Modules) -> list[tuple[str, type | str]]:
-    """Path and class of the modules that a node ran inside, and of the one that it calls."""
-    if node.op != "call_module":
-        return modules_of(node)
-    return [*modules_of(node), (str(node.target), type(modules[str(node.target)]))]
-
-
-def module_matches(pattern: str | type, path: str, kind: type | str) -> bool:
-    """Whether one entry of `exclude_modules` covers a module. An exported graph names classes."""
-    if isinstance(pattern, str):
-        return bool(path) and any(fnmatch.fnmatchcase(path, p) for p in (pattern, f"{pattern}.*"))
-    if isinstance(kind, str):
-        return kind == f"{pattern.__module__}.{pattern.__qualname__}"
-    return issubclass(kind, pattern)
-
-
-def pattern_name(pattern: str | type) -> str:
-    return repr(pattern) if isinstance(pattern, str) else pattern.__name__

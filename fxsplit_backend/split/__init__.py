@@ -9,13 +9,13 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from fxsplit_backend._torch import fx
-from fxsplit_backend.errors import nearest, warn
+from fxsplit_backend.errors import warn
+from fxsplit_backend.graph.modules import module_matches, modules_around, warn_of_unmatched
 from fxsplit_backend.graph.sizes import through_sizes
 from fxsplit_backend.options import Options, parse_options
 from fxsplit_backend.plan import Plan, Refusal, make_plan
 from fxsplit_backend.plan.cut import cut
 from fxsplit_backend.plan.order import EFFECTS
-from fxsplit_backend.plan.support import module_matches, modules_around, pattern_name
 from fxsplit_backend.split.dry_run import Copier, DryRun, without_side_effects
 from fxsplit_backend.split.observe import Meta, observe
 from fxsplit_backend.targets.eager import Eager
@@ -105,8 +105,7 @@ def _check_options(module: GraphModule, options: Options) -> None:
     known = {around for node in module.graph.nodes for around in modules_around(node, modules)}
     for pattern in options.exclude_modules:
         if not any(module_matches(pattern, *around) for around in known):
-            hint = nearest(pattern, [path for path, _ in known]) if isinstance(pattern, str) else ""
-            warn(f"exclude_modules: {pattern_name(pattern)} matches no module.{hint}")
+            warn_of_unmatched(pattern, known)
 
 
 @contextlib.contextmanager

@@ -8,9 +8,6 @@ from fxsplit_backend.cache import Cache
 from fxsplit_backend.options import Precision
 from fxsplit_backend.target import Region
 
-#: A piece's matrix products and convolutions, in running order, fall into this many parts.
-PARTS = 8
-
 
 @dataclass(frozen=True)
 class ExtendedRegion(Region):

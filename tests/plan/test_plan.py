@@ -7,6 +7,7 @@ from torch.fx.passes.operator_support import OpSupports
 from torch.testing import assert_close
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend import plan
 
 aten = torch.ops.aten
 
@@ -225,3 +226,22 @@ def test_nodes_that_autograd_adds_have_a_source_line_too():
         fast(torch.randn(3), torch.randn(3, requires_grad=True)).sum().backward()
     refusals = [refusal for graph in report.to_dict()["graphs"] for refusal in graph["refusals"]]
     assert {refusal["source"].partition(":")[0] for refusal in refusals} == {"test_plan.py"}
+
+
+def test_planning_writes_nothing_to_the_nodes(monkeypatch):
+    def function(x, n):
+        return torch.nn.functional.mish(x), (x.log() * 2).floor(), n * 2**40 + 1
+
+    def assign(graph, *rest, assign=plan.assign):
+        graphs.append((graph, [dict(node.meta) for node in graph.graph.nodes]))
+        return assign(graph, *rest)
+
+    graphs = []
+    monkeypatch.setattr(plan, "assign", assign)
+    support = OpSupports.decline_if_input_dtype(torch.float64)
+    args, options = (torch.rand(3), torch.arange(3)), {"operator_support": support}
+    [described] = fxsplit.preview(function, args, options=options).to_dict()["graphs"]
+    assert len(described["refusals"]) == 5
+    graph, before = graphs[0]
+    for node, meta in zip(graph.graph.nodes, before, strict=True):
+        assert node.meta.keys() == meta.keys() and all(node.meta[k] is meta[k] for k in meta)

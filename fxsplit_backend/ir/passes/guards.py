@@ -25,7 +25,7 @@ def place_guards(program: Program, int_bits: int) -> None:
     """The engine's integer arithmetic is exact for magnitudes below `2 ** int_bits`."""
     guards = _Guards(program, int_bits)
     program.rewrite(guards.visit)
-    program.assertions = []
+    program.assertions, program.guarded = [], True
     if guards.flags:
         program.reasons = [reason for _, reason in guards.flags]
         flags = [shapes.reshape(flag, [1]) for flag, _ in guards.flags]

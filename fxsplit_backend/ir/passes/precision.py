@@ -5,8 +5,9 @@ import torch
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.value import FLOAT, Value
 from fxsplit_backend.options import Precision
-from fxsplit_backend.targets.extras import PARTS
 
+#: A program's matrix products and convolutions, in running order, fall into this many parts.
+_PARTS = 8
 _PRODUCTS = ("matmul", "conv", "conv_transpose")
 #: These fuse into the product before them. Norms, softmax, attention and the sums that mix in a
 #: float32 value stay in float32.
@@ -15,7 +16,7 @@ _TAILS = ("add", "mul", "relu", "clamp", "gelu", "gelu_tanh", "silu", "hardswish
 
 def part_of_each_layer(program: Program) -> dict[Value, int]:
     products = list(filter(_has_weights, program.values()))
-    return {value: i * PARTS // len(products) for i, value in enumerate(products)}
+    return {value: i * _PARTS // len(products) for i, value in enumerate(products)}
 
 
 def reduce_parts(program: Program, precision: Precision, parts: frozenset[int]) -> None:

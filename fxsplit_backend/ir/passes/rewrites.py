@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from fxsplit_backend.ir import shapes
+from fxsplit_backend.ir.passes import Pass, run_passes
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.rules.layers import matmul
 from fxsplit_backend.ir.value import Value, array_of, constant, credit, where
@@ -14,9 +15,8 @@ Users = dict[Value, list[Value | None]]
 
 
 def simplify(program: Program) -> None:
-    for rewrite in _TABLE:
-        merge_duplicates(program)
-        rewrite(program)
+    for name, rewrite in _TABLE.items():
+        run_passes(program, {"merge_duplicates": merge_duplicates, name: rewrite})
     merge_duplicates(program)
 
 
@@ -142,7 +142,7 @@ def _join_products(program: Program) -> None:
 _MAX_JOINED = 1 << 20
 
 
-def _each_value(rewrite: Callable[[Value, Users], Value | None]) -> Callable[[Program], None]:
+def _each_value(rewrite: Callable[[Value, Users], Value | None]) -> Pass:
     def run(program: Program) -> None:
         users = program.users()
         program.rewrite(lambda value: rewrite(value, users))
@@ -150,8 +150,8 @@ def _each_value(rewrite: Callable[[Value, Users], Value | None]) -> Callable[[Pr
     return run
 
 
-_TABLE: tuple[Callable[[Program], None], ...] = (
-    _each_value(_unflattened_product),
-    _each_value(_late_zeros),
-    _join_products,
-)
+_TABLE: dict[str, Pass] = {
+    "unflatten_products": _each_value(_unflattened_product),
+    "late_zeros": _each_value(_late_zeros),
+    "join_products": _join_products,
+}

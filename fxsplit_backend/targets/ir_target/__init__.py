@@ -2,11 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 from torch.fx import Node
 
 from fxsplit_backend.ir.eligibility import require_eligible
+from fxsplit_backend.ir.passes import Pass, run_passes
 from fxsplit_backend.ir.passes.guards import place_guards
 from fxsplit_backend.ir.passes.nans import keep_nans
 from fxsplit_backend.ir.passes.precision import keep_bfloat16, part_of_each_layer, reduce_parts
@@ -69,14 +71,19 @@ class IrTarget(Target):
         kept = [index for index, port in enumerate(ports) if 0 not in port.sizes]
         program.results = [program.results[index] for index in kept]
         program.result_ports = [ports[index] for index in kept]
-        simplify(program)
-        keep_nans(program, self.loses_nans)
-        place_guards(program, self.int_bits)
-        merge_duplicates(program)
+        passes: dict[str, Pass] = {
+            "simplify": simplify,
+            "keep_nans": partial(keep_nans, losing=self.loses_nans),
+            "place_guards": partial(place_guards, int_bits=self.int_bits),
+            "merge_duplicates": merge_duplicates,
+        }
         if isinstance(region, ExtendedRegion) and region.precision is not None:
-            reduce_parts(program, region.precision, region.reduced)
+            passes["reduce_parts"] = partial(
+                reduce_parts, precision=region.precision, parts=region.reduced
+            )
         if any("half" in v.attrs for v in program.values()) and not self.precision_obstacle("bf16"):
-            keep_bfloat16(program)
+            passes["keep_bfloat16"] = keep_bfloat16
+        run_passes(program, passes)
         return program, ports
 
 

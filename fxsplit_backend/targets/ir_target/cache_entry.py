@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fxsplit_backend.cache import Cache, key_of
-from fxsplit_backend.ir.memory import digest
+from fxsplit_backend.cache import Cache, digest, key_of
 from fxsplit_backend.ir.program import Program
 
 Compiled = TypeVar("Compiled")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fxsplit_backend.ir.passes import Pass, run_passes
 from fxsplit_backend.ir.passes.rewrites import merge_duplicates
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.options import Precision
@@ -57,16 +58,20 @@ class OpenVINO(IrTarget):
         return None if fast else f"this {self._device} has no {precision} arithmetic"
 
     def adapt(self, program: Program, examples: Sequence[Any], holders: int) -> None:
-        fusion_barriers.place_barriers(program)
+        run_passes(program, fusion_barriers.BARRIERS)
         # Another device would be sent the shared weights on every call. Arm has not been measured.
         on_x86 = self._device == "CPU" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         if not (self._share_weights and on_x86):
             return
-        winograd.use_where_it_pays(program, examples)
-        program.rewrite(winograd.channels_last_longer)
-        program.rewrite(functools.partial(panels.in_panels, narrow_too=holders >= _MOST_HOLDERS))
-        program.rewrite(shared.table_in_place)
-        merge_duplicates(program)
+        in_panels = functools.partial(panels.in_panels, narrow_too=holders >= _MOST_HOLDERS)
+        passes: dict[str, Pass] = {
+            "winograd": lambda p: winograd.use_where_it_pays(p, examples),
+            "channels_last_longer": lambda p: p.rewrite(winograd.channels_last_longer),
+            "panels": lambda p: p.rewrite(in_panels),
+            "tables_in_place": lambda p: p.rewrite(shared.table_in_place),
+            "merge_duplicates": merge_duplicates,
+        }
+        run_passes(program, passes)
 
     def compile(self, program: Program, entry: Entry) -> Session:
         from fxsplit_backend.targets.openvino.session import OpenVinoSession

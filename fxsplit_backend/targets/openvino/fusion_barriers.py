@@ -1,9 +1,10 @@
-"""Keeps OpenVINO from the fusions that it gets wrong. Each is a function in `_BARRIERS`."""
+"""Keeps OpenVINO from the fusions that it gets wrong. Each is a pass in `BARRIERS`."""
 
 import math
 from collections.abc import Callable
 
 from fxsplit_backend.ir import shapes
+from fxsplit_backend.ir.passes import Pass
 from fxsplit_backend.ir.passes.rewrites import merge_duplicates
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.value import FLOAT, Value, credit, elementwise, where
@@ -15,12 +16,6 @@ _REDUCTIONS = frozenset({"sum", "mean", "prod", "amax", "amin"})
 _BORDERS = shapes.MOVING - {"reshape", "permute"} | {"dim", "scatter", "cumsum", "normalize"}
 _BORDERS |= _REDUCTIONS | {"largest", "log_softmax", "softmax"}
 _BORDERS |= {"matmul", "attention", "conv", "conv_transpose", "max_pool", "avg_pool"}
-
-
-def place_barriers(program: Program) -> None:
-    for place in _BARRIERS:
-        place(program)
-    merge_duplicates(program)
 
 
 def _after_attention(program: Program) -> None:
@@ -92,14 +87,15 @@ def _between_transpositions(program: Program) -> None:
         _make_opaque(program, moved, lambda user: user.op == "permute")
 
 
-_BARRIERS = (
-    _after_attention,
-    _after_linear_layers,
-    _after_reductions,
-    _after_max_pooling,
-    _before_convolutions,
-    _between_transpositions,
-)
+BARRIERS: dict[str, Pass] = {
+    "barriers_after_attention": _after_attention,
+    "barriers_after_linear_layers": _after_linear_layers,
+    "barriers_after_reductions": _after_reductions,
+    "barriers_after_max_pooling": _after_max_pooling,
+    "barriers_before_convolutions": _before_convolutions,
+    "barriers_between_transpositions": _between_transpositions,
+    "merge_barriers": merge_duplicates,
+}
 
 
 def _is_fusible(value: Value) -> bool:

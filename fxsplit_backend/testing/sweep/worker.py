@@ -11,7 +11,8 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 from fxsplit_backend import Target
-from fxsplit_backend.ir import verified_ops
+from fxsplit_backend.ir import passes, verified_ops
+from fxsplit_backend.ir.verifier import verify
 from fxsplit_backend.targets.registry import target_named
 from fxsplit_backend.testing.sweep.cases import Case, all_cases
 from fxsplit_backend.testing.sweep.trial import Outcome, run_case
@@ -48,6 +49,7 @@ class Worker:
 @functools.cache
 def _targets(names: tuple[str, ...]) -> list[Target]:
     gc.freeze()  # The samples' tables are large, and every collection would walk them.
+    passes.OBSERVERS.append(verify)
     return list(map(target_named, names))
 
 
