@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -11,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
@@ -19,6 +19,7 @@ from benchmarks.contenders import CONTENDERS, DEFAULT_CONTENDERS
 from benchmarks.models import CASES, DEFAULT_CASES
 from benchmarks.results import Failed, Measured, Results, judge, variant_shares
 from benchmarks.worker import Worker
+from fxsplit_backend.verify.measures import peak_error
 
 
 def compare(
@@ -57,16 +58,14 @@ def compare(
             speedup=timings["eager"].mean / timings[name].mean,
             first_call_seconds=first_call.seconds,
             peak_bytes=finish.peak_bytes,
-            error=max(map(_relative_error, first_call.outputs, reference.outputs)),
+            error=max(map(_error, first_call.outputs, reference.outputs)),
             work=finish.work,
         )
     return results
 
 
-def _relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    if actual.shape != expected.shape or not np.isfinite(actual).all():
-        return math.inf
-    return float(np.abs(actual - expected).max() / np.abs(expected).max())
+def _error(actual: np.ndarray, expected: np.ndarray) -> float:
+    return peak_error(torch.from_numpy(actual), torch.from_numpy(expected))
 
 
 def _save(path: Path, results: Mapping[str, Results]) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 import fxsplit_backend as fxsplit
 from benchmarks import timing
 from benchmarks.cuda_cases import Case
+from fxsplit_backend.verify.measures import peak_error
 
 EAGER, OVERHEAD = "eager", "inductor reduce-overhead"
 GRAPHS, CUDNN = "fxsplit cudagraphs", "fxsplit cudnn"
@@ -75,7 +76,7 @@ def measure(case: Case, contenders: Contenders, device: str, rounds: int) -> Out
     model.half()
     args = tuple(x.to(device, torch.half if x.is_floating_point() else x.dtype) for x in args)
     want = model(*args)
-    allowed = max(_LEAST_ALLOWED_ERROR, _ROUNDING_MARGIN * _error(want, exact))
+    allowed = max(_LEAST_ALLOWED_ERROR, _ROUNDING_MARGIN * peak_error(want, exact))
 
     def finished(function: Callable[..., Tensor]) -> Tensor:
         result = function(*args)
@@ -100,12 +101,8 @@ def _check(call: Callable[[], Tensor], want: Tensor, allowed: float, is_fxsplit:
     with warnings.catch_warnings(), fxsplit.record() as report:
         warnings.simplefilter("error", fxsplit.FxsplitWarning)
         for _ in range(_CALLS_BEFORE_CHECK):
-            if not (error := _error(call(), want)) <= allowed:
+            if not (error := peak_error(call(), want)) <= allowed:
                 raise ValueError(f"it differs from eager by {error:.1e} (allowed {allowed:.1e})")
     pieces = [piece for graph in report.to_dict()["graphs"] for piece in graph["pieces"]]
     if is_fxsplit and not any(piece["target"] and piece["calls"]["engine"] for piece in pieces):
         raise ValueError("no piece ran on its target")
-
-
-def _error(got: Tensor, want: Tensor) -> float:
-    return float((got.float() - want.float()).abs().max() / want.float().abs().max())

@@ -14,11 +14,10 @@ from rich.table import Table
 
 from benchmarks.models import CASES
 from benchmarks.timing import seconds_of
-from fxsplit_backend.options import Options
-from fxsplit_backend.plan import Piece
 from fxsplit_backend.profiling import mark_layers, profile_modules, sessions
-from fxsplit_backend.profiling.ranges import in_range
+from fxsplit_backend.profiling.ranges import PieceRanges
 from fxsplit_backend.profiling.timeline import nvtx_domain
+from fxsplit_backend.runtime.events import audience
 
 #: What was measured, the figure, the goal, and whether it is met.
 Row = tuple[str, str, str, bool]
@@ -30,13 +29,18 @@ def costs() -> list[Row]:
     def bare(*args: object) -> None:
         pass
 
-    ranged = in_range(Piece("_run_on_acc_0", None, ()), bare, Options())
-    piece = _added_microseconds(ranged, bare)
-    graph = _added_microseconds(sessions.watched(bare, None, backward=False), bare)
+    listeners, inputs = [sessions.SessionListener(None), PieceRanges()], []
+
+    def unheard(*args: object) -> None:
+        """The events of a graph of one piece."""
+        events = audience(listeners)
+        with events.graph_runs(None, None), events.piece_runs(None, None, inputs):
+            events.piece_ran(None, None, None)
+
+    events = _added_microseconds(unheard, bare)
     marking = _marking_overhead()
     return [
-        ("a piece's range", f"{piece:.2f} µs", "under 2 µs", piece < 2),
-        ("a graph's look for a session", f"{graph:.2f} µs", "", True),
+        ("ranges, sessions and counts of a call", f"{events:.2f} µs", "under 2 µs", events < 2),
         ("marking eager distilbert, 1x128", f"{marking:+.2%}", "under 5%", marking < 0.05),
     ]
 

@@ -19,7 +19,7 @@ from torch import Tensor
 import fxsplit_backend as fxsplit
 from benchmarks.architectures import ARCHITECTURES
 from fxsplit_backend._torch import tree_leaves
-from fxsplit_backend.verify.compare import relative_error
+from fxsplit_backend.verify.measures import relative_error
 
 TOLERANCE = 1e-4
 #: The share of its FLOPs that a model should have on the engine.

@@ -25,6 +25,18 @@ def warn(message: str) -> None:
     warnings.warn(message, FxsplitWarning, stacklevel=2)
 
 
+class WarnOnce:
+    """Warns once of each kind of problem. Messages of a kind differ only after a colon."""
+
+    def __init__(self) -> None:
+        self._kinds: set[str] = set()
+
+    def __call__(self, message: str) -> None:
+        if (kind := message.partition(": ")[0]) not in self._kinds:
+            self._kinds.add(kind)
+            warn(message)
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error about a misspelt word, or nothing."""
     matches = difflib.get_close_matches(word, list(known), n=1)

@@ -2,10 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from torch.fx import GraphModule, Node
+
+from fxsplit_backend.cache import Cache
+
+Precision = Literal["bf16", "f16"]
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that may vary between the engines of one region."""
+
+    target: "Target"
+    cache: Cache | None = None
+    #: The precision to compute in, and the parts of the region's layers to compute in it.
+    precision: Precision | None = None
+    reduced: frozenset[int] = frozenset()
+    #: How many other engines of the target hold the same weights.
+    copies: int = 0
 
 
 @dataclass(frozen=True)
@@ -22,6 +39,8 @@ class Region:
 
     module: GraphModule
     example_inputs: tuple[Any, ...]
+    #: For the built-in targets. It is no part of the public interface.
+    spec: Spec | None = field(default=None, kw_only=True, repr=False, compare=False)
 
 
 class Target(ABC):

@@ -4,7 +4,6 @@ The names here are those that the backend needs. A module of this package that o
 needs is imported by that feature.
 """
 
-from torch._dynamo.convert_frame import compile_lock
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -12,12 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from fxsplit_backend._torch.dynamo import (
     boxed,
     compile_context,
-    compiling,
     graph_break_after,
     outermost_module,
     running_modules,
     size_assumptions,
-    spare_one_recompile,
     through_aot_autograd,
     weight_positions,
 )
@@ -40,8 +37,6 @@ __all__ = [
     "all_arguments",
     "boxed",
     "compile_context",
-    "compile_lock",
-    "compiling",
     "decompose",
     "evaluate",
     "expression",
@@ -58,7 +53,6 @@ __all__ = [
     "outermost_module",
     "running_modules",
     "size_assumptions",
-    "spare_one_recompile",
     "through_aot_autograd",
     "tree_leaves",
     "tree_map",

@@ -1,7 +1,6 @@
 """What the GPU targets need from torch's private parts."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,26 +21,6 @@ def copy_each(destinations: Sequence[torch.Tensor], sources: Sequence[torch.Tens
     """One kernel for all the copies, where their dtypes and strides allow it."""
     if destinations:
         torch._foreach_copy_(list(destinations), list(sources))
-
-
-@contextlib.contextmanager
-def fresh_cublas_workspaces() -> Iterator[None]:
-    """Have a capture take cuBLAS's workspace from its own pool.
-
-    A graph that used the cached workspace would write to freed memory as soon as anyone cleared
-    that cache, as Inductor's own CUDA graphs do.
-    """
-    torch._C._cuda_clearCublasWorkspaces()
-    try:
-        yield
-    finally:
-        torch._C._cuda_clearCublasWorkspaces()
-
-
-def stop_allocating_to(device: torch.device, pool: Any) -> None:
-    """What `capture_end` leaves undone when it raises."""
-    with contextlib.suppress(RuntimeError):  # It got that far.
-        torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
 def static_inputs(positions: Sequence[int]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import (
     free_symbols,
 )
 
-from fxsplit_backend._torch.dynamo import compiling
+from fxsplit_backend._torch import state
 from fxsplit_backend._torch.symbolic import expression
 
 
@@ -49,7 +49,9 @@ def inductor_compile(
         return arg
 
     placeholders = module.graph.find_nodes(op="placeholder")
-    with compiling(), torch.inference_mode(False), torch.no_grad():
+    # On a GPU, Inductor draws inputs to time its kernels with.
+    gpus = state.RandomState({x.device for x in args if isinstance(x, torch.Tensor) and x.is_cuda})
+    with state.tracing(), state.without_modes(), gpus, torch.inference_mode(False), torch.no_grad():
         fakes = list(map(fake, placeholders, args))
         # Inductor's cache keeps its assumptions only about sizes that are arguments themselves.
         places = _places_of_symbols(fakes)

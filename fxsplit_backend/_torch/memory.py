@@ -23,3 +23,12 @@ def has_aliases(tensor: torch.Tensor) -> bool:
     if tensor._base is not None and tensor._base._use_count() <= 2:  # type: ignore[attr-defined]
         holders -= sys.getrefcount(tensor._base) <= 2
     return bool(holders > 0)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often autograd has seen the tensor written."""
+    return tensor._version
+
+
+def set_version(tensor: torch.Tensor, count: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))

@@ -11,6 +11,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fxsplit_backend._torch.state import tracing, without_modes
+
 
 def operator_name(operator: Any) -> str | None:
     """ "aten.gelu" for an operator and "aten.gelu.default" for an overload; else None."""
@@ -70,6 +72,6 @@ def decompose(node: Node) -> GraphModule | None:
     if mode is None:
         return None
     # Several inputs may share one traced value, which the tracer would take for one input.
-    with mode, enable_python_dispatcher(), torch.no_grad():
+    with tracing(), without_modes(), mode, enable_python_dispatcher(), torch.no_grad():
         values = tree_map_only(torch.Tensor, torch.Tensor.detach, values)
         return make_fx(run)(*values)

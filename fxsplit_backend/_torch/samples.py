@@ -11,6 +11,7 @@ from functorch.compile import aot_function, min_cut_rematerialization_partition
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from fxsplit_backend._torch.state import importing_torchs_tests
 from fxsplit_backend._torch.symbolic import expression, hint
 
 #: A few operators have thousands of samples, which take long to make.
@@ -46,14 +47,9 @@ def sample_of(function: Callable[..., Any], *arguments: Any, weights: int = 0) -
 
 @functools.cache
 def _databases() -> tuple[dict[str, Any], dict[str, Any]]:
-    """Importing them seeds torch's generator and forbids setting the flags of `torch.backends`."""
-    flag = "__allow_nonbracketed_mutation_flag"
-    settings = torch.backends.flags_frozen.__globals__
-    allowed = settings[flag]
-    with torch.random.fork_rng(devices=[]):
+    with importing_torchs_tests():
         from torch.testing._internal.common_methods_invocations import op_db
         from torch.testing._internal.common_modules import module_db
-    settings[flag] = allowed
     return {op.full_name: op for op in op_db}, {module.name: module for module in module_db}
 
 

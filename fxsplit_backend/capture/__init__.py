@@ -23,9 +23,6 @@ from fxsplit_backend.graph.modules import module_matches, warn_of_unmatched
 from fxsplit_backend.graph.origin import Source, modules_of
 from fxsplit_backend.graph.values import WEIGHT, is_call, is_tensor, value_of
 from fxsplit_backend.options import Options
-from fxsplit_backend.plan import Plan, Refusal, make_plan
-from fxsplit_backend.target import Target
-from fxsplit_backend.targets.registry import targets_for
 
 GraphKind = Literal["inference", "forward", "backward"]
 
@@ -38,16 +35,12 @@ class GraphBreak:
 
 @dataclass(frozen=True, eq=False)
 class CapturedGraph:
-    """One functional ATen graph, with all that planning it takes. `graph_break` is what ends it."""
+    """One functional ATen graph, and its options. `graph_break` is what ends it."""
 
     graph: GraphModule
     kind: GraphKind
-    targets: tuple[Target, ...]
     options: Options
     graph_break: GraphBreak | None
-
-    def plan(self, culprits: Sequence[Refusal] = ()) -> Plan:
-        return make_plan(self.graph, self.targets, self.options, culprits=culprits)
 
 
 def for_each_aten_graph(
@@ -78,9 +71,8 @@ def for_each_aten_graph(
                     placeholders[position].meta[WEIGHT] = True
         elif kind == "forward" and not takes_gradient:
             _check_grad_mode(modules)
-        targets = targets_for(aten, kind, options)
         ending = None if kind == "backward" else graph_break
-        captured = CapturedGraph(aten, cast(GraphKind, kind), targets, options, ending)
+        captured = CapturedGraph(aten, cast(GraphKind, kind), options, ending)
         if kind == "inference":
             return _torch.boxed(compile_once(aten, lambda: compiler(captured)))
         return _torch.boxed(compiler(captured))

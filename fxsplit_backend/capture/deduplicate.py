@@ -17,6 +17,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxsplit_backend import _torch
+from fxsplit_backend._torch import state
 from fxsplit_backend.graph.origin import modules_of
 from fxsplit_backend.graph.values import is_weight, value_of
 
@@ -48,7 +49,7 @@ def compile_once(graph: GraphModule, compile_graph: Callable[[], Compiled]) -> C
         if rival and _description(origin.graph) == _description(graph):
             if thread in origin.racers:
                 origin.racers.remove(thread)
-                _torch.spare_one_recompile()
+                state.spare_one_recompile()
             return compiled
     compiled = compile_graph()
     _origins[compiled] = _Origin(thread, set(sys._current_frames()), circumstances, graph)
@@ -76,7 +77,7 @@ def _data(graph: GraphModule, node: Node) -> Any:
         return _description(attribute)
     if type(attribute) is not torch.Tensor:
         return id(attribute)
-    with _torch.compiling():  # The backend runs under a fake mode.
+    with state.without_modes():  # The backend runs under a fake mode.
         return _traits(attribute), str(attribute.tolist())
 
 

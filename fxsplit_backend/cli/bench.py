@@ -18,6 +18,7 @@ from fxsplit_backend.cli.options import add_option_arguments, options_from
 from fxsplit_backend.cli.output import add_output_arguments, show
 from fxsplit_backend.preview.state import SavedState
 from fxsplit_backend.report import record
+from fxsplit_backend.verify.measures import peak_error
 
 _ROUNDS = 7
 
@@ -59,7 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
     ):
         got = on_fresh_inputs(fast)
     first_call = time.perf_counter() - start
-    error = _relative_error(got, want)
+    error = _worst_error(got, want)
     show(report, arguments)
 
     # The two take turns, so that a drift in the machine's speed falls on both.
@@ -90,14 +91,7 @@ def _time(call: Callable[[], object], seconds: float) -> float:
     return statistics.median(times[len(times) // 2 :])
 
 
-def _relative_error(got: Any, want: Any) -> float | None:
-    """The largest difference in any output, over that output's largest finite value."""
-    errors = []
-    for a, b in zip(_torch.tree_leaves(got), _torch.tree_leaves(want), strict=True):
-        if isinstance(b, torch.Tensor) and b.numel():
-            wide = torch.complex128 if b.is_complex() else torch.float64
-            a, b = a.to_dense().to(wide), b.to_dense().to(wide)
-            same = (a == b) | (a.isnan() & b.isnan())
-            difference = torch.where(same, 0, (a - b).abs().nan_to_num(math.inf, math.inf)).max()
-            errors.append(float(difference) / (float(b.abs().nan_to_num(0, 0).max()) or 1))
+def _worst_error(got: Any, want: Any) -> float | None:
+    pairs = zip(_torch.tree_leaves(got), _torch.tree_leaves(want), strict=True)
+    errors = [peak_error(a, b) for a, b in pairs if isinstance(b, torch.Tensor) and b.numel()]
     return max(errors, default=None)

@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from fxsplit_backend.options import parse_options
+from fxsplit_backend.option_parser import parse_options
 
 _LISTS = {
     "targets": "targets in order of preference (default: auto)",

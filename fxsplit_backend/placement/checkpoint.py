@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from fxsplit_backend._torch.state import RandomState
 from fxsplit_backend.errors import nearest
 from fxsplit_backend.placement.errors import PlacementError
 from fxsplit_backend.placement.skeleton import Skeleton, without_weights
@@ -117,7 +118,7 @@ def _computed_buffers(skeleton: Skeleton, name: str) -> dict[str, Tensor]:
     for path, module in skeleton.module.named_modules():
         prefix = f"{path}." if path else ""
         if name.startswith(prefix) and hasattr(module, "config_class"):
-            with torch.random.fork_rng(devices=[]), torch.device("cpu"), without_weights():
+            with RandomState([torch.device("cpu")]), torch.device("cpu"), without_weights():
                 fresh = type(module)(module.config)
             buffers = {prefix + key: buffer for key, buffer in fresh.named_buffers()}
             if name in buffers:

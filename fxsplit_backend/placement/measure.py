@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
+from fxsplit_backend._torch.state import RandomState
 from fxsplit_backend.placement.cost import CostModel, NodeLatency
 from fxsplit_backend.placement.packing import Shape
 from fxsplit_backend.placement.ranks import device_for
@@ -41,7 +42,7 @@ def measured_latencies(
     def data(tensor: Tensor | None, shape: Shape) -> Tensor:
         return (_stand_in(shape) if tensor is None or tensor.is_meta else tensor).to(device)
 
-    with torch.no_grad(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    with torch.no_grad(), RandomState({torch.device("cpu"), device}):
         values = {n: data(x, Shape.of(x)) for n, x in zip(traced.inputs, inputs, strict=True)}
         for index in range(len(parts)):
             graph = StageGraph(traced, part_of, index, len(parts))

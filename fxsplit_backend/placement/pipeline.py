@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from fxsplit_backend.errors import FxsplitError
 from fxsplit_backend.graph.values import value_of
-from fxsplit_backend.options import parse_options
+from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.placement.alignment import carry_over
 from fxsplit_backend.placement.checkpoint import Checkpoint, load_weights
 from fxsplit_backend.placement.cost import Layout

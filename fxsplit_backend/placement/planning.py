@@ -7,7 +7,7 @@ from typing import Any, Literal
 from torch import nn
 
 from fxsplit_backend.errors import nearest
-from fxsplit_backend.options import parse_options
+from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.placement import strategies
 from fxsplit_backend.placement.cost import CostModel
 from fxsplit_backend.placement.devices import Device, by_logical_id, check_rate

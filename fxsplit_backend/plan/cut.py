@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch import fx
+from fxsplit_backend.graph.arguments import Picker, picker
 from fxsplit_backend.graph.sizes import through_sizes
 from fxsplit_backend.graph.values import is_call, is_tensor, value_of
 from fxsplit_backend.plan import Plan
@@ -156,3 +157,28 @@ class Excerpt:
         copy.meta = dict(node.meta)
         self.inputs.append(node)
         return copy
+
+
+def function_between(module: GraphModule, known: Sequence[Node], wanted: Any) -> Picker:
+    """A function from the values of the `known` nodes to `wanted`: other nodes, and constants."""
+    position = {node: index for index, node in enumerate(known)}
+    if all(isinstance(item, Node) and item in position for item in wanted):
+        return picker([position[node] for node in wanted])
+    ends = [leaf for leaf in _torch.tree_leaves(wanted) if isinstance(leaf, Node)]
+    needed = reachable(ends, lambda node: node not in position).difference(known)
+    excerpt = Excerpt([node for node in module.graph.nodes if node in needed])
+    forward = excerpt.finish(module, tuple(wanted)).forward
+    take = picker([position[node] for node in excerpt.inputs])
+    return lambda values: forward(*take(values))
+
+
+def reachable(starts: list[Node], enter: Callable[[Node], bool]) -> set[Node]:
+    """`starts`, and the inputs of every reached node for which `enter` holds."""
+    reached, pending = set(starts), list(starts)
+    while pending:
+        node = pending.pop()
+        if enter(node):
+            fresh = [source for source in node.all_input_nodes if source not in reached]
+            reached.update(fresh)
+            pending += fresh
+    return reached

@@ -1,5 +1,7 @@
 """The immutable result of planning."""
 
+import functools
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -76,6 +78,15 @@ class Piece:
     name: str
     target: Target | None
     nodes: tuple[Node, ...]
+
+    @functools.cached_property
+    def identity(self) -> Hashable:
+        """Equal for a piece that a new plan leaves as it was, whatever its new number."""
+        return id(self.target), frozenset(self.nodes)
+
+    @property
+    def has_own_threads(self) -> bool:
+        return self.target is not None and self.target.has_own_threads
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,20 @@ import torch
 from torch.fx import GraphModule
 
 from fxsplit_backend import capture
-from fxsplit_backend._torch.isolated_compile import run_compiled_once
+from fxsplit_backend._torch.isolated_compile import isolated_compile
+from fxsplit_backend._torch.state import meta_constants
 from fxsplit_backend.capture import CapturedGraph
-from fxsplit_backend.options import Options, parse_options
+from fxsplit_backend.option_parser import parse_options
+from fxsplit_backend.options import Options
+from fxsplit_backend.plan import make_plan
 from fxsplit_backend.plan.tracker import track
 from fxsplit_backend.preview.state import SavedState
 from fxsplit_backend.preview.trials import with_trials
 from fxsplit_backend.report import DEFAULT_BANDWIDTH, Report
+from fxsplit_backend.report.recording import Recording
 from fxsplit_backend.report.report import reporting
-from fxsplit_backend.runtime.recording import GraphNotes, Recording, identity
+from fxsplit_backend.runtime.events import GraphNotes
+from fxsplit_backend.targets.registry import targets_for
 
 __all__ = ["preview"]
 
@@ -50,10 +55,11 @@ def preview(
     trials: dict[Hashable, dict[str, Any]] = {}
 
     def plan_only(captured: CapturedGraph) -> Callable[[list[Any]], Any]:
-        plan, dossier = captured.plan(), GraphNotes()
+        targets = targets_for(captured.graph, captured.kind, settings)
+        plan, notes = make_plan(captured.graph, targets, settings), GraphNotes(captured)
         for piece in plan.pieces:
             if piece.target is not None:
-                dossier.notes[identity(piece)] = _left_to_a_real_run(settings)
+                notes.pieces[piece.identity] = _left_to_a_real_run(settings)
         if trial:
             forward = with_trials(plan, settings, trials)
         else:
@@ -61,9 +67,8 @@ def preview(
             forward = captured.graph.forward
 
         def run(inputs: list[Any]) -> Any:
-            recording.saw(captured, dossier, plan)
-            recording.count_run(captured)
-            return forward(*inputs)
+            with recording.graph_runs(notes, plan):
+                return forward(*inputs)
 
         return run
 
@@ -83,10 +88,10 @@ def preview(
     with (
         reporting(recording, bandwidth, trials) as report,
         SavedState(model, args, kwargs) as state,
+        isolated_compile(model, backend, dynamic) as compiled,
+        meta_constants(state.has_meta_tensors),
     ):
-        run_compiled_once(
-            model, backend, args, kwargs, dynamic=dynamic, meta=state.has_meta_tensors
-        )
+        compiled(*args, **kwargs)
     if settings.report is not None:
         report.save(settings.report)
     return report

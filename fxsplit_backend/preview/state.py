@@ -12,7 +12,8 @@ from typing import Any
 import numpy
 import torch
 
-from fxsplit_backend._torch.isolated_compile import set_version, version
+from fxsplit_backend._torch.memory import set_version, version
+from fxsplit_backend._torch.state import RandomState
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NOT_THE_MODELS = sys.stdlib_module_names - {"types"} | {"torch"}  # `types`: SimpleNamespace.
@@ -28,9 +29,7 @@ class SavedState(contextlib.ExitStack):
         self._tensors: dict[int, _SavedTensor] = {}
         self.callback(random.setstate, random.getstate())
         self.callback(numpy.random.set_state, numpy.random.get_state())
-        self.callback(torch.set_rng_state, torch.get_rng_state())
-        if torch.cuda.is_initialized():
-            self.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        self.enter_context(RandomState.of_all_devices())
         self.callback(self._restore_tensors)
         self._owned = list(_reachable([*_used_by(model), *arguments], _parts))
         self.add_tensors(self._owned)

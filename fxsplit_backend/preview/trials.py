@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from fxsplit_backend._torch.state import without_modes
+from fxsplit_backend.engines.build import Example, Fault, build
 from fxsplit_backend.errors import Declined
 from fxsplit_backend.graph.values import acts_on_the_world, is_weight, tensors_of, value_of
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Piece, Plan
 from fxsplit_backend.plan.cut import cut
-from fxsplit_backend.runtime import trial
-from fxsplit_backend.runtime.boundary import separate
-from fxsplit_backend.runtime.recording import identity
-from fxsplit_backend.target import Target
+from fxsplit_backend.runtime.boundary import Boundary
+from fxsplit_backend.target import Spec, Target
+from fxsplit_backend.verify.check import try_out
 
 Outcome = dict[str, Any]
 
@@ -27,24 +28,28 @@ def with_trials(
     module = cut(plan, return_tuple=True)
     for piece in plan.pieces:
         if piece.target is not None:
-            shell = _on_trial(piece, module.get_submodule(piece.name), options, outcomes)
-            setattr(module, piece.name, shell)
+            run = _with_trial(piece, module.get_submodule(piece.name), options, outcomes)
+            delattr(module, piece.name)
+            setattr(module, piece.name, run)
     return module.forward
 
 
-def _on_trial(
+def _with_trial(
     piece: Piece, module: Any, options: Options, outcomes: dict[Hashable, Outcome]
-) -> GraphModule:
-    target, key = piece.target, identity(piece)
+) -> Callable[..., Any]:
+    target = piece.target
     assert target is not None
+    boundary = Boundary(module, target)
 
-    def compute(*args: Any) -> Sequence[Any]:
-        if key not in outcomes:
-            outcomes[key] = _try(target, core, args, options)
-        return core.forward(*args)
+    def run(*args: Any) -> Any:
+        if piece.identity not in outcomes:
+            with without_modes():
+                outcomes[piece.identity] = _try(
+                    target, boundary.core, boundary.enter(args), options
+                )
+        return module.forward(*args)
 
-    shell, core = separate(module, target, compute)
-    return shell
+    return run
 
 
 def _try(target: Target, core: GraphModule, args: Sequence[Any], options: Options) -> Outcome:
@@ -59,19 +64,14 @@ def _try(target: Target, core: GraphModule, args: Sequence[Any], options: Option
         for position, node in enumerate(placeholders)
         if freeze and is_weight(node) and isinstance(value_of(node), torch.Tensor)
     }
-    want = trial.run_on_host(core, args)
-    start = time.perf_counter()
-    engine = trial.lower(target, core, frozen, args)
+    example, start = Example(core, args, frozen), time.perf_counter()
+    engine = build(example.region(), Spec(target))
     seconds = time.perf_counter() - start
-    if isinstance(engine, trial.Fault):
-        return _outcome("failed", f"it {engine}", seconds)
-    try:
-        with trial.RandomState(core):
-            result = trial.check(engine, core, frozen, args, want)
-    except Declined as declined:
-        return _outcome("declined", str(declined), seconds)
-    if isinstance(result, trial.Fault):
-        return _outcome("failed", f"it {result}", seconds)
+    match try_out(engine, example):
+        case Fault() as fault:
+            return _outcome("failed", f"it {fault}", seconds)
+        case Declined() as declined:
+            return _outcome("declined", str(declined), seconds)
     return _outcome("passed", None, seconds)
 
 

@@ -1,31 +1,36 @@
 """Runs a model, and asks its engines how long each kernel of each piece takes."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from fxsplit_backend import capture
-from fxsplit_backend._torch.isolated_compile import compiled_for_now
+from fxsplit_backend._torch.isolated_compile import isolated_compile
 from fxsplit_backend._torch.profiler import is_recording
+from fxsplit_backend.capture import CapturedGraph, for_each_aten_graph
+from fxsplit_backend.engines.build import Example
 from fxsplit_backend.errors import FxsplitError
-from fxsplit_backend.options import Options, parse_options
+from fxsplit_backend.option_parser import parse_options
+from fxsplit_backend.plan import Piece
 from fxsplit_backend.plan.cut import ORIGINAL
 from fxsplit_backend.profiling.attribution import Kernel, attribute
 from fxsplit_backend.profiling.module_times import ModuleTimes
 from fxsplit_backend.profiling.perfetto import ENGINE_RANGE, draw_kernels, pieces_without_kernels
+from fxsplit_backend.profiling.ranges import PieceRanges
 from fxsplit_backend.profiling.recorders import trace_of
 from fxsplit_backend.profiling.timeline import profiler_range
 from fxsplit_backend.report import DEFAULT_BANDWIDTH
+from fxsplit_backend.report.recording import Recording
 from fxsplit_backend.report.report import reporting
+from fxsplit_backend.runtime.events import GraphNotes, Listener, Span, listening_to_all_graphs
 from fxsplit_backend.runtime.graph import CompiledGraph
-from fxsplit_backend.runtime.recording import ACTIVE, Recording
-from fxsplit_backend.target import Region, Target
+from fxsplit_backend.runtime.piece import AccPiece
+from fxsplit_backend.runtime.steps import Step
 from fxsplit_backend.targets.kernels import KernelTime, TimesKernels
+from fxsplit_backend.targets.registry import targets_for
 
 #: The first call compiles and checks; the second warms the engine's caches.
 _WARM_CALLS = 2
@@ -54,19 +59,23 @@ def profile_modules(
         raise FxsplitError("torch.profiler is already recording, and only one can at a time")
     args = tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,)
     settings = parse_options(options)
-    tap, recording = _Tap(dataclasses.replace(settings, nvtx=True, report=None)), Recording()
+    recording, runs = Recording(), _EngineRuns()
+    as_planned = dataclasses.replace(settings, autotune=False)
+
+    def compile_aten(captured: CapturedGraph) -> CompiledGraph:
+        targets = targets_for(captured.graph, captured.kind, as_planned)
+        return CompiledGraph(captured, targets, [PieceRanges(), runs])
+
+    def backend(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return for_each_aten_graph(graph, inputs, as_planned, compile_aten)
 
     with reporting(recording, DEFAULT_BANDWIDTH) as report, torch.no_grad():
-        with compiled_for_now(model, tap.backend) as fast:
+        with isolated_compile(model, backend) as fast:
             for _ in range(_WARM_CALLS):
                 fast(*args, **(kwargs or {}))
-            ACTIVE.append(recording)
-            try:
-                with torch.profiler.profile() as profile:
-                    fast(*args, **(kwargs or {}))
-            finally:
-                ACTIVE.remove(recording)
-        kernels = _kernels(tap.runs, recording, calls)
+            with listening_to_all_graphs(recording), torch.profiler.profile() as profile:
+                fast(*args, **(kwargs or {}))
+        kernels = _kernels(runs.seen, recording, calls)
 
     trace = trace_of(profile)
     others = pieces_without_kernels(trace["traceEvents"], kernels)
@@ -79,84 +88,55 @@ def profile_modules(
 
 @dataclass
 class _Run:
-    """An engine's call of `module`, a part of `graph`. `inputs` stays None if it gave no result."""
+    """A call of a piece whose target has counters."""
 
-    graph: GraphModule
+    graph: GraphNotes
+    piece: Piece
     target: TimesKernels
-    module: GraphModule
-    inputs: tuple[Any, ...] | None = None
+    example: Example
+    on_engine: bool = False
 
 
-@dataclass
-class _Tap:
-    """A backend that notes the calls of engines with counters, while torch.profiler is on."""
+class _EngineRuns(Listener):
+    """Notes those calls while torch.profiler is on, and puts a numbered range around each."""
 
-    options: Options
-    runs: list[_Run] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.seen: list[_Run] = []
 
-    def __post_init__(self) -> None:
-        def backend(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            return capture.for_each_aten_graph(graph, inputs, self.options, self._compile)
+    def is_listening(self) -> bool:
+        return is_recording()
 
-        self.backend = backend
+    def piece_runs(self, graph: GraphNotes, step: Step, args: Sequence[Any]) -> Span:
+        runner, target = step.runner, step.piece.target
+        if not (
+            is_recording() and isinstance(runner, AccPiece) and isinstance(target, TimesKernels)
+        ):
+            return super().piece_runs(graph, step, args)
+        self.seen.append(_Run(graph, step.piece, target, runner.example(args)))
+        return profiler_range(f"{ENGINE_RANGE} {len(self.seen) - 1}")
 
-    def _compile(self, captured: capture.CapturedGraph) -> CompiledGraph:
-        targets = tuple(self._tapped(target, captured.graph) for target in captured.targets)
-        return CompiledGraph(dataclasses.replace(captured, targets=targets))
-
-    def _tapped(self, target: Target, graph: GraphModule) -> Target:
-        if not isinstance(target, TimesKernels):
-            return target
-
-        def lower(region: Region) -> Callable[..., Any]:
-            module = _copy_sharing_weights(region.module)
-            engine = target.lower(region)
-
-            def run(*inputs: Any) -> Any:
-                if not is_recording():
-                    return engine(*inputs)
-                noted = _Run(graph, target, module)
-                self.runs.append(noted)
-                with profiler_range(f"{ENGINE_RANGE} {len(self.runs) - 1}"):
-                    results = engine(*inputs)
-                noted.inputs = inputs
-                return results
-
-            return run
-
-        twin = copy.copy(target)  # To the planner and the runtime, it is the target in all else.
-        vars(twin)["lower"] = lower
-        return twin
-
-
-def _copy_sharing_weights(module: GraphModule) -> GraphModule:
-    """A target may edit the graph that it is given."""
-    return GraphModule(module, copy.deepcopy(module.graph))
+    def piece_ran(self, graph: GraphNotes, piece: Piece, reason: str | None) -> None:
+        if self.seen and self.seen[-1].piece is piece:
+            self.seen[-1].on_engine = reason is None
 
 
 def _kernels(runs: list[_Run], recording: Recording, calls: int) -> list[list[Kernel]]:
-    """The kernels of each run. Runs of one engine on the same shapes are timed once."""
-    places = {
-        (record.captured.graph, node.name): (index, piece.name)
-        for index, record in enumerate(recording.records())
-        for piece in record.plan.pieces
-        for node in piece.nodes
-    }
+    """The kernels of each run. Runs of one piece on the same shapes are timed once."""
+    positions = {record.graph: index for index, record in enumerate(recording.records())}
     timed: dict[Any, list[KernelTime]] = {}
     kernels: list[list[Kernel]] = []
     for run in runs:
+        module, planned = run.example.module, {node.name for node in run.piece.nodes}
         nodes = {
             node.name: node
-            for node in run.module.graph.nodes
-            if node.op == "call_function" and (run.graph, node.meta.get(ORIGINAL)) in places
+            for node in module.graph.nodes
+            if node.op == "call_function" and node.meta.get(ORIGINAL) in planned
         }
-        if run.inputs is None or not nodes:
+        if not run.on_engine or not nodes:
             kernels.append([])
             continue
-        key = run.module, *(getattr(value, "shape", value) for value in run.inputs)
+        key = module, *(getattr(value, "shape", value) for value in run.example.inputs)
         if key not in timed:
-            region = Region(_copy_sharing_weights(run.module), run.inputs)
-            timed[key] = run.target.kernel_times(region, calls)
-        graph, piece = places[run.graph, next(iter(nodes.values())).meta[ORIGINAL]]
-        kernels.append(attribute(timed[key], nodes, graph, piece))
+            timed[key] = run.target.kernel_times(run.example.region(), calls)
+        kernels.append(attribute(timed[key], nodes, positions[run.graph], run.piece.name))
     return kernels

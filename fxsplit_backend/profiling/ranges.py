@@ -1,45 +1,54 @@
 """A range around each piece, on the timelines of NVTX tools and of torch.profiler."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from fxsplit_backend._torch.profiler import is_recording
 from fxsplit_backend.graph.origin import modules_of
-from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Piece
 from fxsplit_backend.profiling import markers
 from fxsplit_backend.profiling.timeline import nvtx_domain, profiler_range
+from fxsplit_backend.runtime.events import GraphNotes, Listener, Span
+from fxsplit_backend.runtime.steps import Step
 
 DOMAIN = "fxsplit"
 
 _LONGEST_LIST = 400
 
 
-def in_range(piece: Piece, function: Callable[..., Any], options: Options) -> Callable[..., Any]:
-    """`function`, with a range around each call that names the piece, its target and modules."""
-    if not options.nvtx:
-        return function
-    name = _RangeName(piece)
-    domain = nvtx_domain(DOMAIN)
+class PieceRanges(Listener):
+    """Names each range after the piece, its target and its modules. One serves one graph."""
 
-    def profiled(*args: Any) -> Any:
-        if is_recording():
-            with profiler_range(name.current()):
-                return function(*args)
-        return function(*args)
+    def __init__(self) -> None:
+        self._domain = nvtx_domain(DOMAIN)
+        self._names: dict[str, _RangeName] = {}
 
-    if domain is None:
-        return profiled
+    def is_listening(self) -> bool:
+        return self._domain is not None or is_recording()
 
-    def marked(*args: Any) -> Any:
-        domain.push_range(message=name.current())
+    def piece_runs(self, graph: GraphNotes, step: Step, args: Sequence[Any]) -> Span:
+        return (
+            self._range(step.piece)
+            if self.is_listening()
+            else super().piece_runs(graph, step, args)
+        )
+
+    @contextlib.contextmanager
+    def _range(self, piece: Piece) -> Iterator[None]:
+        name = self._names.get(piece.name)
+        if name is None or name.piece is not piece:
+            name = self._names[piece.name] = _RangeName(piece)
+        message = name.current()
+        if self._domain is not None:
+            self._domain.push_range(message=message)
         try:
-            return profiled(*args)
+            with profiler_range(message):
+                yield
         finally:
-            domain.pop_range()
-
-    return marked
+            if self._domain is not None:
+                self._domain.pop_range()
 
 
 def piece_title(piece: Piece) -> str:
@@ -51,14 +60,14 @@ class _RangeName:
     """Calls modules what `mark_layers` calls them, which can change after compiling."""
 
     def __init__(self, piece: Piece) -> None:
-        self._piece = piece
+        self.piece = piece
         self._known: tuple[list[str | None], str] | None = None
 
     @functools.cached_property
     def _modules(self) -> dict[str, int | None]:
         """The path and `id` of each module whose own code the piece runs."""
         modules = {}
-        for node in self._piece.nodes:
+        for node in self.piece.nodes:
             if around := modules_of(node):
                 key = next(reversed(node.meta.get("nn_module_stack") or [""])).partition("@")[0]
                 modules[around[-1][0]] = int(key) if key.isdecimal() else None
@@ -69,7 +78,7 @@ class _RangeName:
         known = self._known
         if known is None or known[0] != marks:
             paths = [mark or path for mark, path in zip(marks, self._modules, strict=True)]
-            known = self._known = marks, f"{piece_title(self._piece)} {_listed(paths)}".rstrip()
+            known = self._known = marks, f"{piece_title(self.piece)} {_listed(paths)}".rstrip()
         return known[1]
 
 

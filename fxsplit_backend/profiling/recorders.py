@@ -1,7 +1,5 @@
 """The profilers that a session starts and stops, and the files that they leave."""
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import json
@@ -16,7 +14,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import fsspec
 import torch
@@ -24,9 +22,7 @@ from torch.autograd import DeviceType
 
 from fxsplit_backend._torch.profiler import is_recording, new_profile
 from fxsplit_backend.errors import FxsplitError
-
-if TYPE_CHECKING:
-    from fxsplit_backend.profiling.config import ProfilerConfig
+from fxsplit_backend.options.profiler import ProfilerSettings
 
 #: The range around each call of a compiled graph while a session is open.
 GRAPH_RANGE = "fxsplit graph"
@@ -58,7 +54,7 @@ class CudaRecorder:
 
 
 class TorchRecorder:
-    def __init__(self, config: ProfilerConfig) -> None:
+    def __init__(self, config: ProfilerSettings) -> None:
         self._config = config
         self._only_thread: threading.Thread | None = None
         try:

@@ -1,28 +1,25 @@
 """Counts the calls of the user's model, and starts and stops a profiler by them."""
 
-from __future__ import annotations
-
 import contextlib
 import multiprocessing.util
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
 
 from torch.profiler import record_function
 
 from fxsplit_backend._torch.profiler import after_compiled_call
 from fxsplit_backend.errors import FxsplitError, warn
+from fxsplit_backend.options.profiler import ProfilerSettings
+from fxsplit_backend.plan import Plan
 from fxsplit_backend.profiling.recorders import GRAPH_RANGE, CudaRecorder, TorchRecorder
-
-if TYPE_CHECKING:
-    from fxsplit_backend.profiling.config import ProfilerConfig
+from fxsplit_backend.runtime.events import GraphNotes, Listener, Span
 
 
 class _Session:
     """Waits for `delay_iterations`, records for `max_iterations`, and is then finished."""
 
-    def __init__(self, config: ProfilerConfig) -> None:
+    def __init__(self, config: ProfilerSettings) -> None:
         self.config, self.process = config, os.getpid()
         self.recorder = TorchRecorder(config) if config.profiler == "torch" else CudaRecorder()
         self.recording = self.finished = False
@@ -93,14 +90,14 @@ class _Thread(threading.local):
 _lock = threading.RLock()
 _thread = _Thread()
 #: Sessions that the program started itself. While there is one, no other begins.
-STARTED: dict[ProfilerConfig, _Session] = {}
+STARTED: dict[ProfilerSettings, _Session] = {}
 #: Sessions that options or the environment ask for. Graphs with equal configs share one.
-_automatic: dict[ProfilerConfig, _Session] = {}
+_automatic: dict[ProfilerSettings, _Session] = {}
 #: In a forked child, those that were recording in the parent.
 _inherited: list[_Session] = []
 
 
-def open_session(config: ProfilerConfig) -> None:
+def open_session(config: ProfilerSettings) -> None:
     if config.profiler is None:
         return
     with _lock:
@@ -115,7 +112,7 @@ def open_session(config: ProfilerConfig) -> None:
         STARTED[config] = session
 
 
-def close_session(config: ProfilerConfig) -> None:
+def close_session(config: ProfilerSettings) -> None:
     if session := STARTED.pop(config, None):
         session.close()
 
@@ -125,7 +122,7 @@ def close_automatic_sessions() -> None:
         _automatic.popitem()[1].close()
 
 
-def _automatic_session(config: ProfilerConfig) -> _Session:
+def _automatic_session(config: ProfilerSettings) -> _Session:
     with _lock:
         if config not in _automatic:
             _automatic[config] = _Session(config)
@@ -159,28 +156,32 @@ def iteration() -> Iterator[None]:
         end()
 
 
-def watched(
-    graph: Callable[[list[Any]], Any], config: ProfilerConfig | None, *, backward: bool
-) -> Callable[[list[Any]], Any]:
-    """`graph`, whose calls the sessions hear of. A backward graph makes no iteration.
+class SessionListener(Listener):
+    """Counts a graph's calls as iterations. `config` is that of the options or the environment.
 
     Raises FxsplitError at once if the profiler could not start, or could not write its trace.
     """
-    own = None if config is None or config.profiler is None else _automatic_session(config)
 
-    def run(args: list[Any]) -> Any:
-        nonlocal own
-        if own is not None and own.process != os.getpid():
-            own = _automatic_session(own.config)
-        if not STARTED and (own is None or own.finished):
-            return graph(args)
+    def __init__(self, config: ProfilerSettings | None) -> None:
+        self._own = _automatic_session(config) if config and config.profiler else None
+
+    def is_listening(self) -> bool:
+        if self._own is None:
+            return bool(STARTED)
+        if self._own.process != os.getpid():
+            self._own = _automatic_session(self._own.config)
+        return bool(STARTED) or not self._own.finished
+
+    def graph_runs(self, graph: GraphNotes, plan: Plan) -> Span:
+        return self._recorded(graph) if self.is_listening() else super().graph_runs(graph, plan)
+
+    @contextlib.contextmanager
+    def _recorded(self, graph: GraphNotes) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if not backward:
-                _count_call(own, stack)
-            stack.enter_context(record_function(GRAPH_RANGE))
-            return graph(args)
-
-    return run
+            if graph.captured.kind != "backward":
+                _count_call(self._own, stack)
+            with record_function(GRAPH_RANGE):
+                yield
 
 
 def _count_call(own: _Session | None, graph_call: contextlib.ExitStack) -> None:

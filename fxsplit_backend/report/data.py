@@ -9,8 +9,8 @@ from fxsplit_backend._torch.breaks import Break
 from fxsplit_backend.graph.origin import Source
 from fxsplit_backend.report import advice
 from fxsplit_backend.report.nodes import Json, describe_source
+from fxsplit_backend.report.recording import GraphRecord, Recording
 from fxsplit_backend.report.split import describe_plan
-from fxsplit_backend.runtime.recording import GraphRecord, Recording, identity
 
 SCHEMA = 1
 
@@ -26,7 +26,7 @@ def describe(
     """`breaks` are those that were met while recording, some of which lead to no graph."""
     records = recording.records()
     graphs = [_graph(record, bandwidth, trials or {}) for record in records]
-    graph_breaks = _graph_breaks(graphs, [*(b for r in records for b in r.dossier.breaks), *breaks])
+    graph_breaks = _graph_breaks(graphs, [*(b for r in records for b in r.graph.breaks), *breaks])
     return {
         "schema": SCHEMA,
         "origin": "run" if trials is None else "preview",
@@ -39,11 +39,11 @@ def describe(
 
 
 def _graph(record: GraphRecord, bandwidth: float, trials: Trials) -> Json:
-    plan, captured, dossier = record.plan, record.captured, record.dossier
-    described = dossier.described
+    plan, notes, captured = record.plan, record.graph, record.graph.captured
+    described = notes.described
     if described is None or described[0] is not plan:
         static = {**describe_plan(plan), "changes": advice.changes(plan, captured.options)}
-        described = dossier.described = plan, json.dumps(static)
+        described = notes.described = plan, json.dumps(static)
     ending = captured.graph_break
     graph = {
         "kind": captured.kind,
@@ -52,7 +52,7 @@ def _graph(record: GraphRecord, bandwidth: float, trials: Trials) -> Json:
         **json.loads(described[1]),
     }
     for piece, entry in zip(plan.pieces, graph["pieces"], strict=True):
-        key = identity(piece)
+        key = piece.identity
         calls = record.calls.get(key, Counter())
         reasons = {reason: n for reason, n in calls.items() if reason is not None}
         entry["calls"] = {
@@ -61,7 +61,7 @@ def _graph(record: GraphRecord, bandwidth: float, trials: Trials) -> Json:
             "host_reasons": reasons,
         }
         entry["trial"] = copy.copy(trials.get(key))
-        entry["notes"] = copy.deepcopy(dossier.notes.get(key, {}))
+        entry["notes"] = copy.deepcopy(dict(notes.pieces.get(key, {})))
     for entry in graph["pieces"] + graph["pieces_before_limits"]:
         busier = max(entry["bytes_in"], entry["bytes_out"])  # The link carries both ways at once.
         entry["max_calls_per_second"] = bandwidth / busier if busier else None

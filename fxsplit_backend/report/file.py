@@ -1,41 +1,51 @@
 """The file of the `report` option, kept up to date while the program runs."""
 
 import atexit
+import contextlib
 import functools
 import os
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from fxsplit_backend.errors import warn
+from fxsplit_backend.plan import Plan
 from fxsplit_backend.report import data
+from fxsplit_backend.report.recording import Recording
 from fxsplit_backend.report.report import DEFAULT_BANDWIDTH, Report
-from fxsplit_backend.runtime.recording import Recording
+from fxsplit_backend.runtime.events import GraphNotes
 
 #: Writing new counts alone may take this many seconds, and then this share of the time.
 _ALLOWANCE = 0.25
 _SHARE = 0.01
 
 
-class ReportFile:
+class ReportFile(Recording):
     """All the graphs of this process that were compiled with one path."""
 
     def __init__(self, path: Path) -> None:
-        self.recording = Recording()
+        super().__init__()
         self._path = path
         self._process = os.getpid()
-        self._lock = threading.Lock()
+        self._writing = threading.Lock()
         self._news_written = 0
         self._due = 0.0
         self._stale = self._warned = False
         atexit.register(self._flush)
 
-    def refresh(self) -> None:
+    @contextlib.contextmanager
+    def graph_runs(self, graph: GraphNotes, plan: Plan) -> Iterator[None]:
+        with super().graph_runs(graph, plan):
+            yield
+        self._refresh()
+
+    def _refresh(self) -> None:
         """Write at once whatever is new, and higher counts as often as is cheap."""
         self._stale = True
         if os.getpid() != self._process:  # The file is the parent's.
             return
-        if self.recording.news != self._news_written:
+        if self.news != self._news_written:
             self._flush()
         elif (start := time.monotonic()) >= self._due:
             self._flush()
@@ -45,9 +55,9 @@ class ReportFile:
     def _flush(self) -> None:
         if not self._stale or os.getpid() != self._process:
             return
-        with self._lock:
-            self._stale, self._news_written = False, self.recording.news
-            report = Report(lambda: data.describe(self.recording, [], DEFAULT_BANDWIDTH))
+        with self._writing:
+            self._stale, self._news_written = False, self.news
+            report = Report(lambda: data.describe(self, [], DEFAULT_BANDWIDTH))
             try:
                 report.save(self._path)
             except OSError as error:

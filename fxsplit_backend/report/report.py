@@ -13,7 +13,8 @@ from fxsplit_backend.options import REPORT_SUFFIXES
 from fxsplit_backend.report import data, dot, html, stored, text
 from fxsplit_backend.report.nodes import Json
 from fxsplit_backend.report.page import Table
-from fxsplit_backend.runtime.recording import ACTIVE, Recording
+from fxsplit_backend.report.recording import Recording
+from fxsplit_backend.runtime.events import listening_to_all_graphs
 from fxsplit_backend.saving import write_whole
 
 #: Bytes a second between the host and an engine.
@@ -117,9 +118,5 @@ def record(*, bandwidth: float = DEFAULT_BANDWIDTH) -> Iterator[Report]:
     `bandwidth` is that of the link between the host and an engine, in bytes a second.
     """
     recording = Recording()
-    with reporting(recording, bandwidth) as report:
-        ACTIVE.append(recording)
-        try:
-            yield report
-        finally:
-            ACTIVE.remove(recording)
+    with reporting(recording, bandwidth) as report, listening_to_all_graphs(recording):
+        yield report

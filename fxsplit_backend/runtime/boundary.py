@@ -6,7 +6,7 @@ by PyTorch, from results that have been given their traced strides.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,47 +14,45 @@ from torch.fx import Graph, GraphModule, Node
 
 from fxsplit_backend.graph.sizes import find_sizes, through_sizes
 from fxsplit_backend.graph.values import is_call, is_view, unpacked_from, value_of
-from fxsplit_backend.plan.cut import Excerpt
+from fxsplit_backend.plan.cut import Excerpt, function_between, reachable
 from fxsplit_backend.plan.support import ask
+from fxsplit_backend.runtime.layout import layout_restorer
 from fxsplit_backend.target import Target
 
 
-def separate(
-    piece: GraphModule, target: Target, compute: Callable[..., Sequence[Any]]
-) -> tuple[GraphModule, GraphModule]:
-    """The shell, which is called as `piece` is, and the core, for which it calls `compute`."""
-    _unpack_tuple_results(piece.graph)
-    nodes = list(piece.graph.nodes)
-    output = piece.graph.output_node()
-    sizes = find_sizes(piece.graph)
-    before = _before_the_engine(nodes, sizes, target)
+class Boundary:
+    """`core` is the engine's part of `piece`, and `enter` gives its arguments from the piece's."""
 
-    def free(node: Node) -> bool:
-        return not is_call(node) or node in before or node in sizes or is_view(node)
+    def __init__(self, piece: GraphModule, target: Target) -> None:
+        _unpack_tuple_results(piece.graph)
+        nodes = list(piece.graph.nodes)
+        output = piece.graph.output_node()
+        sizes = find_sizes(piece.graph)
+        before = _before_the_engine(nodes, sizes, target)
 
-    after = _reachable(output.all_input_nodes, free)
-    results = [node for node in nodes if node in after and not free(node)]
-    effects = [node for node in nodes if not node.users and node is not output and not free(node)]
-    core = _reachable(results + effects, lambda node: node not in before)
-    excerpt = Excerpt([n for n in nodes if n in core and is_call(n) and n not in before])
-    core_module = excerpt.finish(piece, tuple(results))
+        def free(node: Node) -> bool:
+            return not is_call(node) or node in before or node in sizes or is_view(node)
 
-    shell = Graph()
-    copies: dict[Node, Node] = {}
-    for node in nodes:
-        if node.op == "placeholder" or node in before:
-            copies[node] = shell.node_copy(node, copies.__getitem__)
+        after = reachable(output.all_input_nodes, free)
+        results = [node for node in nodes if node in after and not free(node)]
+        effects = [n for n in nodes if not n.users and n is not output and not free(n)]
+        core = reachable(results + effects, lambda node: node not in before)
+        excerpt = Excerpt([n for n in nodes if n in core and is_call(n) and n not in before])
+        self.core = excerpt.finish(piece, tuple(results))
 
-    def run_core(*args: Any) -> Sequence[Any]:
-        return compute(*args)
+        placeholders = piece.graph.find_nodes(op="placeholder")
+        self.enter = function_between(piece, placeholders, excerpt.inputs)
+        self._leave = function_between(piece, [*results, *placeholders], output.args[0])
+        traced_inputs = list(map(value_of, excerpt.inputs))
+        self._restorers = [layout_restorer(value_of(node), traced_inputs) for node in results]
 
-    call = shell.call_function(run_core, tuple(copies[node] for node in excerpt.inputs))
-    for index, node in enumerate(results):
-        copies[node] = shell.call_function(operator.getitem, (call, index))
-    for node in nodes:
-        if node not in copies and (node in after or node is output):
-            copies[node] = shell.node_copy(node, copies.__getitem__)
-    return GraphModule(piece, shell), core_module
+    def as_traced(self, results: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        """An engine's results, with the strides that the host would have given them."""
+        return [restore(r, inputs) for restore, r in zip(self._restorers, results, strict=True)]
+
+    def leave(self, results: Sequence[Any], args: Sequence[Any]) -> Sequence[Any]:
+        """The piece's results, from the core's and from the piece's arguments."""
+        return self._leave((*results, *args))
 
 
 def _unpack_tuple_results(graph: Graph) -> None:
@@ -83,15 +81,3 @@ def _before_the_engine(nodes: list[Node], sizes: set[Node], target: Target) -> s
             if all(part in sizes or part in before for part in parts):
                 before.update(parts, [node])
     return before
-
-
-def _reachable(starts: list[Node], enter: Callable[[Node], bool]) -> set[Node]:
-    """`starts`, and the inputs of every reached node for which `enter` holds."""
-    reached, pending = set(starts), list(starts)
-    while pending:
-        node = pending.pop()
-        if enter(node):
-            fresh = [source for source in node.all_input_nodes if source not in reached]
-            reached.update(fresh)
-            pending += fresh
-    return reached

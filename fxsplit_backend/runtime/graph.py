@@ -1,110 +1,112 @@
 """A planned graph as the callable that AOTAutograd runs."""
 
-import functools
-import logging
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
 from fxsplit_backend.capture import CapturedGraph
-from fxsplit_backend.errors import warn
-from fxsplit_backend.plan import Piece, Plan, Refusal
-from fxsplit_backend.plan.cut import cut
-from fxsplit_backend.profiling.ranges import in_range
-from fxsplit_backend.runtime.lowering import Lowering
-from fxsplit_backend.runtime.piece import AccPiece
-from fxsplit_backend.runtime.recording import Tally, identity
-from fxsplit_backend.runtime.threads import sharing_cores
+from fxsplit_backend.engines import autotune
+from fxsplit_backend.errors import WarnOnce, warn
+from fxsplit_backend.locks import ForkSafeLock
+from fxsplit_backend.plan import Piece, Plan
+from fxsplit_backend.runtime.events import GraphNotes, Listener, audience
+from fxsplit_backend.runtime.moves import Move, plan_after
+from fxsplit_backend.runtime.piece import PLANNED_FOR_HOST, AccPiece, HostPiece
+from fxsplit_backend.runtime.steps import Runner, Schedule, schedule_of
+from fxsplit_backend.runtime.tuning import Tuner
+from fxsplit_backend.target import Target
 from fxsplit_backend.targets.gpu import check_machine
-
-_PLANNED_FOR_HOST = "the plan puts it on the host"
-
-_log = logging.getLogger(__name__)
 
 
 class CompiledGraph:
-    """Plans and cuts at once, and does both again when a piece names a culprit."""
+    """Plans at once, and again at the end of any call in which a piece has asked for a move."""
 
-    def __init__(self, captured: CapturedGraph) -> None:
-        check_machine(captured.targets)
-        self._captured = captured
-        self._tally = Tally(captured)
-        self._culprits: list[Refusal] = []
-        self._acc_pieces: dict[Hashable, AccPiece] = {}
-        self._warned: set[str] = set()
-        self._install(self._plan_with(()))
+    def __init__(
+        self, captured: CapturedGraph, targets: Sequence[Target], listeners: Sequence[Listener] = ()
+    ) -> None:
+        check_machine(targets)
+        self._captured, self._targets, self._listeners = captured, targets, listeners
+        self._to_time = autotune.targets_to_time(captured, targets)
+        self._notes = GraphNotes(captured)
+        self._warn = WarnOnce()
+        self._lock = ForkSafeLock()
+        self._moves: list[Move] = []
+        self._schedule = self._arrange([], [])
 
     def __call__(self, args: list[Any]) -> Any:
-        self._tally.runs(self._plan)
-        results = self._forward(*args)
-        self._tally.ran()
-        return results
+        schedule, notes, events = self._schedule, self._notes, audience(self._listeners)
+        values, reasons, moves = list(args), [], []
+        with events.graph_runs(notes, schedule.plan):
+            for step in schedule.steps:
+                inputs = step.take(values)
+                with events.piece_runs(notes, step, inputs), step.threads(inputs):
+                    results, reason, move = step.runner.run(inputs)
+                events.piece_ran(notes, step.piece, reason)
+                values += results
+                for position in step.last_uses:
+                    values[position] = None
+                reasons.append(reason)
+                if move is not None:
+                    moves.append(move)
+            if moves:
+                self._apply(moves)
+            if self._schedule is not schedule:
+                self._recount(events, schedule.plan, reasons)
+            return schedule.outputs(values)
 
-    def _plan_with(self, culprits: Sequence[Refusal]) -> Plan:
-        return self._captured.plan(culprits)
+    def _apply(self, moves: list[Move]) -> None:
+        with self._lock():
+            new = [move for move in moves if move not in self._moves]
+            if new:
+                runners = [step.runner for step in self._schedule.steps]
+                self._schedule = self._arrange([*self._moves, *new], runners)
+                self._moves += new
+        for move in new:
+            if move.warning is not None:
+                warn(move.warning)
 
-    def _install(self, plan: Plan) -> None:
-        module = cut(plan, return_tuple=True)
-        earlier, self._acc_pieces = self._acc_pieces, {}
+    def _recount(self, events: Listener, old: Plan, reasons: list[str | None]) -> None:
+        """A call that ran under an old plan counts once for each piece of the new one too."""
+        plan, counted = self._schedule.plan, {piece.identity for piece in old.pieces}
+        reason_of = {
+            n: r for piece, r in zip(old.pieces, reasons, strict=True) for n in piece.nodes
+        }
+        events.plan_changed(self._notes, plan)
         for piece in plan.pieces:
-            run = self._runner(plan, piece, module.get_submodule(piece.name), earlier)
-            run = sharing_cores(piece, run, plan)
-            run = in_range(piece, run, self._captured.options)
-            delattr(module, piece.name)
-            setattr(module, piece.name, run)
-        self._plan, self._forward = plan, module.forward
+            if piece.identity not in counted:
+                found = (r for r in map(reason_of.get, piece.nodes) if r and r != PLANNED_FOR_HOST)
+                usual = PLANNED_FOR_HOST if piece.target is None else None
+                events.piece_ran(self._notes, piece, next(found, usual))
 
-    def _runner(
-        self, plan: Plan, piece: Piece, module: Any, earlier: dict[Hashable, AccPiece]
-    ) -> Callable[..., Any]:
-        count = functools.partial(self._tally.count, identity(piece))
-        if piece.target is None:
-            return functools.partial(_run_on_host, module, count)
-        key = self._key(piece, module)
-        acc = earlier.get(key)
-        if acc is None:
-            graph = weakref.proxy(self)
-            acc = self._new_acc(plan, piece, module, count, lambda *a: graph.evict(*a))
-        acc.piece = piece
-        self._acc_pieces[key] = acc
-        return acc.run
+    def _arrange(self, moves: list[Move], earlier: list[Runner]) -> Schedule:
+        """An acc piece that the new plan leaves as it was keeps its engines."""
+        plan, options = plan_after(moves, self._captured, self._targets), self._captured.options
+        acc_count = sum(piece.target is not None for piece in plan.pieces)
+        serving = (runner.best if isinstance(runner, Tuner) else runner for runner in earlier)
+        kept = {_key(acc.piece, acc.module): acc for acc in serving if isinstance(acc, AccPiece)}
+        tuned = {frozenset(move.piece.nodes) for move in moves if move.timings}
 
-    @staticmethod
-    def _key(piece: Piece, module: GraphModule) -> Hashable:
-        return identity(piece), tuple(n.name for n in module.graph.find_nodes(op="placeholder"))
+        def runner_for(piece: Piece, module: GraphModule) -> Runner:
+            if piece.target is None:
+                return HostPiece(module)
+            acc = kept.get(_key(piece, module))
+            acc = acc or AccPiece(piece, module, options, 1 / acc_count, self._warn)
+            acc.piece = piece  # Its number may have changed.
+            self._notes.pieces[piece.identity] = acc.notes
+            waits = self._to_time and frozenset(piece.nodes) not in tuned
+            return (
+                Tuner(acc, plan, self._to_time) if waits and autotune.can_be_timed(piece) else acc
+            )
 
-    def _new_acc(
-        self, plan: Plan, piece: Piece, module: GraphModule, *listeners: Any, quiet: bool = False
-    ) -> AccPiece:
-        """What a `quiet` piece has to say of its precision goes only in the report."""
-        assert piece.target is not None
-        options, note = self._captured.options, functools.partial(self._tally.note, identity(piece))
-        share = 1 / sum(other.target is not None for other in plan.pieces)
-        say = _log.info if quiet else functools.partial(_warn_once, self._warned)
-        lowering = Lowering(piece.target, options, share, note, say)
-        return AccPiece(piece, module, options, lowering, *listeners)
-
-    def evict(self, faulty: Piece, culprits: Sequence[Refusal], reason: str) -> None:
-        """Plan again with `culprits` on the host, which has just served a call of `faulty`."""
-        plan = self._plan_with([*self._culprits, *culprits])
-        self._culprits += culprits
-        self._install(plan)
-        self._tally.runs(plan)
-        nodes = set(faulty.nodes)
+        schedule = schedule_of(plan, runner_for)
+        timings = {move.piece.nodes[0]: move.timings for move in moves if move.timings}
         for piece in plan.pieces:
-            if not nodes.isdisjoint(piece.nodes):
-                self._tally.count(identity(piece), reason)
+            if found := [timings[node] for node in piece.nodes if node in timings]:
+                notes = self._notes.pieces.setdefault(piece.identity, {})
+                notes["autotune"] = found if found[1:] else found[0]
+        return schedule
 
 
-def _warn_once(warned: set[str], message: str) -> None:
-    """Once for all of a graph's pieces, whose messages differ only after the colon."""
-    if (kind := message.partition(":")[0]) not in warned:
-        warned.add(kind)
-        warn(message)
-
-
-def _run_on_host(module: GraphModule, count: Callable[[str], None], *args: Any) -> Any:
-    count(_PLANNED_FOR_HOST)
-    return module.forward(*args)
+def _key(piece: Piece, module: GraphModule) -> Hashable:
+    return piece.identity, tuple(node.name for node in module.graph.find_nodes(op="placeholder"))

@@ -4,17 +4,17 @@ After an operator, PyTorch's workers spin in wait for the next, and halve the sp
 that starts meanwhile. So a small host piece never wakes them, and a large acc piece dismisses them.
 """
 
-import functools
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from fxsplit_backend import _torch
-from fxsplit_backend._torch.threads import dismiss_threads, on_one_thread
+from fxsplit_backend._torch.state import dismiss_threads, on_one_thread
 from fxsplit_backend.graph.values import is_opaque, is_view, is_weight, tensors_of
 from fxsplit_backend.graph.work import flops, result_bytes
-from fxsplit_backend.plan import Piece, Plan
+from fxsplit_backend.plan import Piece
 
 # Rough rates of one core. They only have to tell microseconds from milliseconds.
 _FLOPS_A_SECOND = 5e10
@@ -23,27 +23,32 @@ _BYTES_A_SECOND = 5e9
 _BRIEF = 1e-3
 
 
-def sharing_cores(piece: Piece, run: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
-    """`run`, with the threads that suit the piece's work at each call's sizes."""
-    if not any(p.target is not None and p.target.has_own_threads for p in plan.pieces):
-        return run
-    if piece.target is not None:
-        if not piece.target.has_own_threads:
-            return run
-        return _by_size(piece, run, functools.partial(_alone, run))
-    if any(map(is_opaque, piece.nodes)):  # Nothing says how much work is inside.
-        return run
-    return _by_size(piece, functools.partial(on_one_thread, run), run)
+#: From a call's arguments, what to enter around the piece.
+Threads = Callable[[Sequence[Any]], contextlib.AbstractContextManager[None]]
+
+_NO_CHANGE = contextlib.nullcontext()
 
 
-def _alone(run: Callable[..., Any], *args: Any) -> Any:
+def threads_for(piece: Piece, beside_engines: bool) -> Threads:
+    """`beside_engines`: some piece of the plan has an engine with threads of its own."""
+    if piece.has_own_threads:
+        return _by_size(piece, brief=_unchanged, long=_dismissed)
+    # Nothing says how much work is inside an opaque node.
+    if beside_engines and piece.target is None and not any(map(is_opaque, piece.nodes)):
+        return _by_size(piece, brief=lambda args: on_one_thread(), long=_unchanged)
+    return _unchanged
+
+
+def _unchanged(args: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+    return _NO_CHANGE
+
+
+def _dismissed(args: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
     dismiss_threads()
-    return run(*args)
+    return _NO_CHANGE
 
 
-def _by_size(
-    piece: Piece, brief: Callable[..., Any], long: Callable[..., Any]
-) -> Callable[..., Any]:
+def _by_size(piece: Piece, brief: Threads, long: Threads) -> Threads:
     inside = set(piece.nodes)
     sources = {s for node in piece.nodes for s in node.all_input_nodes if s not in inside}
     moved = sum(
@@ -58,11 +63,7 @@ def _by_size(
     traced = sum(map(_torch.hint, changing))
     fixed = sum(t.numel() for s in sources for t in tensors_of(s) if type(t.numel()) is int)
     most = fixed + traced * _BRIEF / max(seconds, 1e-9)
-
-    def choose(*args: Any) -> Any:
-        return (brief if _elements(args) < most else long)(*args)
-
-    return choose
+    return lambda args: (brief if _elements(args) < most else long)(args)
 
 
 def _elements(args: Sequence[Any]) -> int:

@@ -12,7 +12,8 @@ from fxsplit_backend._torch import fx
 from fxsplit_backend.errors import warn
 from fxsplit_backend.graph.modules import module_matches, modules_around, warn_of_unmatched
 from fxsplit_backend.graph.sizes import through_sizes
-from fxsplit_backend.options import Options, parse_options
+from fxsplit_backend.option_parser import parse_options
+from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Plan, Refusal, make_plan
 from fxsplit_backend.plan.cut import cut
 from fxsplit_backend.plan.order import EFFECTS

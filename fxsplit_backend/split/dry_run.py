@@ -12,6 +12,7 @@ import torch
 from torch.fx import GraphModule, Interpreter
 
 from fxsplit_backend._torch.fx import FakeTensor
+from fxsplit_backend._torch.state import RandomState
 
 
 class Copier:
@@ -87,7 +88,5 @@ class DryRun(Interpreter):
 @contextlib.contextmanager
 def without_side_effects() -> Iterator[None]:
     """No gradients inside, and afterwards the generators are where they were."""
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    generators = torch.random.fork_rng(gpus, device_type="cuda")
-    with generators, torch.inference_mode(False), torch.no_grad():
+    with RandomState.of_all_devices(), torch.inference_mode(False), torch.no_grad():
         yield

@@ -1,32 +1,23 @@
-"""What the built-in engines can do beyond `Target`: use the cache, and lower their precision."""
+"""What the built-in engines can do beyond `Target`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
-from fxsplit_backend.cache import Cache
-from fxsplit_backend.options import Precision
-from fxsplit_backend.target import Region
+from fxsplit_backend.target import Precision, Region
 
 
-@dataclass(frozen=True)
-class ExtendedRegion(Region):
-    """`reduced` are the parts to compute in `precision`. `note` puts a fact in the report."""
+class Lowered:
+    """A function from `Target.lower` that says more about itself."""
 
-    cache: Cache | None = None
-    precision: Precision | None = None
-    reduced: frozenset[int] = frozenset()
-    note: Callable[[str, Any], None] = lambda key, value: None
-
-    @staticmethod
-    def of(region: Region) -> "ExtendedRegion":
-        if isinstance(region, ExtendedRegion):
-            return region
-        return ExtendedRegion(region.module, region.example_inputs)
+    #: Facts for the report, such as whether the cache had it.
+    notes: dict[str, Any]
+    #: Whether it holds enough weights of its own to be worth freeing once it has been replaced.
+    copies_weights: bool = False
 
 
 @runtime_checkable
 class ReducesPrecision(Protocol):
+    """A target that follows `Spec.precision` and `Spec.reduced`."""
+
     def precision_obstacle(self, precision: Precision) -> str | None:
         """Why the precision would be no faster here, or None if it would."""
 

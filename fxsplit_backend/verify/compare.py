@@ -1,4 +1,4 @@
-"""Measures how far an engine's results are from the host's, and tells a fault from rounding."""
+"""Compares an engine's results with the host's, and tells a fault from rounding."""
 
 import itertools
 import math
@@ -10,64 +10,17 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxsplit_backend.graph.values import op_name, tensors_of
+from fxsplit_backend.verify.measures import relative_error, same_number, signature
 from fxsplit_backend.verify.rounding import RoundingProbe
 
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4}
 _FLOAT64_TOLERANCE = 1e-9
 #: An error up to this many times the host's own sensitivity to rounding is no fault.
 _NOISE_MARGIN = 10
-#: Values this large are masks, and say nothing about the scale of the others.
-_MASK = 1e30
 #: Decisions are pushed by this share of the tolerance, which is far more than rounding moves them.
 _PUSH = 0.25
 #: Of many close decisions the pushes miss a few: up to this share of those that they tipped.
 _MISSED = 0.05
-
-
-def relative_error(got: Any, want: Any) -> float:
-    """The largest |got - want| / (|want| + the root mean square of want).
-
-    Where `want` is all zeros it is the largest difference.
-    For integers and booleans it is the share of elements that differ. A different shape, dtype, or
-    pattern of NaNs and infinities is an infinite error.
-    """
-    if not isinstance(want, torch.Tensor):
-        return 0.0 if not isinstance(got, torch.Tensor) and _same(got, want) else math.inf
-    if not isinstance(got, torch.Tensor) or _signature(got) != _signature(want):
-        return math.inf
-    if want.numel() == 0 or want.is_meta:
-        return 0.0
-    got, want = (t.detach().to_dense().resolve_conj() for t in (got, want))
-    if want.is_complex():
-        got, want = torch.view_as_real(got), torch.view_as_real(want)
-    if not want.is_floating_point():
-        return float((got != want).sum()) / want.numel()
-    if want.element_size() < 4:
-        got, want = got.float(), want.float()
-    size = want.abs()
-    if not bool(size.max() < _MASK):
-        special = ~want.isfinite()
-        if not torch.allclose(got[special], want[special], equal_nan=True):
-            return math.inf
-        got, want = got.masked_fill(special, 0), want.masked_fill(special, 0)
-        size = want.abs()
-    ordinary = size.masked_fill(size >= _MASK, 0)
-    scale = float(torch.linalg.vector_norm(ordinary, dtype=torch.float64)) / want.numel() ** 0.5
-    scale = max(scale, torch.finfo(want.dtype).tiny) if scale else 1.0
-    error = float((got - want).abs_().div_(size.add_(scale)).max())
-    return math.inf if math.isnan(error) else error
-
-
-def _same(got: Any, want: Any) -> bool:
-    if not isinstance(got, int | float | complex | None):
-        return False
-    if isinstance(got, float) and isinstance(want, float) and math.isclose(got, want, rel_tol=1e-4):
-        return True
-    return bool(got == want or (got != got and want != want))
-
-
-def _signature(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.device
 
 
 def tolerance_of(module: GraphModule) -> float:
@@ -81,13 +34,14 @@ def difference(
     module: GraphModule,
     args: Sequence[Any],
     got: Sequence[Any],
-    want: Sequence[Any],
     same_draws: Callable[[], AbstractContextManager[Any]],
 ) -> str | None:
     """How the worst wrong result differs, in words, or None if rounding explains every difference.
 
-    Inside `same_draws()`, the graph draws the random numbers that it drew for `want`.
+    Inside `same_draws()`, the graph draws the random numbers that the engine drew for `got`.
     """
+    with same_draws():
+        want = module.forward(*args)
     tolerance = tolerance_of(module)
     results: Any = module.graph.output_node().args[0]
     arbitrary = uninitialised(module)
@@ -125,10 +79,12 @@ def difference(
 def _tipped(got: Any, want: Any, others: Sequence[Any], allowed: float) -> bool:
     """Whether `got` differs only where a close decision changes the host's own result as much."""
     if not isinstance(want, torch.Tensor) or not isinstance(got, torch.Tensor):
-        return any(_same(got, other) for other in others if not isinstance(other, torch.Tensor))
+        return any(
+            same_number(got, other) for other in others if not isinstance(other, torch.Tensor)
+        )
     if any(other.shape != want.shape for other in others):  # A decision gives it its shape.
         return got.dtype == want.dtype and got.dim() == want.dim()
-    if not others or _signature(got) != _signature(want) or want.layout != torch.strided:
+    if not others or signature(got) != signature(want) or want.layout != torch.strided:
         return False
     if _is_inexact(want):
         moved = torch.stack([(other - want).abs().nan_to_num(0) for other in others]).amax(0)
@@ -142,7 +98,7 @@ def _tipped(got: Any, want: Any, others: Sequence[Any], allowed: float) -> bool:
 
 def _in_words(got: Any, want: Any, error: float, allowed: float) -> str:
     tensors = isinstance(got, torch.Tensor) and isinstance(want, torch.Tensor)
-    if not tensors or _signature(got) != _signature(want):
+    if not tensors or signature(got) != signature(want):
         return f"gives {_kind(got)} where PyTorch gives {_kind(want)}"
     if not _is_inexact(want):
         count = round(error * want.numel())

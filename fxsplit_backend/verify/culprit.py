@@ -7,15 +7,15 @@ import bisect
 from dataclasses import dataclass
 from typing import Any
 
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import Interpreter, Node
 
-from fxsplit_backend.errors import Declined
+from fxsplit_backend._torch.state import RandomState
+from fxsplit_backend.engines.build import Example, Fault, build
 from fxsplit_backend.graph.sizes import find_sizes
 from fxsplit_backend.graph.values import is_call, is_view, unpacked_from, value_of
 from fxsplit_backend.plan.cut import ORIGINAL, Excerpt
-from fxsplit_backend.runtime import trial
-from fxsplit_backend.runtime.trial import Fault, Frozen
-from fxsplit_backend.target import Target
+from fxsplit_backend.target import Spec, Target
+from fxsplit_backend.verify.check import generators_of, try_out
 
 #: If this many other nodes fail alone too, and nothing has passed, the engine itself is at fault.
 _WITNESSES = 3
@@ -34,9 +34,7 @@ class Failure:
     """A graph, and arguments on which the engine shows a fault."""
 
     fault: Fault
-    module: GraphModule
-    args: tuple[Any, ...]
-    frozen: Frozen
+    example: Example
 
 
 @dataclass(frozen=True)
@@ -70,10 +68,10 @@ def find_culprits(target: Target, failure: Failure) -> list[Culprit]:
 
 class _Search:
     def __init__(self, target: Target, failure: Failure) -> None:
-        self._target, self._module = target, failure.module
-        graph = failure.module.graph
+        self._target, self._module = target, failure.example.module
+        graph = self._module.graph
         placeholders = graph.find_nodes(op="placeholder")
-        self._weights = {placeholders[i]: weight for i, weight in failure.frozen.items()}
+        self._weights = {placeholders[i]: weight for i, weight in failure.example.frozen.items()}
         self._sizes = set(filter(is_call, find_sizes(graph)))
         steps: dict[Node, list[Node]] = {}
         for node in graph.nodes:
@@ -82,9 +80,9 @@ class _Search:
         #: Each step is an operator and the nodes that unpack its result.
         self.steps = list(steps.values())
         self._kinds = [step[0].target for step in self.steps]
-        interpreter = Interpreter(failure.module, garbage_collect_values=False)
-        with trial.RandomState(failure.module):
-            interpreter.run(*failure.args)
+        interpreter = Interpreter(self._module, garbage_collect_values=False)
+        with RandomState(generators_of(self._module)):
+            interpreter.run(*failure.example.args)
         self._values = interpreter.env
         self._passed_stages = _STAGES[: _STAGES.index(failure.fault.stage)]
         self._detours = 0
@@ -170,19 +168,11 @@ class _Search:
         part = excerpt.finish(self._module, tuple(results))
         args = tuple(self._values[node] for node in excerpt.inputs)
         frozen = {i: self._weights[n] for i, n in enumerate(excerpt.inputs) if n in self._weights}
-        outcome: Any = trial.lower(self._target, part, frozen, args)
-        if not isinstance(outcome, Fault):
-            want = trial.run_on_host(part, args)
-            try:
-                with trial.RandomState(part, always=True):
-                    outcome = trial.check(outcome, part, frozen, args, want)
-            except Declined:
-                return self._try_halves(steps)
-        if not isinstance(outcome, Fault):
-            return None
-        if outcome.stage in self._passed_stages:
-            return self._try_halves(steps)
-        return Failure(outcome, part, args, frozen)
+        example = Example(part, args, frozen)
+        outcome = try_out(build(example.region(), Spec(self._target)), example)
+        if isinstance(outcome, Fault) and outcome.stage not in self._passed_stages:
+            return Failure(outcome, example)
+        return None if outcome is None else self._try_halves(steps)
 
     def _try_halves(self, steps: Steps) -> Failure | None:
         """For a part that the engine declines, or that stops earlier than the whole piece did.

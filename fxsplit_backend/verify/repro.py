@@ -17,6 +17,7 @@ from fxsplit_backend.plan import Refusal
 from fxsplit_backend.target import Target
 from fxsplit_backend.verify.compare import tolerance_of, uninitialised
 from fxsplit_backend.verify.culprit import Failure
+from fxsplit_backend.verify.measures import relative_error, same_number, signature
 
 _FORMAT = 1
 
@@ -25,7 +26,7 @@ def write_repro(folder: Path, target: Target, refusal: Refusal, failure: Failure
     """Returns the script's path. Its data is beside it, and neither replaces an earlier file."""
     import jinja2
 
-    module = failure.module
+    module = failure.example.module
     for node in filter(is_opaque, module.graph.nodes):
         raise NotImplementedError(f"a script could not define {op_name(node)}")
     names = [node.name for node in module.graph.find_nodes(op="placeholder")]
@@ -40,7 +41,8 @@ def write_repro(folder: Path, target: Target, refusal: Refusal, failure: Failure
         versions=f"torch {torch.__version__}; {target.describe() or target.name}",
         arguments=", ".join(names),
         body=_body(module),
-        frozen=[names[position] for position in failure.frozen],
+        frozen=[names[position] for position in failure.example.frozen],
+        measure=[inspect.getsource(f) for f in (relative_error, same_number, signature)],
         tolerance=tolerance_of(module),
         ignored=[index for index, node in enumerate(results) if node in arbitrary],
         tracing_mode="symbolic" if _is_dynamic(module) else "fake",
@@ -51,7 +53,7 @@ def write_repro(folder: Path, target: Target, refusal: Refusal, failure: Failure
     }
     data = {
         "format": _FORMAT,
-        "inputs": dict(zip(names, failure.args, strict=True)),
+        "inputs": dict(zip(names, failure.example.args, strict=True)),
         "constants": constants,
         "engine_results": failure.fault.results,
     }

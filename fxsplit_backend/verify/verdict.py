@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from fxsplit_backend import _torch
+from fxsplit_backend.engines.build import Example, Fault
 from fxsplit_backend.graph.values import is_view, op_name
-from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Piece, Refusal
-from fxsplit_backend.runtime.trial import Fault, Frozen
 from fxsplit_backend.target import Target
 from fxsplit_backend.verify.culprit import Culprit, Failure, find_culprits
 from fxsplit_backend.verify.repro import write_repro
@@ -28,18 +27,12 @@ class Verdict:
 
 
 def judge(
-    piece: Piece,
-    core: GraphModule,
-    frozen: Frozen,
-    args: Sequence[Any],
-    fault: Fault,
-    options: Options,
-    search: bool,
+    piece: Piece, example: Example, fault: Fault, repro_dir: Path | None, search: bool
 ) -> Verdict:
-    """`core` is the part of `piece` that showed `fault`. Without `search`, all the piece leaves."""
+    """`example` is the part of `piece` that showed `fault`. Without `search`, all of it leaves."""
     target = piece.target
     assert target is not None
-    whole = Failure(fault, core, tuple(args), frozen)
+    whole = Failure(fault, example)
     culprits = find_culprits(target, whole) if search else []
     finding = f"{piece.name} on {target.name} {fault}."
     if culprits:
@@ -58,9 +51,9 @@ def judge(
         finding += f" The piece starts with {first.where}."
         consequence = "All of it now runs on the host."
         examples = {first.op: (first, whole)}
-    if options.repro_dir is not None:
+    if repro_dir is not None:
         for refusal, failure in list(examples.values())[:_NAMED]:
-            finding += _leave_script(options.repro_dir, target, refusal, failure)
+            finding += _leave_script(repro_dir, target, refusal, failure)
     return Verdict(refusals, finding, consequence)
 
 

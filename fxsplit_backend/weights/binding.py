@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fxsplit_backend import _torch
+from fxsplit_backend.graph.arguments import picker
 from fxsplit_backend.weights.snapshot import Snapshots, Unwatchable, same_bits
 
 #: A weight that has moved this often, and on half of all calls, costs too much to compare.
@@ -18,16 +19,10 @@ _address = _torch.address
 _version = operator.attrgetter("_version")
 
 
-def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
-
-
 class WeightBinding:
-    """Snapshots by argument position, and the engine that was lowered for them.
+    """Snapshots by argument position. `inputs` picks the other arguments, which an engine takes.
 
-    `streak` counts the variants in a row that made way for this one after only a few calls.
+    `streak` counts the bindings in a row that made way for this one after only a few calls.
     `on_death` is called when the storage of one of the weights is freed.
     """
 
@@ -36,18 +31,16 @@ class WeightBinding:
         frozen: dict[int, torch.Tensor],
         args: Sequence[Any],
         streak: int = 0,
-        on_death: Callable[["WeightBinding"], None] = lambda variant: None,
+        on_death: Callable[["WeightBinding"], None] = lambda binding: None,
     ) -> None:
         self.frozen, self.streak = frozen, streak
-        self.inputs = _picker([i for i in range(len(args)) if i not in frozen])
-        self.engine: Callable[..., Any] | None = None
-        self.checked = False
+        self.inputs = picker([i for i in range(len(args)) if i not in frozen])
         self.calls = 0
         self._moves: Counter[int] = Counter()
-        self._weights = _picker(list(frozen))
+        self._weights = picker(list(frozen))
         # A write that was under way when the snapshot was taken shows only in the version.
         self._versioned = [i for i in frozen if not args[i].is_inference()]
-        self._with_versions = _picker(self._versioned)
+        self._with_versions = picker(self._versioned)
         self._versions = [args[i]._version for i in self._versioned]
         self._on_death = on_death
         self._watch(args)
@@ -56,8 +49,8 @@ class WeightBinding:
         me, on_death = weakref.ref(self), self._on_death
 
         def died(_storage: Any) -> None:
-            if (variant := me()) is not None:
-                on_death(variant)
+            if (binding := me()) is not None:
+                on_death(binding)
 
         self.storages = {i: weakref.ref(args[i].untyped_storage(), died) for i in self.frozen}
         # Not weak references, which torch.utils.swap_tensors forbids.
@@ -95,7 +88,7 @@ class WeightBinding:
                 changed.add(position)
                 continue
             if self._moves[position] > max(_MANY_MOVES, self.calls / 2):
-                self.calls, self.streak = 0, max(self.streak, 1)  # It counts as restless.
+                self.calls, self.streak = 0, max(self.streak, 1)  # It counts as changing.
                 changed.add(position)
             elif not same_bits(fresh, kept):
                 changed.add(position)
@@ -105,6 +98,6 @@ class WeightBinding:
         return changed
 
     def with_own_weights(self, args: Sequence[Any]) -> list[Any]:
-        """`args` for a trial: an operator that takes a pointer to a weight moves only a clone."""
+        """`args` for a check: an operator that takes a pointer to a weight moves only a clone."""
         frozen = self.frozen
         return [_torch.lazy_clone(frozen[i]) if i in frozen else a for i, a in enumerate(args)]

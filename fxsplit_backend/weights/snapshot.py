@@ -18,9 +18,13 @@ import numpy as np
 import torch
 
 from fxsplit_backend import _torch
+from fxsplit_backend.locks import ForkSafeLock
 
 #: The bits of a page in /proc/self/pagemap.
 _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
+
+#: Held for one weight, which several pieces may share: its first lazy clone changes its storage.
+_lock = ForkSafeLock()
 
 
 class Unwatchable(Exception):
@@ -39,7 +43,7 @@ class Snapshots:
             raise Unwatchable("it is not a plain tensor")
         if weight.is_cpu and weight.is_shared():
             raise Unwatchable("it is in shared memory, where another process may write it")
-        with torch.inference_mode(weight.is_inference()), torch.no_grad():
+        with _lock(), torch.inference_mode(weight.is_inference()), torch.no_grad():
             if not weight.untyped_storage().resizable():
                 self._adopt(weight)
             try:

@@ -1,26 +1,27 @@
-"""Chooses, for each call, the lowering whose frozen weights equal the call's weights.
+"""Finds, for each call, the binding whose frozen weights equal the call's weights.
 
-One Dynamo graph serves every instance of a class, so a piece has a variant for each instance. A
-weight that keeps changing is restless: new variants take it as an input, until it settles.
+One Dynamo graph serves every instance of a class, so a piece has a binding for each instance. New
+bindings take a weight that keeps changing as an input, until it settles.
 """
 
 import contextlib
 import logging
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from fxsplit_backend import _torch
 from fxsplit_backend.errors import warn
+from fxsplit_backend.locks import ForkSafeLock
 from fxsplit_backend.weights.binding import WeightBinding
 from fxsplit_backend.weights.snapshot import Snapshots, Unwatchable
 
-#: A weight is restless if it changes twice within this many calls, and has settled if it is still
-#: for as many. The number doubles with each change and each review, which keeps lowering rare.
+#: A weight counts as changing after two changes within this many calls, and has settled if it is
+#: still for as many. The number doubles with each change and review, which keeps lowering rare.
 _FIRST_PATIENCE, _MAX_PATIENCE = 64, 16384
-#: After this many short-lived variants in a row, all weights count as restless.
+#: After this many short-lived bindings in a row, all weights count as changing.
 _MAX_STREAK = 3
 #: Past this many live instances, further ones share one lowering that takes weights as inputs.
 _MAX_INSTANCES = 128
@@ -31,41 +32,47 @@ _log = logging.getLogger("fxsplit_backend.runtime.weights")  # The name that the
 
 
 class WeightWatch:
-    """`find` is safe in any thread; `add` needs the caller to hold a lock."""
+    """It alone holds its bindings, and drops one when its weights change or are freed."""
 
-    def __init__(self, weights: Iterable[int], describe: Callable[[], str]) -> None:
+    def __init__(self, weights: Iterable[int]) -> None:
         self._weights = frozenset(weights)
-        self._describe = describe
+        self._lock = ForkSafeLock()
         self._live: list[WeightBinding] = []
-        #: Of each variant whose weights were freed: the positions of those, its calls, its streak.
+        #: Of each binding whose weights were freed: the positions of those, its calls, its streak.
         self._orphans: list[tuple[dict[int, weakref.ref[Any]], int, int]] = []
         self._unfrozen: WeightBinding | None = None
-        self._restless: set[int] = set()
-        self._on_probation: dict[int, torch.Tensor] = {}
+        self._changing: set[int] = set()
+        self._under_review: dict[int, torch.Tensor] = {}
         self._review_in = self._patience = _FIRST_PATIENCE
         self._warned = False
 
     def find(self, args: Sequence[Any]) -> WeightBinding | None:
-        """The variant for this call, or None if `add` has to look closer."""
-        variant = self._fitting(args)
-        if variant is not None:
-            variant.calls += 1
-            if self._restless and len(variant.frozen) < len(self._weights):
+        """The binding for this call, or None if `add` has to look closer."""
+        binding = self._fitting(args)
+        if binding is not None:
+            binding.calls += 1
+            if self._changing and len(binding.frozen) < len(self._weights):
                 self._review_in -= 1
                 if self._review_in < 0:
                     return None
-        return variant
+        return binding
 
     def _fitting(self, args: Sequence[Any]) -> WeightBinding | None:
-        for variant in tuple(self._live):
-            if variant.fits(args):
-                return variant
+        for binding in tuple(self._live):
+            if binding.fits(args):
+                return binding
         return self._unfrozen if self._freezes_no_more() else None
 
     def _freezes_no_more(self) -> bool:
-        return len(self._restless) == len(self._weights) or len(self._live) >= _MAX_INSTANCES
+        return len(self._changing) == len(self._weights) or len(self._live) >= _MAX_INSTANCES
 
-    def add(self, args: Sequence[Any], snapshots: Snapshots) -> WeightBinding:
+    def add(self, args: Sequence[Any], snapshots: Snapshots, owner: str) -> WeightBinding:
+        """`owner` is the piece's name in messages."""
+        with self._lock():
+            self._owner = owner
+            return self._add(args, snapshots)
+
+    def _add(self, args: Sequence[Any], snapshots: Snapshots) -> WeightBinding:
         fitting = self._fitting(args)
         if fitting is not None and not (self._review_in < 0 and self._review(args, snapshots)):
             return fitting
@@ -86,60 +93,60 @@ class WeightWatch:
             self._unfrozen = self._unfrozen or WeightBinding({}, args)
             return self._unfrozen
         me = weakref.ref(self)
-        variant = WeightBinding(frozen, args, streak, lambda dead: WeightWatch._orphan(me(), dead))
-        self._live.append(variant)
-        return variant
+        binding = WeightBinding(frozen, args, streak, lambda dead: WeightWatch._orphan(me(), dead))
+        self._live.append(binding)
+        return binding
 
     def _note_change(self, changed: set[int], calls: int, streak: int) -> int:
-        """A variant ends. Returns the streak of the one to come."""
+        """A binding ends. Returns the streak of the one to come."""
         quickly = streak > 0 and calls < self._patience
         self._patience = min(2 * self._patience, _MAX_PATIENCE)
         if not quickly:
             return 1
-        self._restless |= changed if streak < _MAX_STREAK else self._weights
+        self._changing |= changed if streak < _MAX_STREAK else self._weights
         self._review_in = self._patience
-        _log.info("%s takes %d changing weight(s) as inputs", self._describe(), len(self._restless))
+        _log.info("%s takes %d changing weight(s) as inputs", self._owner, len(self._changing))
         return streak + 1
 
     def _review(self, args: Sequence[Any], snapshots: Snapshots) -> bool:
-        """Whether any restless weight has been still since the last review."""
-        earlier, self._on_probation = self._on_probation, {}
+        """Whether any changing weight has been still since the last review."""
+        earlier, self._under_review = self._under_review, {}
         settled = {i for i in earlier if _torch.address(args[i]) == _torch.address(earlier[i])}
-        self._restless -= settled
+        self._changing -= settled
         self._review_in = self._patience = min(2 * self._patience, _MAX_PATIENCE)
-        for position in self._restless:
+        for position in self._changing:
             with contextlib.suppress(Unwatchable):
-                self._on_probation[position] = snapshots.take(args[position])
+                self._under_review[position] = snapshots.take(args[position])
         return bool(settled)
 
     def _freeze(self, args: Sequence[Any], snapshots: Snapshots) -> dict[int, torch.Tensor]:
         frozen, obstacles = {}, []
-        for position in sorted(self._weights - self._restless):
+        for position in sorted(self._weights - self._changing):
             try:
                 frozen[position] = snapshots.take(args[position])
             except Unwatchable as obstacle:
-                self._restless.add(position)
+                self._changing.add(position)
                 obstacles.append((args[position].nbytes, str(obstacle)))
         size = sum(nbytes for nbytes, _ in obstacles)
         if size >= _NOTABLE_BYTES and not self._warned:
             self._warned = True
             warn(
-                f"{self._describe()} takes {len(obstacles)} weight(s) of {size / 1e6:.0f} MB as "
+                f"{self._owner} takes {len(obstacles)} weight(s) of {size / 1e6:.0f} MB as "
                 f"inputs, which is slower than freezing them. Of the largest: {max(obstacles)[1]}. "
                 "Give the model its own copy (p.data = p.data.clone()), or accept the cost with "
                 "freeze_weights=False."
             )
         return frozen
 
-    def _drop(self, variant: WeightBinding) -> bool:
+    def _drop(self, binding: WeightBinding) -> bool:
         try:
-            self._live.remove(variant)
+            self._live.remove(binding)
         except ValueError:
             return False
         return True
 
     @staticmethod
-    def _orphan(variants: "WeightWatch | None", variant: WeightBinding) -> None:
-        """Frees an engine as soon as one of its weights is replaced or its model is deleted."""
-        if variants is not None and variants._drop(variant):
-            variants._orphans.append((variant.storages, variant.calls, variant.streak))
+    def _orphan(bindings: "WeightWatch | None", binding: WeightBinding) -> None:
+        """Drops a binding, and so its engine, as soon as one of its weights is freed."""
+        if bindings is not None and bindings._drop(binding):
+            bindings._orphans.append((binding.storages, binding.calls, binding.streak))

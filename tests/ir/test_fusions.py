@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend.verify.compare import relative_error
+from fxsplit_backend.verify.measures import relative_error
 from tests.ir.chains import Chain
 
 QUICK = 25

@@ -70,7 +70,7 @@ def test_a_retired_engine_comes_back_once_if_its_graph_runs_again(mlp):
             x = torch.randn(rows, 64)
             torch.testing.assert_close(fast(x), mlp(x), rtol=1e-4, atol=1e-4)
     fixed, general, again = target.programs
-    assert again is fixed is not general
+    assert again.arguments == fixed.arguments != general.arguments
     assert [g["pieces"][0]["calls"]["engine"] for g in report.to_dict()["graphs"]] == [3, 2]
 
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from fxsplit_backend.options import Options, parse_options
+from fxsplit_backend.option_parser import parse_options
+from fxsplit_backend.options import Options
 from fxsplit_backend.targets import Eager
 
 

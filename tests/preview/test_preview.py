@@ -191,7 +191,6 @@ def test_previews_do_not_use_up_the_recompile_limit(compiled_before, isolated, m
     monkeypatch.setattr(
         isolated_compile, "_CAN_ISOLATE", isolated_compile._CAN_ISOLATE and isolated
     )
-    monkeypatch.setattr(isolated_compile, "_MOST_DEAD_ENTRIES", 4)
     fast = torch.compile(function, backend="fxsplit", options=EAGER)
     with torch._dynamo.config.patch(recompile_limit=3, accumulated_recompile_limit=7):
         if compiled_before:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from fxsplit_backend import FxsplitWarning
-from fxsplit_backend.options import parse_options
+from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.profiling import ProfilerConfig
 
 DEFAULTS = {

@@ -9,9 +9,11 @@ from torch.fx import Graph, GraphModule
 
 from fxsplit_backend.capture import CapturedGraph
 from fxsplit_backend.options import Options
+from fxsplit_backend.plan import make_plan
 from fxsplit_backend.report.page import Drawing, Group, Page, Table
+from fxsplit_backend.report.recording import Recording
 from fxsplit_backend.report.report import reporting
-from fxsplit_backend.runtime.recording import GraphNotes, Recording
+from fxsplit_backend.runtime.events import GraphNotes
 from tests.report.samples import ERF_CODE, ERF_SOURCE, Block, Picky, Stack, report_of
 
 webdriver = pytest.importorskip("selenium.webdriver")
@@ -115,9 +117,9 @@ def test_names_and_reasons_stay_text(show):
 
 def test_twenty_thousand_nodes_can_be_searched_and_clicked(show):
     module = GraphModule(nn.Module(), chain_of(20_000))
-    captured = CapturedGraph(module, "inference", (Picky("erf"),), Options(), None)
+    captured = CapturedGraph(module, "inference", Options(), None)
     recording = Recording()
-    recording.saw(captured, GraphNotes(), captured.plan())
+    recording.plan_changed(GraphNotes(captured), make_plan(module, [Picky("erf")], Options()))
     with reporting(recording, 1e9) as report:
         page = show(report.to_html())
     assert "would join 4,000 pieces into 1" in text_of(page, "#advice")

@@ -5,10 +5,8 @@ import pytest
 import torch
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend.capture import for_each_aten_graph
-from fxsplit_backend.options import parse_options
 from fxsplit_backend.report import file
-from fxsplit_backend.runtime.recording import Tally, identity
+from fxsplit_backend.targets.extras import Lowered
 from tests.report.samples import Picky, Stack, pieces_of
 
 X = torch.ones(4, 8)
@@ -155,20 +153,20 @@ def test_a_file_that_cannot_be_written_costs_one_warning_and_no_result(tmp_path)
 
 
 def test_a_note_stays_with_its_piece_in_every_format():
-    def compiler(captured):
-        tally, plan = Tally(captured), captured.plan()
-        tally.note(identity(plan.pieces[0]), "autotune", {"fast-kernel": 0.25})
-        with pytest.raises(ValueError):
-            tally.note(identity(plan.pieces[0]), "error", float("nan"))
-        return lambda args: tally.runs(plan) or captured.graph(*args)
+    class Noted(Lowered):
+        def __init__(self, region):
+            self.notes, self._module = {"autotune": {"fast-kernel": 0.25}}, region.module
 
-    options = parse_options({"targets": ["eager"]})
-    fast = torch.compile(
-        Stack(1), backend=lambda g, x: for_each_aten_graph(g, x, options, compiler)
-    )
+        def __call__(self, *args):
+            return self._module(*args)
+
+    class Noting(Picky):
+        lower = staticmethod(Noted)
+
+    fast = compiled(Stack(1), targets=[Noting()])
     fast(X)
     with fxsplit.record() as report:
         fast(X)
-    assert pieces_of(report)[0]["notes"] == {"autotune": {"fast-kernel": 0.25}}
+    assert pieces_of(report)[0]["notes"]["autotune"] == {"fast-kernel": 0.25}
     for rendered in (str(report), report.to_html(), report.to_dot()):
         assert "fast-kernel: 0.25" in rendered

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend import _torch
+from fxsplit_backend._torch.state import tracing
 from fxsplit_backend.targets import OpenVINO
 from tests.spies import Spy, assert_equals_eager, compiled, perceptron, served
 
@@ -184,7 +184,7 @@ def test_a_child_is_served_although_another_thread_was_compiling_at_the_fork(eng
     fast(X)
 
     def compile_slowly():
-        with _torch.compiling():
+        with tracing():
             holding.set()
             forked.wait(DEADLINE)
 
@@ -193,7 +193,8 @@ def test_a_child_is_served_although_another_thread_was_compiling_at_the_fork(eng
         model[0].bias.add_(1)
         with fxsplit.record() as report:
             assert_equals_eager(fast, model, X)
-        assert sum(served(report)) == 1
+            assert_equals_eager(fast, model, X[:1])  # A new shape needs Dynamo's lock.
+        assert sum(served(report)) == 2
 
     threading.Thread(target=compile_slowly).start()
     holding.wait(DEADLINE)

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fxsplit_backend._torch.threads import dismiss_threads, on_one_thread
+from fxsplit_backend._torch.state import dismiss_threads, on_one_thread
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -21,9 +21,10 @@ def test_the_limit_is_local_to_the_call_and_its_thread():
         with ThreadPoolExecutor(1) as pool:
             return torch.get_num_threads(), pool.submit(torch.get_num_threads).result()
 
-    assert on_one_thread(counts) == (1, 2)
-    with pytest.raises(ZeroDivisionError):
-        on_one_thread(lambda: 1 / 0)
+    with on_one_thread():
+        assert counts() == (1, 2)
+    with pytest.raises(KeyError), on_one_thread():
+        raise KeyError
     assert counts() == (2, 2)
 
 

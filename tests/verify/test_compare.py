@@ -9,14 +9,15 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend.verify.compare import difference, relative_error
+from fxsplit_backend.verify.compare import difference
+from fxsplit_backend.verify.measures import relative_error
 
 
 def verdict(function, engine, *args):
     """What the first-call check says when `engine` stands in for `function`."""
     module = make_fx(lambda *a: (function(*a),))(*args)
     state = torch.get_rng_state()
-    found = difference(module, args, [engine(*args)], module(*args), contextlib.nullcontext)
+    found = difference(module, args, [engine(*args)], contextlib.nullcontext)
     assert torch.equal(torch.get_rng_state(), state)
     return found
 

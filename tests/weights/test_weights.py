@@ -80,7 +80,7 @@ def test_a_weight_that_settles_is_frozen_again():
     assert spy.frozen[:4] == [4, 4, 3, 4]
 
 
-def test_a_restless_instance_leaves_a_still_one_frozen():
+def test_a_changing_instance_leaves_a_still_one_frozen():
     spy, teacher, student = Spy(), perceptron(), perceptron()
     pairs = [(compiled(model, spy), model) for model in (teacher, student)]
     for _ in range(6):
@@ -242,11 +242,11 @@ def test_an_instances_engine_is_freed_with_it_while_the_graph_lives():
 
 
 def test_a_weight_that_moves_on_every_call_is_not_compared_for_ever():
-    variants, args = WeightWatch([0, 1], str), [torch.ones(3), torch.ones(3)]
+    watch, args = WeightWatch([0, 1]), [torch.ones(3), torch.ones(3)]
     for _ in range(40):
-        variant = variants.find(args) or variants.add(args, Snapshots())
+        binding = watch.find(args) or watch.add(args, Snapshots(), "a piece")
         args[0].data_ptr()
-    assert list(variant.frozen) == [1]
+    assert list(binding.frozen) == [1]
 
 
 def _swap(args, i):
@@ -269,12 +269,12 @@ EVENTS = [
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.tuples(st.sampled_from(EVENTS), st.booleans(), st.booleans()), max_size=25))
-def test_the_chosen_variant_always_holds_the_calls_weights(history):
-    variants, lowered = WeightWatch([0, 1], str), {}
+def test_the_chosen_binding_always_holds_the_calls_weights(history):
+    watch, lowered = WeightWatch([0, 1]), {}
     instances = [[torch.randn(3), torch.randn(3)] for _ in range(2)]
     for event, instance, weight in history:
         event(instances[instance], int(weight))
         for args in instances:
-            variant = variants.find(args) or variants.add(args, Snapshots())
-            constants = lowered.setdefault(variant, {i: args[i].clone() for i in variant.frozen})
+            binding = watch.find(args) or watch.add(args, Snapshots(), "a piece")
+            constants = lowered.setdefault(binding, {i: args[i].clone() for i in binding.frozen})
             assert all(args[i].equal(constant) for i, constant in constants.items())

@@ -4,7 +4,7 @@ import torch
 
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.value import FLOAT, Value
-from fxsplit_backend.options import Precision
+from fxsplit_backend.target import Precision
 
 #: A program's matrix products and convolutions, in running order, fall into this many parts.
 _PARTS = 8

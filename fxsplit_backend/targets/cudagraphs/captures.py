@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fxsplit_backend import _torch
+from fxsplit_backend._torch.state import tracing, without_modes
 from fxsplit_backend.errors import Declined, warn
 
 #: Runs a piece on one call's arguments.
@@ -49,7 +49,7 @@ class Captures:
         addresses = tuple([args[position].data_ptr() for position in self._weights])
         run = self._find(key, addresses)
         if run is None:
-            with _torch.compiling():  # The warm-up may compile, and captures cannot overlap.
+            with tracing(), without_modes():  # The warm-up may compile; captures cannot overlap.
                 run = self._find(key, addresses) or self._add(key, addresses, args)
         return run(args)
 

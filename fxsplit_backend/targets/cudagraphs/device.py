@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fxsplit_backend._torch.cuda import fresh_cublas_workspaces, stop_allocating_to
+from fxsplit_backend._torch.state import RandomState, fresh_cublas_workspaces, stop_allocating_to
 from fxsplit_backend.targets.cudagraphs.staging import Staging, owned
 
 
@@ -92,15 +92,14 @@ class Replay:
 
     def _warm_up(self, staged: Sequence[Any], draws: bool) -> None:
         """Compiling, tuning and loading a kernel all wait for the device, so they come first."""
-        state = torch.cuda.get_rng_state(self._device) if draws else None
+        before = RandomState([self._device] if draws else [])
         self._pool.stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(self._pool.stream):
                 self._function(*staged)
         finally:
             self._pool.stream.synchronize()
-            if state is not None:
-                torch.cuda.set_rng_state(state, self._device)
+            before.restore()
 
     def __call__(self, args: Sequence[Any]) -> tuple[Any, ...]:
         with torch.cuda.device(self._device), torch.no_grad(), self._pool.turn():

@@ -8,16 +8,16 @@ from torch.fx import Node
 from fxsplit_backend import _torch
 from fxsplit_backend.graph.origin import source_function
 from fxsplit_backend.graph.values import is_opaque, op_name, tensors_of
-from fxsplit_backend.options import parse_options
+from fxsplit_backend.options.lists import operators_in
 from fxsplit_backend.targets.gpu import data_dependent, off_gpu, tensors_around
 
 
 def operator_names(argument: str, operators: Any) -> frozenset[str]:
     """Operators are named as in the `exclude_ops` option."""
     try:
-        return parse_options({"exclude_ops": operators}).exclude_ops
+        return operators_in(operators)
     except ValueError as error:
-        raise ValueError(f"{argument}:{str(error).partition(':')[2]}") from None
+        raise ValueError(f"{argument}: {error}") from None
 
 
 def refusal(

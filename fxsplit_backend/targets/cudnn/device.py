@@ -1,10 +1,8 @@
 """Handles, plans and execution: the only part of the target that touches the device."""
 
-import atexit
 import collections
 import ctypes
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Sequence
@@ -26,18 +24,11 @@ class _Lease:
             self.handle = _idle[device].pop()
         except IndexError:
             self.handle = frontend.load().create_handle()
-            atexit.register(_destroy, self.handle, device, os.getpid())
         weakref.finalize(self, _idle[device].append, self.handle)
 
 
 _idle: dict[torch.device, list[int]] = collections.defaultdict(list)
 _thread = threading.local()
-
-
-def _destroy(handle: int, device: torch.device, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child has no CUDA context.
-        with torch.cuda.device(device):
-            frontend.load().destroy_handle(handle)
 
 
 def _handle(device: torch.device) -> int:

@@ -7,6 +7,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxsplit_backend import _torch
+from fxsplit_backend._torch.state import tracing
 from fxsplit_backend.errors import Declined
 from fxsplit_backend.graph.values import is_opaque, op_name, tensors_of
 from fxsplit_backend.target import Region, Target
@@ -65,7 +66,7 @@ class _Compiled:
         return None
 
     def _compile(self, args: Sequence[Any]) -> Callable[..., Any]:
-        with _torch.compiling():
+        with tracing():
             if (meanwhile := self._find(args)) is not None:
                 return meanwhile
             if len(self._versions) >= _MAX_COMPILES:

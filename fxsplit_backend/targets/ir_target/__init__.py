@@ -16,12 +16,14 @@ from fxsplit_backend.ir.passes.rewrites import merge_duplicates, simplify
 from fxsplit_backend.ir.program import Port, Program
 from fxsplit_backend.ir.translate import translate, translate_alone
 from fxsplit_backend.ir.value import Unsupported
-from fxsplit_backend.options import Precision
-from fxsplit_backend.target import Region, Target
-from fxsplit_backend.targets.extras import ExtendedRegion
+from fxsplit_backend.target import Precision, Region, Spec, Target
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Call, Session
-from fxsplit_backend.targets.ir_target.copies import Holder, make_room
+from fxsplit_backend.targets.ir_target.process import trim_heap
+
+#: An engine is not worth freeing if its own weights are below this share of its shared ones.
+_NOTABLE = 1 / 8
+_WORTH_TRIMMING = 16 << 20
 
 
 class IrTarget(Target):
@@ -37,8 +39,8 @@ class IrTarget(Target):
     @abstractmethod
     def compile(self, program: Program, entry: Entry) -> Session: ...
 
-    def adapt(self, program: Program, examples: Sequence[Any], holders: int) -> None:
-        """Rewrites for this engine alone. `holders` other engines have the same weights."""
+    def adapt(self, program: Program, examples: Sequence[Any], copies: int) -> None:
+        """Rewrites for this engine alone. `copies` other engines have the same weights."""
 
     def precision_obstacle(self, precision: Precision) -> str | None:
         return f"the {self.name} target computes in float32 alone"
@@ -58,11 +60,14 @@ class IrTarget(Target):
         program, ports = self.program_for(region)
         if not program.results:
             return Call(program, ports, _Idle())
-        extended = ExtendedRegion.of(region)
-        entry = Entry(extended.cache, extended.note)
-        self.adapt(program, region.example_inputs, make_room(self.name, program))
-        session = Holder(self.name, program, lambda: self.compile(program, entry))
-        return Call(program, ports, session)
+        spec = region.spec or Spec(self)
+        self.adapt(program, region.example_inputs, spec.copies)
+        call = Call(program, ports, self.compile(program, entry := Entry(spec.cache)))
+        own, shared = program.size_of("constant"), program.size_of("shared")
+        call.notes, call.copies_weights = entry.notes, own > _NOTABLE * shared
+        if own > _WORTH_TRIMMING:
+            trim_heap()
+        return call
 
     def program_for(self, region: Region) -> tuple[Program, list[Port]]:
         """The program, before `adapt`, and the ports of the region's results."""
@@ -77,9 +82,9 @@ class IrTarget(Target):
             "place_guards": partial(place_guards, int_bits=self.int_bits),
             "merge_duplicates": merge_duplicates,
         }
-        if isinstance(region, ExtendedRegion) and region.precision is not None:
+        if (spec := region.spec) and spec.precision:
             passes["reduce_parts"] = partial(
-                reduce_parts, precision=region.precision, parts=region.reduced
+                reduce_parts, precision=spec.precision, parts=spec.reduced
             )
         if any("half" in v.attrs for v in program.values()) and not self.precision_obstacle("bf16"):
             passes["keep_bfloat16"] = keep_bfloat16

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,16 +20,16 @@ _ROOM_FOR_GRAPH = 1 << 20
 
 @dataclass(frozen=True)
 class Entry:
-    """`note` hears whether the cache had the program."""
+    """`notes` says, for the report, whether the cache had the program."""
 
     cache: Cache | None = None
-    note: Callable[[str, Any], None] = lambda key, value: None
+    notes: dict[str, Any] = field(default_factory=dict)
 
     def for_size(self, size: int) -> "Entry":
         """Without the cache, if a piece whose weights take `size` bytes there would not fit."""
         if self.cache is None or size + _ROOM_FOR_GRAPH <= self.cache.max_bytes:
             return self
-        self.note("cache", "not used: the piece is larger than cache_max_bytes")
+        self.notes["cache"] = "not used: the piece is larger than cache_max_bytes"
         return Entry()
 
     def load_or_make(
@@ -49,9 +49,9 @@ class Entry:
             except Exception as error:
                 self.cache.reject(key, error)
             else:
-                self.note("cache", "hit")
+                self.notes["cache"] = "hit"
                 return compiled
-        self.note("cache", "miss")
+        self.notes["cache"] = "miss"
         made: list[Compiled] = []
 
         def write(path: Path) -> None:

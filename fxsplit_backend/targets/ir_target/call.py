@@ -10,6 +10,7 @@ from fxsplit_backend._torch.printing import size_function
 from fxsplit_backend.errors import Declined
 from fxsplit_backend.ir.memory import dense_view
 from fxsplit_backend.ir.program import EntryCheck, Port, Program
+from fxsplit_backend.targets.extras import Lowered
 
 #: Gives the memory for the result at an index, once its shape is known.
 Allocate = Callable[[int, Sequence[int]], np.ndarray]
@@ -24,12 +25,13 @@ class Session(Protocol):
         """Fill `results`, and use `allocate` for those that are None. Keep no array afterwards."""
 
 
-class Call:
+class Call(Lowered):
     """A lowered region. The engine never sees the results that have no elements."""
 
     def __init__(self, program: Program, ports: list[Port], session: Session) -> None:
         """`ports` are those of the region's results."""
         self._session, self._ports, self._reasons = session, ports, program.reasons
+        self.notes = {}
         self._weights = program.weights
         self._results = [_Result(port) for port in program.result_ports]
         checked = {check.position for check in program.entry_checks}

@@ -1,11 +1,13 @@
-"""Keeps an engine's threads and objects safe across `fork` and at exit."""
+"""What an engine needs of the process: care across `fork` and at exit, and its memory back."""
 
 import atexit
 import ctypes
 import os
+import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from fxsplit_backend.errors import Declined
@@ -27,7 +29,7 @@ class EngineProcess:
         self._inside: list[None] = []
         self._owners: weakref.WeakSet[Any] = weakref.WeakSet()
         self._callers: set[int] = set()
-        atexit.register(self._drain)
+        atexit.register(_AfterAllExitHooks(self._drain))
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forked)
 
@@ -46,7 +48,7 @@ class EngineProcess:
             self._inside.pop()
             if threading.current_thread().daemon and self._closed == _EXITING:
                 self._callers.discard(threading.get_ident())
-                threading.Event().wait()  # PyTorch's operators would abort at exit in the same way.
+                threading.Event().wait()  # For good: nothing waits for it any more.
             raise Declined(self._closed)
 
     def __exit__(self, *_exception: object) -> None:
@@ -66,7 +68,7 @@ class EngineProcess:
         self._closed = self._closed or _EXITING
         while self._inside:
             time.sleep(0.001)
-        # A later exit hook frees Dynamo's guards, which crashes a thread that is checking them.
+        # Between two calls a thread is in PyTorch's operators, where it would abort as well.
         deadline = time.monotonic() + _GRACE_SECONDS
         while self._has_daemon_callers() and time.monotonic() < deadline:
             time.sleep(0.001)
@@ -76,3 +78,26 @@ class EngineProcess:
 
 
 _EXITING = "Python is exiting"
+
+
+class _AfterAllExitHooks:
+    """An exit hook whose action waits until Python drops it, which is after the last hook has run.
+
+    The program's own hooks may still need a daemon thread that calls a model.
+    """
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action, self._is_exiting = action, False
+
+    def __call__(self) -> None:
+        self._is_exiting = True
+
+    def __del__(self) -> None:
+        if self._is_exiting:  # A child of multiprocessing may drop its parent's hooks unrun.
+            self._action()
+
+
+def trim_heap() -> None:
+    """Compiling frees several copies of the weights, which glibc would keep from the system."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

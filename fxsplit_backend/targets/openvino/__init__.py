@@ -9,8 +9,7 @@ import torch
 from fxsplit_backend.ir.passes import Pass, run_passes
 from fxsplit_backend.ir.passes.rewrites import merge_duplicates
 from fxsplit_backend.ir.program import Program
-from fxsplit_backend.options import Precision
-from fxsplit_backend.target import Region
+from fxsplit_backend.target import Precision, Region
 from fxsplit_backend.targets.ir_target import IrTarget
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Call, Session
@@ -18,7 +17,7 @@ from fxsplit_backend.targets.kernels import KernelTime
 from fxsplit_backend.targets.openvino import fusion_barriers, panels, shared, winograd
 
 #: So many engines of one model may each have a copy of its narrow layers, which is faster.
-_MOST_HOLDERS = 2
+_MOST_COPIES = 2
 
 
 class OpenVINO(IrTarget):
@@ -57,13 +56,13 @@ class OpenVINO(IrTarget):
         fast = engine.has_instructions(self._device, precision)
         return None if fast else f"this {self._device} has no {precision} arithmetic"
 
-    def adapt(self, program: Program, examples: Sequence[Any], holders: int) -> None:
+    def adapt(self, program: Program, examples: Sequence[Any], copies: int) -> None:
         run_passes(program, fusion_barriers.BARRIERS)
         # Another device would be sent the shared weights on every call. Arm has not been measured.
         on_x86 = self._device == "CPU" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         if not (self._share_weights and on_x86):
             return
-        in_panels = functools.partial(panels.in_panels, narrow_too=holders >= _MOST_HOLDERS)
+        in_panels = functools.partial(panels.in_panels, narrow_too=copies >= _MOST_COPIES)
         passes: dict[str, Pass] = {
             "winograd": lambda p: winograd.use_where_it_pays(p, examples),
             "channels_last_longer": lambda p: p.rewrite(winograd.channels_last_longer),

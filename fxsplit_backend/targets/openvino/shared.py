@@ -6,7 +6,6 @@ we have packed ourselves. The cache keeps that memory apart from the compiled mo
 """
 
 import math
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -27,7 +26,6 @@ LARGE = 1 << 16
 _ITEM, _CACHE_LINE = 4, 64
 
 _packed: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
-_lock = threading.Lock()
 
 
 def packed(weight: np.ndarray, pack: Pack, shape: Sequence[int]) -> Value:
@@ -53,13 +51,11 @@ def packed_size(program: Program) -> int:
 def fill(program: Program, cache: Cache | None) -> None:
     """Give each shared value its `array`: the one in use for an equal weight, or a new one."""
     keys = {value: _key(value) for value in program.shared() if "pack" in value.attrs}
-    with _lock:
-        arrays = {key: array for key in keys.values() if (array := _packed.get(key)) is not None}
-        missing = {key: value for value, key in keys.items() if key not in arrays}
-        if missing:
-            fresh = _load_or_pack({key: missing[key] for key in sorted(missing)}, cache)
-            arrays |= fresh
-            _packed.update(fresh)
+    arrays = {key: array for key in keys.values() if (array := _packed.get(key)) is not None}
+    if missing := {key: value for value, key in keys.items() if key not in arrays}:
+        fresh = _load_or_pack({key: missing[key] for key in sorted(missing)}, cache)
+        # Of two threads that have packed one weight at once, the first one's copy stays.
+        arrays |= {key: _packed.setdefault(key, array) for key, array in fresh.items()}
     for value, key in keys.items():
         value.attrs = {"array": arrays[key]}
 

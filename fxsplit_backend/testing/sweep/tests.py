@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from fxsplit_backend.options import parse_options
+from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.testing.suite import Suite
 from fxsplit_backend.testing.sweep.cases import DTYPES, all_cases
 from fxsplit_backend.testing.sweep.trial import run_case

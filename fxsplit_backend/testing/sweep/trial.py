@@ -15,7 +15,7 @@ from fxsplit_backend._torch.samples import Sample, other_shapes, through_aot
 from fxsplit_backend.capture import CapturedGraph
 from fxsplit_backend.graph.values import WEIGHT, is_call, is_view, tensors_of, value_of
 from fxsplit_backend.ir.verified_ops import entry_of
-from fxsplit_backend.options import parse_options
+from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.testing.sweep.cases import Case, Mode, samples_of
 from fxsplit_backend.testing.sweep.variations import INFINITIES, grown, like, other_values
@@ -145,7 +145,7 @@ class _Trial:
         watched = _Watched(target)
         options = parse_options({"targets": [watched], "verify": False, "on_error": "raise"})
         runners: dict[GraphModule, Callable[[list[Any]], Any]] = {
-            module: CompiledGraph(CapturedGraph(module, kind, (watched,), options, None))
+            module: CompiledGraph(CapturedGraph(module, kind, options, None), [watched])
             for module, kind in self._graphs.items()
         }
         fault = self._fault(self.first, runners)

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend.options import parse_options
+from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.targets import CudaGraphs, CuDNN
 from fxsplit_backend.targets.cudnn.frontend import check_version
 from fxsplit_backend.targets.registry import target_named, targets_for

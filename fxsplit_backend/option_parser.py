@@ -1,60 +1,21 @@
-"""The options dict, checked once and frozen."""
+"""Checks the user's options dict, and makes `Options` of it."""
 
 import dataclasses
 import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch.fx.passes.operator_support import OperatorSupportBase
 
-from fxsplit_backend import _torch
-from fxsplit_backend.cache import DEFAULT_MAX_BYTES, Cache, default_folder
 from fxsplit_backend.errors import nearest
-from fxsplit_backend.profiling.config import ProfilerConfig, parse_profiler
+from fxsplit_backend.options import ACC_PREFIX, REPORT_SUFFIXES, Options
+from fxsplit_backend.options.lists import items_of, operators_in
+from fxsplit_backend.options.profiler import parse_profiler
 from fxsplit_backend.target import Target
-
-ACC_PREFIX = "_run_on_acc_"
-Precision = Literal["bf16", "f16"]
-REPORT_SUFFIXES = (".txt", ".json", ".html", ".dot")
-
-
-@dataclass(frozen=True)
-class Options:
-    """The meaning of each field is in docs/options.md."""
-
-    targets: tuple[Target, ...] | Literal["auto"] = "auto"
-    exclude_ops: frozenset[str] = frozenset()
-    exclude_modules: tuple[str | type, ...] = ()
-    operator_support: OperatorSupportBase | None = None
-    min_acc_module_size: int = 1
-    max_acc_splits: int = -1
-    skip_fusion: bool = False
-    allow_non_tensor: bool = False
-    move_non_tensor_nodes_on_boundary: bool = False
-    non_acc_submodule_name: str = "_run_on_cpu_"
-    on_error: Literal["fallback", "raise"] = "fallback"
-    require_full: bool = False
-    verify: bool = True
-    freeze_weights: bool = True
-    precision: Precision | None = None
-    tolerance: float = 2e-2
-    autotune: bool = False
-    cache_dir: Path | None = field(default_factory=default_folder)
-    cache_max_bytes: int = DEFAULT_MAX_BYTES
-    repro_dir: Path | None = None
-    nvtx: bool = True
-    profiler: ProfilerConfig | None = None
-    report: Path | None = None
-    #: torch.compile's `mode`, which is not a key of the dict.
-    mode: str = "default"
-
-    @property
-    def cache(self) -> Cache | None:
-        return None if self.cache_dir is None else Cache(self.cache_dir, self.cache_max_bytes)
+from fxsplit_backend.targets.registry import target_named
 
 
 def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> Options:
@@ -103,19 +64,8 @@ def _on_error(value: Any) -> str:
     return str(value)
 
 
-def _items(value: Any) -> list[Any]:
-    """One item stands for a list of one, so that a string is never read letter by letter."""
-    if value is None:
-        return []
-    return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
-
-
 def _targets(value: Any) -> tuple[Target, ...] | str:
-    from fxsplit_backend.targets.registry import (
-        target_named,  # Imports the planner, which imports this.
-    )
-
-    items = _items(value)
+    items = items_of(value)
     if items == ["auto"]:
         return "auto"
     if not items or isinstance(value, set | frozenset):
@@ -129,22 +79,6 @@ def _targets(value: Any) -> tuple[Target, ...] | str:
         if not isinstance(getattr(target, "name", None), str):
             raise ValueError(f"{type(target).__name__} needs a string as its `name`")
     return targets
-
-
-def _operator(item: Any) -> str:
-    if not isinstance(item, str):
-        name = _torch.operator_name(item)
-        if name is None:
-            raise ValueError(
-                f"expected an operator such as torch.ops.aten.gelu, or its name, got {item!r}"
-            )
-        return name
-    name = item.strip().removeprefix("torch.ops.").replace("::", ".")
-    known = _torch.operator_names()
-    if name not in known:
-        hint = nearest(name if "." in name else f"aten.{name}", known)
-        raise ValueError(f"there is no operator {item!r}.{hint}")
-    return name
 
 
 def _module(item: Any) -> str | type:
@@ -204,8 +138,8 @@ _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagra
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "targets": _targets,
-    "exclude_ops": lambda value: frozenset(map(_operator, _items(value))),
-    "exclude_modules": lambda value: tuple(map(_module, _items(value))),
+    "exclude_ops": operators_in,
+    "exclude_modules": lambda value: tuple(map(_module, items_of(value))),
     "operator_support": _operator_support,
     "min_acc_module_size": _whole_number(0),
     "max_acc_splits": _whole_number(-1),

@@ -1,0 +1,96 @@
+"""The one function that builds an engine, and the one that calls it. Neither raises its errors."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch.fx import GraphModule
+
+from fxsplit_backend import _torch
+from fxsplit_backend._torch import state
+from fxsplit_backend.errors import Declined
+from fxsplit_backend.target import Region, Spec
+
+Results = Sequence[Any]
+
+#: Of a longer message from an engine, half of this is kept from each end.
+_LONGEST_MESSAGE = 1000
+
+
+@dataclass(frozen=True)
+class Example:
+    """A graph and one call's arguments. `frozen` has the weights to make constants, by position."""
+
+    module: GraphModule
+    args: Sequence[Any]
+    frozen: Mapping[int, torch.Tensor]
+
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        """The arguments that an engine takes."""
+        return tuple(arg for position, arg in enumerate(self.args) if position not in self.frozen)
+
+    def region(self) -> Region:
+        """A new copy each time: a target may edit it, and the host needs the original."""
+        module = copy.deepcopy(self.module)
+        placeholders = module.graph.find_nodes(op="placeholder")
+        first_call = placeholders[-1].next if placeholders else None
+        for position, weight in self.frozen.items():
+            name = f"weight_{position}"
+            module.register_buffer(name, _torch.lazy_clone(weight))
+            with module.graph.inserting_before(first_call):
+                attribute = module.graph.get_attr(name)
+            attribute.meta = placeholders[position].meta
+            placeholders[position].replace_all_uses_with(attribute)
+            module.graph.erase_node(placeholders[position])
+        module.recompile()
+        return Region(module, self.inputs)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An engine failed to lower, failed to run, or gave results that are not PyTorch's."""
+
+    stage: Literal["lower", "run", "compare"]
+    detail: str
+    cause: BaseException | None = None
+    #: What the engine returned, if that was wrong.
+    results: tuple[Any, ...] | None = None
+
+    @staticmethod
+    def raised(stage: Literal["lower", "run"], error: Exception) -> "Fault":
+        message = " ".join(str(error).split())
+        if len(message) > _LONGEST_MESSAGE:
+            half = _LONGEST_MESSAGE // 2
+            message = f"{message[:half]} [...] {message[-half:]}"
+        return Fault(stage, f"{type(error).__name__}: {message.rstrip('.')}", error)
+
+    def __str__(self) -> str:
+        return self.detail if self.stage == "compare" else f"failed to {self.stage} ({self.detail})"
+
+
+@dataclass(frozen=True)
+class Engine:
+    """What `spec.target` made of a region."""
+
+    spec: Spec
+    function: Callable[..., Results]
+
+    def run(self, inputs: Sequence[Any]) -> Results | Declined | Fault:
+        try:
+            return self.function(*inputs)
+        except Declined as declined:
+            return Declined(str(declined))  # The original's traceback holds the call's tensors.
+        except Exception as error:
+            return Fault.raised("run", error)
+
+
+def build(region: Region, spec: Spec) -> Engine | Fault:
+    try:
+        with state.lowering():
+            return Engine(spec, spec.target.lower(dataclasses.replace(region, spec=spec)))
+    except Exception as error:
+        return Fault.raised("lower", error)

@@ -1,0 +1,40 @@
+"""The changes to a plan that pieces ask for at run time, after a fault or autotuning."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fxsplit_backend.capture import CapturedGraph
+from fxsplit_backend.engines.autotune import Timings
+from fxsplit_backend.plan import Piece, Plan, Refusal, make_plan
+from fxsplit_backend.target import Target
+
+
+@dataclass(frozen=True, eq=False)
+class Move:
+    """The nodes of `refusals` go to the host or, if there is a `target`, all of `piece` goes there.
+
+    A piece repeats its move on every call until its graph has planned again.
+    """
+
+    piece: Piece
+    refusals: tuple[Refusal, ...]
+    target: Target | None = None
+    warning: str | None = None
+    timings: Timings | None = None
+
+
+def plan_after(moves: Sequence[Move], captured: CapturedGraph, targets: Sequence[Target]) -> Plan:
+    to_host = [refusal for move in moves if move.target is None for refusal in move.refusals]
+    plan = make_plan(captured.graph, targets, captured.options, culprits=to_host)
+    to_target = {move.piece.identity: move for move in moves if move.target is not None}
+    pieces, refusals = [], list(plan.refusals)
+    for piece in plan.pieces:
+        if move := to_target.get(piece.identity):
+            refusals += move.refusals
+            piece = dataclasses.replace(piece, target=move.target)
+        pieces.append(piece)
+    in_use = dict.fromkeys([*targets, *(piece.target for piece in pieces if piece.target)])
+    return dataclasses.replace(
+        plan, targets=tuple(in_use), pieces=tuple(pieces), refusals=tuple(refusals)
+    )

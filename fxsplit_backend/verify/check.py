@@ -1,0 +1,92 @@
+"""Runs an engine on a real call, beside the host."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch.fx import GraphModule
+
+from fxsplit_backend._torch.state import RandomState
+from fxsplit_backend.engines.build import Engine, Example, Fault, Results
+from fxsplit_backend.errors import Declined
+from fxsplit_backend.graph.values import is_opaque, is_random, is_weight, tensors_of
+from fxsplit_backend.verify.compare import difference
+from fxsplit_backend.verify.measures import relative_error
+
+
+def generators_of(module: GraphModule) -> set[torch.device]:
+    """The devices whose generators the graph may draw from. The others are left alone."""
+    nodes = module.graph.nodes
+    if not any(is_random(node) or is_opaque(node) for node in nodes):
+        return set()
+    return {torch.device("cpu"), *(t.device for n in nodes for t in tensors_of(n) if t.is_cuda)}
+
+
+def run_on_host(example: Example) -> Results:
+    """PyTorch's results or PyTorch's error, with the random state left where it was."""
+    with RandomState(generators_of(example.module)):
+        results: Results = example.module.forward(*example.args)
+    return results
+
+
+def check(engine: Engine, example: Example, *, compare: bool = True) -> Results | Declined | Fault:
+    """The engine's results, if they are well formed and, with `compare`, equal to the host's.
+
+    The engine goes first, so a call that it declines costs no run on the host. The random state
+    moves on only if results are returned.
+    """
+    module, generators = example.module, generators_of(example.module)
+    before = RandomState(generators)
+    originals = _copies_of_inputs(example) if compare else []
+    got = engine.run(example.inputs)
+    wrote = _undo_writes(originals)
+
+    @contextlib.contextmanager
+    def same_draws() -> Iterator[None]:
+        with RandomState(generators):
+            before.restore()
+            yield
+
+    count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
+    if isinstance(got, Declined | Fault):
+        outcome = got
+    elif wrote:
+        outcome = Fault("run", "it wrote to one of its inputs")
+    elif not isinstance(got, tuple | list) or len(got) != count:
+        found = len(got) if isinstance(got, tuple | list) else f"a {type(got).__name__}"
+        outcome = Fault("run", f"expected a tuple of {count} result(s), got {found}")
+    elif compare and (wrong := difference(module, example.args, got, same_draws)):
+        outcome = Fault("compare", wrong, results=tuple(got))
+    else:
+        return got
+    before.restore()
+    return outcome
+
+
+def try_out(engine: Engine | Fault, example: Example) -> Declined | Fault | None:
+    """What is wrong with an engine that was built only to be checked, if anything."""
+    with RandomState(generators_of(example.module)):
+        outcome = engine if isinstance(engine, Fault) else check(engine, example)
+    return outcome if isinstance(outcome, Declined | Fault) else None
+
+
+_Copies = list[tuple[torch.Tensor, torch.Tensor]]
+
+
+def _copies_of_inputs(example: Example) -> _Copies:
+    """An engine that writes to its inputs must not spoil the caller's, or the search's."""
+    pairs = zip(example.module.graph.find_nodes(op="placeholder"), example.args, strict=True)
+    tensors = [arg for node, arg in pairs if type(arg) is torch.Tensor and not is_weight(node)]
+    plain = [t for t in tensors if t.layout == torch.strided and not t.is_meta]
+    return [(t, t.clone()) for t in plain if 0 not in t.stride()]
+
+
+def _undo_writes(originals: _Copies) -> bool:
+    """Returns whether there were any. NaNs are unequal to themselves, hence the second test."""
+    written = [
+        (t, old) for t, old in originals if not torch.equal(t, old) and relative_error(t, old)
+    ]
+    with torch.inference_mode():
+        for tensor, old in written:
+            tensor.copy_(old)
+    return bool(written)

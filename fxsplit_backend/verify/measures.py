@@ -1,0 +1,85 @@
+"""Every measure of how far a result is from PyTorch's.
+
+    relative_error    element by element; for `verify`
+    precision_error   in two norms; for `tolerance`
+    peak_error        in the maximum norm; for `fxsplit bench` and the benchmarks
+
+The scripts in `repro_dir` get the source of `relative_error`, so it uses only torch and `math`.
+"""
+
+import math
+from typing import Any
+
+import torch
+
+
+def relative_error(got: Any, want: Any) -> float:
+    """The largest |got - want| / (|want| + the root mean square of want).
+
+    Where `want` is all zeros it is the largest difference.
+    For integers and booleans it is the share of elements that differ. A different shape, dtype, or
+    pattern of NaNs and infinities is an infinite error.
+    """
+    if not isinstance(want, torch.Tensor):
+        return 0.0 if not isinstance(got, torch.Tensor) and same_number(got, want) else math.inf
+    if not isinstance(got, torch.Tensor) or signature(got) != signature(want):
+        return math.inf
+    if want.numel() == 0 or want.is_meta:
+        return 0.0
+    got, want = (t.detach().to_dense().resolve_conj() for t in (got, want))
+    if want.is_complex():
+        got, want = torch.view_as_real(got), torch.view_as_real(want)
+    if not want.is_floating_point():
+        return float((got != want).sum()) / want.numel()
+    if want.element_size() < 4:
+        got, want = got.float(), want.float()
+    size = want.abs()
+    mask = 1e30  # Values this large are masks, and say nothing about the scale of the others.
+    if not bool(size.max() < mask):
+        special = ~want.isfinite()
+        if not torch.allclose(got[special], want[special], equal_nan=True):
+            return math.inf
+        got, want = got.masked_fill(special, 0), want.masked_fill(special, 0)
+        size = want.abs()
+    ordinary = size.masked_fill(size >= mask, 0)
+    scale = float(torch.linalg.vector_norm(ordinary, dtype=torch.float64)) / want.numel() ** 0.5
+    scale = max(scale, torch.finfo(want.dtype).tiny) if scale else 1.0
+    error = float((got - want).abs_().div_(size.add_(scale)).max())
+    return math.inf if math.isnan(error) else error
+
+
+def same_number(got: Any, want: Any) -> bool:
+    if not isinstance(got, int | float | complex | None):
+        return False
+    if isinstance(got, float) and isinstance(want, float) and math.isclose(got, want, rel_tol=1e-4):
+        return True
+    return bool(got == want or (got != got and want != want))
+
+
+def signature(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def precision_error(got: torch.Tensor, want: torch.Tensor) -> float:
+    """The relative difference in the maximum norm or the Euclidean, whichever is larger."""
+    if not want.is_floating_point():  # Another index is not a nearby one.
+        return 0.0 if torch.equal(got, want) else math.inf
+    # Large values that the engine gets right are masks, and would hide any error.
+    masks = ~(want.abs() < 1e4) & torch.isclose(got, want, rtol=1e-6, equal_nan=True)
+    got, want = (tensor.double().masked_fill(masks, 0) for tensor in (got, want))
+    if not want.any():
+        return relative_error(got, want)
+    norm = torch.linalg.vector_norm
+    ratios = (norm(got - want, order) / norm(want, order) for order in (2, math.inf))
+    return max(float(ratio.nan_to_num(math.inf, math.inf)) for ratio in ratios)
+
+
+def peak_error(got: torch.Tensor, want: torch.Tensor) -> float:
+    """The largest difference over the largest finite value of `want`, which has elements."""
+    if got.shape != want.shape:
+        return math.inf
+    wide = torch.complex128 if want.is_complex() else torch.float64
+    got, want = got.to_dense().to(wide), want.to_dense().to(wide)
+    same = (got == want) | (got.isnan() & want.isnan())
+    difference = torch.where(same, 0, (got - want).abs().nan_to_num(math.inf, math.inf)).max()
+    return float(difference) / (float(want.abs().nan_to_num(0, 0).max()) or 1)
