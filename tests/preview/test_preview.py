@@ -200,6 +200,18 @@ def test_previews_do_not_use_up_the_recompile_limit(compiled_before, isolated, m
         assert engine_calls(fast, torch.ones(2)) == 1
 
 
+def test_a_live_graph_outlasts_any_number_of_previews():
+    def function(x):
+        return x.sin()
+
+    target = Picky()
+    fast = torch.compile(function, backend="fxsplit", options={"targets": [target]})
+    fast(torch.ones(2))
+    for _ in range(70):
+        fxsplit.preview(function, torch.ones(3), options=EAGER)
+    assert (engine_calls(fast, torch.ones(2)), target.lowered) == (1, 1)
+
+
 def test_a_preview_neither_recompiles_a_model_nor_makes_its_sizes_symbolic():
     target, model = Picky(), Stack(1)
     fast = torch.compile(model, backend="fxsplit", options={"targets": [target]})

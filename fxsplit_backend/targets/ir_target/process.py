@@ -1,13 +1,14 @@
-"""What an engine needs of the process: care across `fork` and at exit, and its memory back."""
+"""What an engine needs of the process: its environment, care at a fork and at exit, its heap."""
 
 import atexit
+import contextlib
 import ctypes
 import os
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fxsplit_backend.errors import Declined
@@ -95,6 +96,18 @@ class _AfterAllExitHooks:
     def __del__(self) -> None:
         if self._is_exiting:  # A child of multiprocessing may drop its parent's hooks unrun.
             self._action()
+
+
+@contextlib.contextmanager
+def default_in_environment(variable: str, value: str) -> Iterator[None]:
+    """For a setting that an engine reads once, and only from there. The user's own value stays."""
+    is_unset = variable not in os.environ
+    os.environ.setdefault(variable, value)
+    try:
+        yield
+    finally:
+        if is_unset:
+            del os.environ[variable]
 
 
 def trim_heap() -> None:

@@ -1,30 +1,22 @@
 """Imports ONNX Runtime with its telemetry off, and checks its settings."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fxsplit_backend.errors import nearest
-from fxsplit_backend.targets.ir_target.process import EngineProcess
-
-_NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
+from fxsplit_backend.targets.ir_target.process import EngineProcess, default_in_environment
 
 
 def _import_engine() -> tuple[Any, Any]:
-    """The variable is read on import."""
-    unset = _NO_TELEMETRY not in os.environ
-    os.environ.setdefault(_NO_TELEMETRY, "1")
     try:
-        import onnx
-        import onnxruntime
+        with default_in_environment("ORT_DISABLE_TELEMETRY", "1"):
+            import onnx
+            import onnxruntime
     except ImportError as error:
         message = "the onnxruntime target needs an extra: pip install 'fxsplit[onnxruntime]'"
         raise ImportError(message) from error
-    finally:
-        if unset:
-            del os.environ[_NO_TELEMETRY]
     onnxruntime.disable_telemetry_events()
     return onnx, onnxruntime
 

@@ -1,15 +1,16 @@
 """Imports OpenVINO with its telemetry off, and holds its one `Core`."""
 
 import functools
-import os
 import sys
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from fxsplit_backend.errors import nearest
-from fxsplit_backend.targets.ir_target.process import EngineProcess
+from fxsplit_backend.locks import ForkSafeLock
+from fxsplit_backend.targets.ir_target.process import EngineProcess, default_in_environment
 
 
 def _import_openvino() -> Any:
@@ -31,30 +32,39 @@ ov = _import_openvino()
 PROCESS = EngineProcess("OpenVINO")
 
 _VIRTUAL_DEVICES = ("AUTO", "HETERO", "MULTI", "BATCH")
-_KERNELS_KEPT = "ONEDNN_PRIMITIVE_CACHE_CAPACITY"
+_starting = ForkSafeLock()
+
+
+def core() -> Any:
+    with _starting():
+        return _core()
 
 
 @functools.cache
-def core() -> Any:
+def _core() -> Any:
     return ov.Core()
 
 
-@functools.cache
-def keep_kernels_with_their_models() -> None:
-    """The oneDNN inside OpenVINO also keeps 1,024 kernels, over 100 MB, that outlive their models.
+def start_cpu() -> None:
+    """Before any model is compiled for it. Only the first call does anything."""
+    with _starting():
+        _start_cpu()
 
-    It reads the size of that cache once, for its first kernel. Each model has a cache of its own.
+
+@functools.cache
+def _start_cpu() -> None:
+    """Runs a tiny model, since a process's first inferences can deadlock if they overlap.
+
+    The oneDNN inside OpenVINO would also keep 1,024 kernels, over 100 MB, that outlive their
+    models. It reads the size of that cache for its first kernel. Each model has a cache of its own.
     """
-    if _KERNELS_KEPT in os.environ:
-        return
     x = ov.opset15.parameter([2, 2], ov.Type.f32)
-    model, cpu = ov.Model([ov.opset15.softmax(x, 0)], [x]), core()
+    model = ov.Model([ov.opset15.softmax(x, 0)], [x])
     device_name("CPU")  # Loads the plug-in, so that the variable is set only for a moment.
-    os.environ[_KERNELS_KEPT] = "0"
-    try:
-        cpu.compile_model(model, "CPU", {**settings("CPU", {}), "SNIPPETS_MODE": "DISABLE"})
-    finally:
-        del os.environ[_KERNELS_KEPT]
+    with default_in_environment("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0"):
+        config = {**settings("CPU", {}), "SNIPPETS_MODE": "DISABLE"}
+        compiled = core().compile_model(model, "CPU", config)
+    compiled(np.zeros((2, 2), np.float32))
 
 
 def describe() -> str:

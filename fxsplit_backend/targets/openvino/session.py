@@ -18,9 +18,9 @@ from fxsplit_backend.targets.openvino.engine import (
     PROCESS,
     core,
     device_name,
-    keep_kernels_with_their_models,
     ov,
     settings,
+    start_cpu,
 )
 
 #: Up to this many elements, copying a tensor is quicker than handing its memory over.
@@ -41,7 +41,7 @@ class OpenVinoSession:
             with PROCESS:
                 PROCESS.adopt(self)
                 if device == "CPU":
-                    keep_kernels_with_their_models()
+                    start_cpu()
                 self._compile(program, device, settings(device, config), entry)
 
     def _compile(self, program: Program, device: str, config: dict[str, Any], entry: Entry) -> None:

@@ -1,0 +1,186 @@
+"""What the rest of a process sees while a piece is lowered and checked."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import fxsplit_backend as fxsplit
+from fxsplit_backend._torch.state import tracing
+from fxsplit_backend.targets import Eager, OnnxRuntime, OpenVINO
+from tests.spies import assert_equals_eager, compiled, perceptron, served
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+X = torch.linspace(-1, 1, 16).view(2, 8)
+DEADLINE = 30
+
+
+def in_another_thread(work, *args):
+    """Fails, rather than hangs, if `work` waits for this thread."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        return pool.submit(torch.no_grad()(work), *args).result(DEADLINE)
+    finally:
+        pool.shutdown(wait=False)
+
+
+class Vendor(Eager):
+    freezes_weights = True
+
+
+def interrupted(engine, stage):
+    """A target that has another thread do its `work`, once, as it lowers or as it is checked."""
+
+    class Interrupted(engine):
+        work = result = None
+
+        def interrupt(self, now):
+            if now == stage and self.work is not None:
+                work, self.work = self.work, None
+                self.result = in_another_thread(work)
+
+        def lower(self, region):
+            self.interrupt("lower")
+            run = super().lower(region)
+            return lambda *args: self.interrupt("check") or run(*args)
+
+    return Interrupted()
+
+
+@pytest.fixture(params=["lower", "check"])
+def stage(request):
+    return request.param
+
+
+@pytest.fixture(params=[OpenVINO, OnnxRuntime, Vendor])
+def meanwhile(request, stage):
+    """Runs some work in another thread while a model is lowered again for a changed weight."""
+    target, model = interrupted(request.param, stage), perceptron()
+    fast = compiled(model, target, on_error="raise")
+    fast(X)
+
+    def run(work):
+        target.work = work
+        model[0].bias.add_(1)
+        with fxsplit.record() as report:
+            assert_equals_eager(fast, model, X)
+        assert target.work is None and served(report)[1] == 0
+        return target.result
+
+    run.target = target
+    return run
+
+
+def test_another_threads_random_numbers_do_not_repeat(meanwhile):
+    assert meanwhile(lambda: torch.randint(2**62, ())) != torch.randint(2**62, ())
+
+
+def test_another_thread_is_not_told_that_it_is_compiling(meanwhile):
+    assert meanwhile(torch.compiler.is_compiling) is False
+
+
+def test_another_instance_of_the_class_is_lowered_and_served(meanwhile):
+    fast = compiled(other := perceptron(), meanwhile.target, on_error="raise")
+    torch.testing.assert_close(meanwhile(lambda: fast(X)), other(X))
+
+
+def test_another_model_is_traced_lowered_and_served(meanwhile):
+    fast = compiled(other := nn.Linear(8, 600))
+    torch.testing.assert_close(meanwhile(lambda: fast(X)), other(X))
+
+
+def test_a_call_of_the_same_model_does_not_wait_for_autotuning():
+    rival = interrupted(OnnxRuntime, "lower")
+    options = {"targets": ["openvino", rival], "autotune": True, "cache_dir": None}
+    fast = torch.compile(model := perceptron(), backend="fxsplit", options=options)
+    rival.work = lambda: fast(X)
+    assert_equals_eager(fast, model, X)
+    torch.testing.assert_close(rival.result, model(X))
+
+
+@contextlib.contextmanager
+def counting_multiplications():
+    with torch.profiler.profile() as profile:
+        yield lambda: sum(event.name == "aten::mul" for event in profile.events())
+
+
+@pytest.mark.filterwarnings("ignore:.*left a call to the host")
+def test_a_piece_that_always_declines_waits_for_no_compile_and_runs_once_on_the_host():
+    def hashed(ids):
+        return (ids * 31) % 1000
+
+    fast, ids = compiled(hashed), torch.tensor([2**30])
+    with fxsplit.record() as report:
+        for _ in range(10):
+            assert_equals_eager(fast, hashed, ids)
+        with counting_multiplications() as count:
+            fast(ids)
+        with tracing():
+            assert in_another_thread(fast, ids) == hashed(ids)
+        assert_equals_eager(fast, hashed, torch.tensor([7]))
+    assert (count(), served(report)) == (1, (1, 12))
+
+
+def _export(region):
+    return torch.export.export(region.module, region.example_inputs).module()
+
+
+def _compile(region):
+    function = torch.compile(region.module, backend="aot_eager", fullgraph=True)
+    function(*region.example_inputs)
+    return function
+
+
+TRACERS = {
+    "symbolic_trace": lambda region: torch.fx.symbolic_trace(region.module),
+    "make_fx": lambda region: make_fx(region.module)(*region.example_inputs),
+    "export": _export,
+    "compile": _compile,
+}
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_target_may_use_any_of_torchs_tracers_and_leaves_them_as_they_were(tracer):
+    class Traces(Vendor):
+        lower = staticmethod(TRACERS[tracer])
+
+    trace, model = torch.fx.Tracer.trace, perceptron()
+    with fxsplit.record() as report:
+        assert_equals_eager(compiled(model, Traces(), on_error="raise"), model, X)
+    assert served(report) == (1, 0) and torch.fx.Tracer.trace is trace
+
+
+def test_what_a_target_draws_as_it_lowers_is_undone():
+    class Draws(Vendor):
+        def lower(self, region):
+            assert not torch.equal(torch.rand(3), nn.Linear(3, 1).weight[0])
+            return super().lower(region)
+
+    fast, before = compiled(perceptron(), Draws(), on_error="raise"), torch.get_rng_state()
+    fast(X)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_backward_graph_is_planned_while_other_threads_serve():
+    other, backward = compiled(lambda x: x.cos()), threading.Event()
+    other(X)
+
+    class Traces(Eager):
+        def refusal(self, node):
+            def traced(x):
+                return in_another_thread(other, X) is not None and x
+
+            if backward.is_set():
+                torch.fx.symbolic_trace(traced)
+
+    with torch.enable_grad():
+        x = X.clone().requires_grad_()
+        loss = compiled(lambda x: x.sin().sum(), Traces(), require_full=True)(x)
+        backward.set()
+        loss.backward()
+    torch.testing.assert_close(x.grad, X.cos())
