@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from fxsplit_backend import FxsplitWarning
+from fxsplit_backend import FxsplitWarning, Region
 from fxsplit_backend.targets import OpenVINO
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -108,3 +108,44 @@ def test_all_pieces_share_one_warning(run, mlp):
     with pytest.warns(FxsplitWarning, match="is not used") as caught:
         run(mlp, X, precision="bf16", targets="eager", exclude_ops="aten.gelu")
     assert sum(w.category is FxsplitWarning for w in caught) == 1
+
+
+class RoundsWeights(OpenVINO):
+    """Has a lower precision on any CPU: each linear layer is a part, whose weight it rounds."""
+
+    def precision_obstacle(self, precision):
+        return None
+
+    def parts_of_layers(self, region):
+        return list(range(len(self._weights(region))))
+
+    def lower(self, region):
+        for part, weight in enumerate(self._weights(region)):
+            if part in region.spec.reduced:
+                weight.copy_(weight.bfloat16())
+        return super().lower(Region(region.module, region.example_inputs))
+
+    def _weights(self, region):
+        return [weight for weight in region.module.buffers() if weight.dim() == 2]
+
+
+def test_the_search_keeps_the_most_parts_that_fit_the_tolerance(run, mlp):
+    notes = []
+    for tolerance in (0.1, 4e-3):
+        options = {"targets": [RoundsWeights()], "precision": "bf16", "tolerance": tolerance}
+        result, [piece] = run(mlp, X, **options)
+        notes.append(note := piece["notes"]["precision"])
+        assert (note["used"], piece["calls"]["engine"]) == ("bf16", 1)
+        assert 1e-4 < error(result, mlp(X)) <= note["error"] * 1.001 <= tolerance * 1.001
+    assert 1 == notes[0]["share_of_layers"] > notes[1]["share_of_layers"]
+
+
+def test_a_search_that_finds_nothing_or_cannot_measure_keeps_float32(run, mlp):
+    options = {"targets": [RoundsWeights()], "precision": "bf16"}
+    with pytest.warns(FxsplitWarning, match="bf16 gives an error of"):
+        result, [piece] = run(mlp, X, tolerance=1e-5, **options)
+    assert piece["calls"]["engine"] == 1 and error(result, mlp(X)) < 1e-5
+    with pytest.warns(FxsplitWarning, match="stays in float32|the engine stays on"):
+        _, [piece] = run(lambda x, i: (mlp(x), i * 3), X, torch.tensor([2**40]), **options)
+    assert "left to the host" in piece["notes"]["precision"]["because"]
+    assert (piece["target"], piece["calls"]["host"]) == ("openvino", 1)

@@ -196,3 +196,13 @@ def test_a_bad_memory_is_refused(memory):
 def test_a_bad_argument_is_named(settings, message):
     with pytest.raises(PlacementError, match=message):
         place(**{"model": Diamond(), "args": (X,), "devices": TWO, **settings})
+
+
+def test_a_model_that_cannot_be_traced_leaves_no_hook_in_torch():
+    class Branches(nn.Module):
+        def forward(self, x):
+            return x if x.sum() > 0 else -x
+
+    with pytest.raises(PlacementError):
+        place(Branches(), (torch.ones(2),), [Device("cpu", "1MB")])
+    assert not nn.modules.module._global_buffer_registration_hooks

@@ -73,3 +73,21 @@ def test_on_three_ranks(three, scenario):
 def test_a_rank_that_dies_is_an_error_on_the_others_and_not_a_hang(three):
     assert DEATH not in three[1]
     assert_passed(three[::2], DEATH)
+
+
+MAKES_A_PIPELINE = """
+import atexit, torch
+from fxsplit_backend.placement import Device, place
+
+atexit.register(lambda: print(torch.distributed.is_initialized()))
+place(torch.nn.Linear(2, 2), (torch.ones(1, 2),), [Device("cpu", "1MB")]).pipeline()
+print(torch.distributed.is_initialized())
+"""
+
+
+def test_a_process_group_that_a_pipeline_made_is_closed_at_exit():
+    """The user never made it, and NCCL warns of one that is left open."""
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    command = [sys.executable, "-c", MAKES_A_PIPELINE]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=150)
+    assert done.stdout.split() == ["True", "False"], done.stderr

@@ -1,9 +1,15 @@
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import psutil
 import pytest
 import torch
 
 from fxsplit_backend._torch.state import dismiss_threads, on_one_thread
+from fxsplit_backend.runtime import threads
+from fxsplit_backend.runtime.piece import HostPiece
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -33,6 +39,34 @@ def test_dismissed_threads_come_back():
     x.sum()
     dismiss_threads()
     assert (x.sum().item(), torch.get_num_threads()) == (1 << 20, 2)
+
+
+def test_a_small_host_piece_beside_an_engine_runs_on_one_thread():
+    def run(self, args, run=HostPiece.run):
+        counts.append(torch.get_num_threads())
+        return run(self, args)
+
+    counts, options = [], {"exclude_ops": "aten.erf"}
+    fast = torch.compile(lambda x: x.sin().erf(), backend="fxsplit", options=options, dynamic=False)
+    with mock.patch.object(HostPiece, "run", run):
+        fast(torch.ones(4))
+        fast(torch.ones(1 << 22))
+    assert counts == [1, 2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs GNU OpenMP")
+def test_a_large_acc_piece_starts_without_torchs_workers(monkeypatch):
+    def dismiss(dismiss=threads.dismiss_threads):
+        torch.ones(1 << 20).sum()  # Starts a worker.
+        before = {thread.id for thread in psutil.Process().threads()}
+        dismiss()
+        time.sleep(0.1)  # The kernel may list a thread for a moment after it has been joined.
+        ended.append(before - {thread.id for thread in psutil.Process().threads()})
+
+    ended = []
+    monkeypatch.setattr(threads, "dismiss_threads", dismiss)
+    torch.compile(lambda x: x @ x, backend="fxsplit")(torch.ones(512, 512))
+    assert len(ended) == 1 and ended[0]
 
 
 def test_cuts_leave_the_thread_count_and_cause_no_recompile(mlp):

@@ -33,7 +33,7 @@ def outcome(spoil, name="neg", dtype="float32"):
     return run_case(Case("op_db", name, dtype), [Spoiled(spoil)], 3)[0]
 
 
-def test_a_right_target_earns_the_operator():
+def test_a_right_target_has_the_operator_verified():
     found = outcome(lambda x, first: x)
     assert (found.faults, found.operators) == ([], ["aten.neg float32"])
     assert found.whole == found.samples >= 2

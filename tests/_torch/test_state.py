@@ -1,0 +1,25 @@
+"""`_torch/state.py` is the one file that changes torch's state, and docs/process.md lists them."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+#: How the package would come to write torch's state.
+WRITES = re.compile(
+    r"set_rng_state|fork_rng|torch\.manual_seed|torch\.set_(?!grad)|mock\.patch|compile_lock"
+    r"|reset_code|_push_mode|^\s*(torch|convert_frame|eval_frame|pgo)\.[\w.]+ = ",
+    re.MULTILINE,
+)
+
+
+def test_no_other_file_of_the_library_changes_torchs_state():
+    """The command line and the conformance suite run in processes of their own."""
+    package = ROOT / "fxsplit_backend"
+    files = {path.relative_to(package).as_posix(): path for path in package.rglob("*.py")}
+    library = {
+        name: path for name, path in files.items() if not name.startswith(("cli", "testing"))
+    }
+    assert [name for name, path in library.items() if WRITES.search(path.read_text())] == [
+        "_torch/state.py"
+    ]
