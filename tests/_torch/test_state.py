@@ -23,3 +23,10 @@ def test_no_other_file_of_the_library_changes_torchs_state():
     assert [name for name, path in library.items() if WRITES.search(path.read_text())] == [
         "_torch/state.py"
     ]
+
+
+def test_each_test_that_the_page_names_exists():
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/process.md").read_text()))
+    files = [*ROOT.glob("tests/**/test_*.py"), *ROOT.glob("fxsplit_backend/testing/*.py")]
+    defined = {name for path in files for name in re.findall(r"def (test_\w+)", path.read_text())}
+    assert len(named) > 20 and not named - defined

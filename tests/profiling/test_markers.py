@@ -299,6 +299,19 @@ def test_a_module_with_hooks_of_its_own_and_a_block_compile_whole():
     assert len(graphs) == 1
 
 
+def test_a_layer_that_dynamo_leaves_to_eager_keeps_its_marker():
+    class GivenUp(nn.Sequential):
+        def forward(self, x):
+            for layer in self:
+                torch._dynamo.graph_break()
+                x = layer(x)
+            return x
+
+    fast, _ = counted(model := GivenUp(nn.Linear(4, 4)))
+    with mark_layers(model):
+        assert markers_of(lambda: fast(X)) == markers_of(lambda: model(X)) != []
+
+
 def piece_ranges(model, **options):
     fast = torch.compile(model, backend="fxsplit", options={"targets": ["eager"], **options})
     with torch.no_grad():

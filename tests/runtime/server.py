@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 
 import torch
 
@@ -30,3 +31,13 @@ with fxsplit.record() as report:
             busy.wait()
 pieces = [piece for graph in report.to_dict()["graphs"] for piece in graph["pieces"]]
 print("served by:", *(piece["target"] for piece in pieces if piece["calls"]["engine"]))
+
+
+class SlowToFree:
+    """Draws the shutdown out, so that any thread still inside an engine comes back during it."""
+
+    def __del__(self, sleep=time.sleep):
+        sleep(0.3)
+
+
+sys.slow_to_free = SlowToFree()

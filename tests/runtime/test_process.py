@@ -17,12 +17,17 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.fixture(scope="module")
-def watched_python(tmp_path_factory):
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("home")
+
+
+@pytest.fixture(scope="module")
+def watched_python(home, tmp_path_factory):
     """Runs Python with the network refused, as a new user who has opted out of no telemetry."""
-    home = tmp_path_factory.mktemp("home")
-    library = home / "no_network.so"
+    library = tmp_path_factory.mktemp("library") / "no_network.so"
     subprocess.run(["cc", "-shared", "-fPIC", HERE / "no_network.c", "-o", library], check=True)
-    kept = {name: os.environ[name] for name in ("PATH", "OMP_NUM_THREADS") if name in os.environ}
+    names = "PATH", "PYTHONPATH", "OMP_NUM_THREADS"
+    kept = {name: os.environ[name] for name in names if name in os.environ}
     environment = {**kept, "HOME": str(home), "LD_PRELOAD": str(library)}
     return lambda *args: subprocess.run(
         [sys.executable, *args], env=environment, capture_output=True, text=True, timeout=150
@@ -41,6 +46,11 @@ def test_importing_the_package_loads_no_engine(server):
 def test_compiling_and_running_use_no_network(server):
     assert "served by: openvino onnxruntime" in server.stdout, server.stderr
     assert "NETWORK" not in server.stderr
+
+
+def test_only_the_cache_is_written_to_the_home_folder(server, home):
+    """ONNX Runtime's telemetry stores an id there at once, and connects only after some seconds."""
+    assert {path.parent for path in home.rglob("*") if path.is_file()} == {home / ".cache/fxsplit"}
 
 
 def test_the_watch_sees_a_connection(watched_python):
