@@ -265,13 +265,12 @@ _set_mkl_threads = _function("MKL_Set_Num_Threads_Local")
 _pause = _function("omp_pause_resource_all")
 
 
-@contextlib.contextmanager
-def on_one_thread() -> Iterator[None]:
+def on_one_thread(function: Callable[..., Any], *args: Any) -> Any:
     count = torch.get_num_threads()  # A thread's first use of torch sets its count, so do that now.
     _set_openmp_threads(1)
     mkl_count = _set_mkl_threads(1)
     try:
-        yield
+        return function(*args)
     finally:
         _set_mkl_threads(mkl_count)
         _set_openmp_threads(count)

@@ -46,13 +46,11 @@ class Boundary:
         traced_inputs = list(map(value_of, excerpt.inputs))
         self._restorers = [layout_restorer(value_of(node), traced_inputs) for node in results]
 
-    def as_traced(self, results: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
-        """An engine's results, with the strides that the host would have given them."""
-        return [restore(r, inputs) for restore, r in zip(self._restorers, results, strict=True)]
-
-    def leave(self, results: Sequence[Any], args: Sequence[Any]) -> Sequence[Any]:
-        """The piece's results, from the core's and from the piece's arguments."""
-        return self._leave((*results, *args))
+    def leave(self, results: Any, inputs: Sequence[Any], args: Sequence[Any]) -> Sequence[Any]:
+        """The piece's results, from an engine's, from the core's arguments and from its own."""
+        values = [restore(r, inputs) for restore, r in zip(self._restorers, results, strict=True)]
+        values += args
+        return self._leave(values)
 
 
 def _unpack_tuple_results(graph: Graph) -> None:

@@ -78,16 +78,15 @@ def _nested(spans: Iterator[Span]) -> Iterator[None]:
         yield
 
 
-_NOBODY = Listener()
 _of_all_graphs: list[Listener] = []
 
 
-def audience(own: Sequence[Listener]) -> Listener:
-    """For one call of a graph: its `own` listeners, and those of all graphs, as one."""
+def audience(own: Sequence[Listener]) -> Listener | None:
+    """For one call of a graph: its `own` listeners, and those of all graphs, if any listens."""
     for listener in own:
         if listener.is_listening():
             return _Several((*own, *_of_all_graphs))
-    return _Several(tuple(_of_all_graphs)) if _of_all_graphs else _NOBODY
+    return _Several(tuple(_of_all_graphs)) if _of_all_graphs else None
 
 
 @contextlib.contextmanager

@@ -35,25 +35,33 @@ class CompiledGraph:
         self._schedule = self._arrange([], [])
 
     def __call__(self, args: list[Any]) -> Any:
-        schedule, notes, events = self._schedule, self._notes, audience(self._listeners)
+        schedule, events = self._schedule, audience(self._listeners)
+        if events is None:
+            return self._run(schedule, args, None)
+        with events.graph_runs(self._notes, schedule.plan):
+            return self._run(schedule, args, events)
+
+    def _run(self, schedule: Schedule, args: list[Any], events: Listener | None) -> Any:
         values, reasons, moves = list(args), [], []
-        with events.graph_runs(notes, schedule.plan):
-            for step in schedule.steps:
-                inputs = step.take(values)
-                with events.piece_runs(notes, step, inputs), step.threads(inputs):
-                    results, reason, move = step.runner.run(inputs)
-                events.piece_ran(notes, step.piece, reason)
-                values += results
-                for position in step.last_uses:
-                    values[position] = None
+        for step in schedule.steps:
+            inputs = step.take(values)
+            if events is None:
+                results, reason, move = step.run(inputs)
+            else:
+                with events.piece_runs(self._notes, step, inputs):
+                    results, reason, move = step.run(inputs)
+                events.piece_ran(self._notes, step.piece, reason)
                 reasons.append(reason)
-                if move is not None:
-                    moves.append(move)
-            if moves:
-                self._apply(moves)
-            if self._schedule is not schedule:
-                self._recount(events, schedule.plan, reasons)
-            return schedule.outputs(values)
+            values += results
+            for position in step.last_uses:
+                values[position] = None
+            if move is not None:
+                moves.append(move)
+        if moves:
+            self._apply(moves)
+        if events is not None and self._schedule is not schedule:
+            self._recount(events, schedule.plan, reasons)
+        return schedule.outputs(values)
 
     def _apply(self, moves: list[Move]) -> None:
         with self._lock():

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.fx import GraphModule
 
@@ -29,22 +29,17 @@ from fxsplit_backend.weights.watch import WeightWatch
 PLANNED_FOR_HOST = "the plan puts it on the host"
 _MOVED = "it has moved to the host"
 
-
-class Outcome(NamedTuple):
-    """All that a piece tells its graph."""
-
-    results: Results
-    #: Why the host computed the results, or None if an engine did.
-    reason: str | None = None
-    move: Move | None = None
+#: All that a piece tells its graph: the results; why the host computed them, or None if an engine
+#: did; and any change that it needs in the plan.
+Outcome = tuple[Results, str | None, Move | None]
 
 
 class HostPiece:
     def __init__(self, module: GraphModule, reason: str = PLANNED_FOR_HOST) -> None:
-        self._module, self._reason = module, reason
+        self._forward, self._reason = module.forward, reason
 
     def run(self, args: Sequence[Any]) -> Outcome:
-        return Outcome(self._module.forward(*args), self._reason)
+        return self._forward(*args), self._reason, None
 
 
 class AccPiece:
@@ -83,9 +78,9 @@ class AccPiece:
             results = engine.run(binding.inputs(inputs))
         else:
             results = self._first_call(binding, inputs)
-        if isinstance(results, Declined | Fault):
-            return self._fall_back(results, args, inputs)
-        return Outcome(self._boundary.leave(self._boundary.as_traced(results, inputs), args))
+        if isinstance(results, (Declined, Fault)):
+            return self._fall_back(results, args)
+        return self._boundary.leave(results, inputs, args), None, None
 
     def example(self, args: Sequence[Any]) -> Example:
         """What an engine is built from, for a call with these arguments."""
@@ -166,15 +161,13 @@ class AccPiece:
         self._table.close()
         return Declined(_MOVED)
 
-    def _fall_back(
-        self, why: Declined | Fault, args: Sequence[Any], inputs: Sequence[Any]
-    ) -> Outcome:
+    def _fall_back(self, why: Declined | Fault, args: Sequence[Any]) -> Outcome:
         """The host serves this call. A bad input raises what eager raises."""
         if isinstance(why, Fault) and why.cause is not None and not self._is_repeatable:
             raise why.cause
-        results = self._boundary.leave(self._core.forward(*inputs), args)
+        results = self.module.forward(*args)
         if self._on_host is not None:
-            return Outcome(results, *self._on_host)
+            return results, *self._on_host
         if isinstance(why, Fault) and self.options.on_error == "raise":
             raise FxsplitError(f"{self} {why}") from why.cause
         reason = f"the engine raised {why.detail}" if isinstance(why, Fault) else str(why)
@@ -182,4 +175,4 @@ class AccPiece:
             f"{self} left a call to the host, because {reason}. The result is PyTorch's, and the "
             "engine stays on; fxsplit_backend.record() counts such calls."
         )
-        return Outcome(results, reason)
+        return results, reason, None

@@ -1,15 +1,16 @@
 """A plan as a list of steps over one list of values: the arguments, then each piece's results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import GraphModule
 
 from fxsplit_backend.graph.arguments import Picker, picker
 from fxsplit_backend.plan import Piece, Plan
 from fxsplit_backend.plan.cut import cut, function_between
-from fxsplit_backend.runtime.piece import AccPiece, HostPiece
-from fxsplit_backend.runtime.threads import Threads, threads_for
+from fxsplit_backend.runtime.piece import AccPiece, HostPiece, Outcome
+from fxsplit_backend.runtime.threads import with_threads
 from fxsplit_backend.runtime.tuning import Tuner
 
 Runner = HostPiece | AccPiece | Tuner
@@ -17,11 +18,14 @@ Runner = HostPiece | AccPiece | Tuner
 
 @dataclass(frozen=True)
 class Step:
-    """`take` picks the piece's arguments. No later step needs the values at `last_uses`."""
+    """`run` is the runner's, on the right threads, and `take` picks its arguments from the values.
+
+    No later step needs the values at `last_uses`.
+    """
 
     piece: Piece
     runner: Runner
-    threads: Threads
+    run: Callable[[Sequence[Any]], Outcome]
     take: Picker
     last_uses: list[int]
 
@@ -31,7 +35,7 @@ class Schedule:
     """`outputs` gives the graph's results from the values."""
 
     plan: Plan
-    steps: tuple[Step, ...]
+    steps: list[Step]
     outputs: Picker
 
 
@@ -42,14 +46,11 @@ def schedule_of(plan: Plan, runner_for: Callable[[Piece, GraphModule], Runner]) 
     position = {node: index for index, node in enumerate(values)}
     last_user = {node: max(node.users) for call in calls for node in call.args}
     beside_engines = any(piece.has_own_threads for piece in plan.pieces)
-    steps = tuple(
-        Step(
-            piece,
-            runner_for(piece, getattr(root, piece.name)),
-            threads_for(piece, beside_engines),
-            take=picker([position[node] for node in call.args]),
-            last_uses=[position[n] for n in call.args if last_user[n] is call],
-        )
-        for piece, call in zip(plan.pieces, calls, strict=True)
-    )
+    steps = []
+    for piece, call in zip(plan.pieces, calls, strict=True):
+        runner = runner_for(piece, getattr(root, piece.name))
+        run = with_threads(piece, runner.run, beside_engines)
+        take = picker([position[node] for node in call.args])
+        last_uses = [position[node] for node in call.args if last_user[node] is call and node.args]
+        steps.append(Step(piece, runner, run, take, last_uses))
     return Schedule(plan, steps, function_between(root, values, root.graph.output_node().args[0]))

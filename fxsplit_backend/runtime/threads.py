@@ -4,7 +4,7 @@ After an operator, PyTorch's workers spin in wait for the next, and halve the sp
 that starts meanwhile. So a small host piece never wakes them, and a large acc piece dismisses them.
 """
 
-import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,32 +23,28 @@ _BYTES_A_SECOND = 5e9
 _BRIEF = 1e-3
 
 
-#: From a call's arguments, what to enter around the piece.
-Threads = Callable[[Sequence[Any]], contextlib.AbstractContextManager[None]]
-
-_NO_CHANGE = contextlib.nullcontext()
+Run = Callable[[Sequence[Any]], Any]
 
 
-def threads_for(piece: Piece, beside_engines: bool) -> Threads:
-    """`beside_engines`: some piece of the plan has an engine with threads of its own."""
+def with_threads(piece: Piece, run: Run, beside_engines: bool) -> Run:
+    """`run`, with the threads that suit the piece's work at each call's sizes.
+
+    `beside_engines` says that some piece of the plan has an engine with threads of its own.
+    """
     if piece.has_own_threads:
-        return _by_size(piece, brief=_unchanged, long=_dismissed)
+        return _by_size(piece, brief=run, long=functools.partial(_after_dismissing, run))
     # Nothing says how much work is inside an opaque node.
     if beside_engines and piece.target is None and not any(map(is_opaque, piece.nodes)):
-        return _by_size(piece, brief=lambda args: on_one_thread(), long=_unchanged)
-    return _unchanged
+        return _by_size(piece, brief=functools.partial(on_one_thread, run), long=run)
+    return run
 
 
-def _unchanged(args: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
-    return _NO_CHANGE
-
-
-def _dismissed(args: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+def _after_dismissing(run: Run, args: Sequence[Any]) -> Any:
     dismiss_threads()
-    return _NO_CHANGE
+    return run(args)
 
 
-def _by_size(piece: Piece, brief: Threads, long: Threads) -> Threads:
+def _by_size(piece: Piece, brief: Run, long: Run) -> Run:
     inside = set(piece.nodes)
     sources = {s for node in piece.nodes for s in node.all_input_nodes if s not in inside}
     moved = sum(

@@ -15,7 +15,7 @@ from fxsplit_backend.errors import FxsplitError
 from fxsplit_backend.plan import Plan
 from fxsplit_backend.runtime.moves import Move
 from fxsplit_backend.runtime.piece import AccPiece, HostPiece, Outcome
-from fxsplit_backend.runtime.threads import threads_for
+from fxsplit_backend.runtime.threads import with_threads
 from fxsplit_backend.target import Target
 from fxsplit_backend.verify.check import generators_of
 
@@ -42,8 +42,8 @@ class Tuner:
                     return unserved
             finally:
                 self._tuning.release()
-        outcome = self.best.run(args)
-        return outcome._replace(move=outcome.move or self._move)
+        results, reason, move = self.best.run(args)
+        return results, reason, move or self._move
 
     @without_modes()
     def _tune(self, args: Sequence[Any]) -> Outcome | None:
@@ -63,8 +63,9 @@ class Tuner:
         if timings is not None and isinstance(prepare(timings["chosen"]), str):
             timings = None
         if timings is None or runners[timings["chosen"]] is self._planned:
-            if (outcome := self._planned.run(args)).reason is not None:
-                return outcome
+            results, reason, move = self._planned.run(args)
+            if reason is not None:
+                return results, reason, move
             before.restore()
         if timings is None:
             with before:
@@ -91,11 +92,12 @@ class Tuner:
         if runner is self._planned or isinstance(runner, HostPiece):
             return None
         try:
-            return runner.run(args).reason
+            _, reason, _ = runner.run(args)
         except FxsplitError as error:
             if runner.options.targets != "auto":  # on_error="raise" is for the user's own targets.
                 raise
             return str(error)
+        return reason
 
     def _timed_call(
         self, runner: AccPiece | HostPiece, target: Target | None, args: Sequence[Any]
@@ -103,11 +105,10 @@ class Tuner:
         """As it would run in the plan. At a cut, the host then reads what it has made."""
         piece = dataclasses.replace(self._planned.piece, target=target)
         others = [other for other in self._plan.pieces if other is not self._planned.piece]
-        threads = threads_for(piece, any(p.has_own_threads for p in (piece, *others)))
+        run = with_threads(piece, runner.run, any(p.has_own_threads for p in (piece, *others)))
 
         def call() -> None:
-            with threads(args):
-                results = runner.run(args).results
+            results, _, _ = run(args)
             if others:
                 _torch.tree_map_only(torch.Tensor, torch.clone, results)
 

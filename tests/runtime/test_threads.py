@@ -27,10 +27,9 @@ def test_the_limit_is_local_to_the_call_and_its_thread():
         with ThreadPoolExecutor(1) as pool:
             return torch.get_num_threads(), pool.submit(torch.get_num_threads).result()
 
-    with on_one_thread():
-        assert counts() == (1, 2)
-    with pytest.raises(KeyError), on_one_thread():
-        raise KeyError
+    assert on_one_thread(counts) == (1, 2)
+    with pytest.raises(ZeroDivisionError):
+        on_one_thread(lambda: 1 / 0)
     assert counts() == (2, 2)
 
 

@@ -34,6 +34,7 @@ class Call(Lowered):
         self.notes = {}
         self._weights = program.weights
         self._results = [_Result(port) for port in program.result_ports]
+        self._casts = [(i, p.dtype) for i, p in enumerate(ports) if p.dtype is not p.carrier]
         checked = {check.position for check in program.entry_checks}
         self._fed = [value.attrs["position"] for value, _ in program.inputs()]
         self._arguments = [
@@ -62,10 +63,9 @@ class Call(Lowered):
                 raise Declined(self._reasons[flags.index(0)])
         if self._empty_shapes is not None:
             self._insert_empty(tensors, iter(self._empty_shapes(args)))
-        return tuple(
-            tensor if tensor.dtype is port.dtype else tensor.to(port.dtype)
-            for tensor, port in zip(tensors, self._ports, strict=True)
-        )
+        for index, dtype in self._casts:
+            tensors[index] = tensors[index].to(dtype)
+        return tuple(tensors)
 
     def _insert_empty(self, tensors: list[Any], shapes: Iterator[Any]) -> None:
         for index, port in enumerate(self._ports):
