@@ -8,24 +8,15 @@ from typing import Any
 
 from fxsplit_backend.engines.build import Engine, Example, Fault, build
 from fxsplit_backend.errors import Declined
+from fxsplit_backend.options import Options
 from fxsplit_backend.target import Precision, Spec
 from fxsplit_backend.targets.extras import ReducesPrecision
 
 #: Half precision costs more than this, unless the call's results hide it.
 _LEAST_ERROR = 1e-6
 
-
-@dataclass(frozen=True)
-class Goal:
-    """The acc pieces of a graph share `tolerance`, and this one has `share` of it.
-
-    `error` measures an engine's result against the host's.
-    """
-
-    precision: Precision
-    tolerance: float
-    share: float
-    error: Callable[[Any, Any], float]
+#: The error of an engine's result against the host's.
+Measure = Callable[[Any, Any], float]
 
 
 @dataclass(frozen=True)
@@ -37,51 +28,47 @@ class Choice:
     warning: str | None = None
 
 
-def choose_precision(example: Example, spec: Spec, goal: Goal) -> Choice | Fault:
-    target = spec.target
+def choose_precision(
+    example: Example, spec: Spec, options: Options, share: float, measure: Measure
+) -> Choice | Fault:
+    """The acc pieces of a graph share the tolerance, and this one has `share` of it."""
+    target, precision = spec.target, options.precision
+    assert precision is not None
     if not isinstance(target, ReducesPrecision):
-        return _unused(goal, f"the {target.name} target cannot lower its precision")
+        return _unused(precision, f"the {target.name} target cannot lower its precision")
     try:
-        if obstacle := target.precision_obstacle(goal.precision):
-            return _unused(goal, obstacle)
-        layers = target.parts_of_layers(example.region())
+        if obstacle := target.precision_obstacle(precision):
+            return _unused(precision, obstacle)
+        layers = target.parts_of_layers(example.region())  # The part that each belongs to.
     except Exception as error:
         return Fault.raised("lower", error)
     if not layers:
         because = "it has no linear layer or convolution"
         return Choice(None, {"used": "unchanged", "because": because})
-    try:
-        return _search(example, dataclasses.replace(spec, precision=goal.precision), goal, layers)
-    except _NoMeasure as stop:
-        if isinstance(stop.cause, Fault):
-            return stop.cause
-        return _stays(f"the call that would measure its error is left to the host ({stop.cause})")
+    spec = dataclasses.replace(spec, precision=precision)
+    return _search(example, spec, layers, options.tolerance, share, measure)
 
 
-class _NoMeasure(Exception):
-    """Ends the search at an engine that gives no results."""
+def _search(
+    example: Example, spec: Spec, layers: list[int], total: float, share: float, measure: Measure
+) -> Choice | Fault:
+    want, tolerance = example.module.forward(*example.args), total * share
 
-    def __init__(self, cause: Declined | Fault) -> None:
-        self.cause = cause
-
-
-def _search(example: Example, spec: Spec, goal: Goal, layers: list[int]) -> Choice:
-    """`layers` has each layer's part."""
-    want = example.module.forward(*example.args)
-    tolerance = goal.tolerance * goal.share
-
-    def attempt(parts: frozenset[int], keep: bool = True) -> tuple[Engine, float]:
+    def attempt(parts: frozenset[int], keep: bool = True) -> tuple[Any, float]:
+        """An engine and its error, or why there are no results and an infinite error."""
         cache = spec.cache if keep else None
         engine = build(example.region(), dataclasses.replace(spec, reduced=parts, cache=cache))
-        if isinstance(engine, Fault):
-            raise _NoMeasure(engine)
-        got = engine.run(example.inputs)
+        got = engine if isinstance(engine, Fault) else engine.run(example.inputs)
         if isinstance(got, Declined | Fault):
-            raise _NoMeasure(got)
-        return engine, max(map(goal.error, got, want), default=0)
+            return got, math.inf
+        return engine, max(map(measure, got, want), default=0)
 
     parts = frozenset(layers)
     engine, error = attempt(parts)
+    if isinstance(engine, Fault):
+        return engine
+    if isinstance(engine, Declined):
+        return _stays(f"the call that would measure its error is left to the host ({engine})")
     if (whole_error := error) < _LEAST_ERROR:
         return _stays("its first call cannot show the error, as with zeros in or integers out")
     if error > tolerance and len(parts) > 1:
@@ -91,15 +78,15 @@ def _search(example: Example, spec: Spec, goal: Goal, layers: list[int]) -> Choi
             if error <= tolerance:
                 break
     if error > tolerance:
-        whose = "the" if goal.share == 1 else "this piece's share of the"
+        whose = "the" if share == 1 else "this piece's share of the"
         return _stays(
-            f"{goal.precision} gives an error of {whole_error:.2e}, and {whose} tolerance is "
+            f"{spec.precision} gives an error of {whole_error:.2e}, and {whose} tolerance is "
             f"{tolerance:.2e}"
             if whole_error < math.inf
-            else f"{goal.precision} changes an integer, a boolean or an infinity"
+            else f"{spec.precision} changes an integer, a boolean or an infinity"
         )
-    share = sum(part in parts for part in layers) / len(layers)
-    found = {"used": goal.precision, "share_of_layers": share, "error": error}
+    reduced = sum(part in parts for part in layers) / len(layers)
+    found = {"used": spec.precision, "share_of_layers": reduced, "error": error}
     return Choice(engine, {**found, "tolerance": tolerance})
 
 
@@ -110,8 +97,8 @@ def _shrinking(alone: dict[int, float], tolerance: float) -> list[frozenset[int]
     return [s for s in sets if math.hypot(*(alone[part] for part in s)) <= 1.5 * tolerance]
 
 
-def _unused(goal: Goal, because: str) -> Choice:
-    warning = f"precision={goal.precision!r} is not used, and float32 stays float32: {because}."
+def _unused(precision: Precision, because: str) -> Choice:
+    warning = f"precision={precision!r} is not used, and float32 stays float32: {because}."
     return Choice(None, {"used": "unchanged", "because": because}, warning)
 
 

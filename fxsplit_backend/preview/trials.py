@@ -18,11 +18,11 @@ from fxsplit_backend.runtime.boundary import Boundary
 from fxsplit_backend.target import Spec, Target
 from fxsplit_backend.verify.check import try_out
 
-Outcome = dict[str, Any]
+Trial = dict[str, Any]
 
 
 def with_trials(
-    plan: Plan, options: Options, outcomes: dict[Hashable, Outcome]
+    plan: Plan, options: Options, outcomes: dict[Hashable, Trial]
 ) -> Callable[..., Any]:
     """The graph as a function, whose first call adds an outcome for each acc piece."""
     module = cut(plan, return_tuple=True)
@@ -35,7 +35,7 @@ def with_trials(
 
 
 def _with_trial(
-    piece: Piece, module: Any, options: Options, outcomes: dict[Hashable, Outcome]
+    piece: Piece, module: Any, options: Options, outcomes: dict[Hashable, Trial]
 ) -> Callable[..., Any]:
     target = piece.target
     assert target is not None
@@ -52,7 +52,7 @@ def _with_trial(
     return run
 
 
-def _try(target: Target, core: GraphModule, args: Sequence[Any], options: Options) -> Outcome:
+def _try(target: Target, core: GraphModule, args: Sequence[Any], options: Options) -> Trial:
     if any(tensor.is_meta for node in core.graph.nodes for tensor in tensors_of(node)):
         return _outcome("skipped", "meta tensors have no values to run on")
     if any(map(acts_on_the_world, core.graph.nodes)):
@@ -75,5 +75,5 @@ def _try(target: Target, core: GraphModule, args: Sequence[Any], options: Option
     return _outcome("passed", None, seconds)
 
 
-def _outcome(outcome: str, detail: str | None, seconds: float | None = None) -> Outcome:
+def _outcome(outcome: str, detail: str | None, seconds: float | None = None) -> Trial:
     return {"outcome": outcome, "detail": detail, "lower_seconds": seconds}

@@ -14,7 +14,7 @@ from fxsplit_backend.capture import CapturedGraph, for_each_aten_graph
 from fxsplit_backend.engines.build import Example
 from fxsplit_backend.errors import FxsplitError
 from fxsplit_backend.option_parser import parse_options
-from fxsplit_backend.plan import Piece
+from fxsplit_backend.plan import Piece, Plan
 from fxsplit_backend.plan.cut import ORIGINAL
 from fxsplit_backend.profiling.attribution import Kernel, attribute
 from fxsplit_backend.profiling.module_times import ModuleTimes
@@ -88,13 +88,12 @@ def profile_modules(
 
 @dataclass
 class _Run:
-    """A call of a piece whose target has counters."""
+    """A call of a piece whose target has counters. `graph` is set if its engine served it."""
 
-    graph: GraphNotes
     piece: Piece
     target: TimesKernels
     example: Example
-    on_engine: bool = False
+    graph: GraphNotes | None = None
 
 
 class _EngineRuns(Listener):
@@ -102,22 +101,23 @@ class _EngineRuns(Listener):
 
     def __init__(self) -> None:
         self.seen: list[_Run] = []
+        self._ended = 0
 
     def is_listening(self) -> bool:
         return is_recording()
 
-    def piece_runs(self, graph: GraphNotes, step: Step, args: Sequence[Any]) -> Span:
+    def piece_runs(self, step: Step, args: Sequence[Any]) -> Span:
         runner, target = step.runner, step.piece.target
-        if not (
-            is_recording() and isinstance(runner, AccPiece) and isinstance(target, TimesKernels)
-        ):
-            return super().piece_runs(graph, step, args)
-        self.seen.append(_Run(graph, step.piece, target, runner.example(args)))
+        if not (isinstance(runner, AccPiece) and isinstance(target, TimesKernels)):
+            return super().piece_runs(step, args)
+        self.seen.append(_Run(step.piece, target, runner.example(args)))
         return profiler_range(f"{ENGINE_RANGE} {len(self.seen) - 1}")
 
-    def piece_ran(self, graph: GraphNotes, piece: Piece, reason: str | None) -> None:
-        if self.seen and self.seen[-1].piece is piece:
-            self.seen[-1].on_engine = reason is None
+    def graph_ran(self, graph: GraphNotes, plan: Plan, reasons: Sequence[str | None]) -> None:
+        served = {id(p) for p, reason in zip(plan.pieces, reasons, strict=True) if reason is None}
+        for run in self.seen[self._ended :]:
+            run.graph = graph if id(run.piece) in served else None
+        self._ended = len(self.seen)
 
 
 def _kernels(runs: list[_Run], recording: Recording, calls: int) -> list[list[Kernel]]:
@@ -132,7 +132,7 @@ def _kernels(runs: list[_Run], recording: Recording, calls: int) -> list[list[Ke
             for node in module.graph.nodes
             if node.op == "call_function" and node.meta.get(ORIGINAL) in planned
         }
-        if not run.on_engine or not nodes:
+        if run.graph is None or not nodes:
             kernels.append([])
             continue
         key = module, *(getattr(value, "shape", value) for value in run.example.inputs)

@@ -1,7 +1,6 @@
 """A range around each piece, on the timelines of NVTX tools and of torch.profiler."""
 
 import contextlib
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,12 +9,15 @@ from fxsplit_backend.graph.origin import modules_of
 from fxsplit_backend.plan import Piece
 from fxsplit_backend.profiling import markers
 from fxsplit_backend.profiling.timeline import nvtx_domain, profiler_range
-from fxsplit_backend.runtime.events import GraphNotes, Listener, Span
+from fxsplit_backend.runtime.events import Listener
 from fxsplit_backend.runtime.steps import Step
 
 DOMAIN = "fxsplit"
 
 _LONGEST_LIST = 400
+
+#: The path and `id` of each module whose own code a piece runs.
+_Modules = dict[str, int | None]
 
 
 class PieceRanges(Listener):
@@ -23,24 +25,15 @@ class PieceRanges(Listener):
 
     def __init__(self) -> None:
         self._domain = nvtx_domain(DOMAIN)
-        self._names: dict[str, _RangeName] = {}
+        #: By a piece's name: the piece, its modules, their marks, and its range's name with those.
+        self._known: dict[str, tuple[Piece, _Modules, list[str | None], str]] = {}
 
     def is_listening(self) -> bool:
         return self._domain is not None or is_recording()
 
-    def piece_runs(self, graph: GraphNotes, step: Step, args: Sequence[Any]) -> Span:
-        return (
-            self._range(step.piece)
-            if self.is_listening()
-            else super().piece_runs(graph, step, args)
-        )
-
     @contextlib.contextmanager
-    def _range(self, piece: Piece) -> Iterator[None]:
-        name = self._names.get(piece.name)
-        if name is None or name.piece is not piece:
-            name = self._names[piece.name] = _RangeName(piece)
-        message = name.current()
+    def piece_runs(self, step: Step, args: Sequence[Any]) -> Iterator[None]:
+        message = self._name(step.piece)
         if self._domain is not None:
             self._domain.push_range(message=message)
         try:
@@ -50,36 +43,31 @@ class PieceRanges(Listener):
             if self._domain is not None:
                 self._domain.pop_range()
 
+    def _name(self, piece: Piece) -> str:
+        """Calls modules what `mark_layers` calls them, which can change after compiling."""
+        known = self._known.get(piece.name)
+        known = known if known and known[0] is piece else None
+        modules = known[1] if known else _modules_of(piece)
+        marks = [markers.names.get(key or 0) for key in modules.values()]
+        if known is None or known[2] != marks:
+            paths = [mark or path for mark, path in zip(marks, modules, strict=True)]
+            name = f"{piece_title(piece)} {_listed(paths)}".rstrip()
+            known = self._known[piece.name] = piece, modules, marks, name
+        return known[3]
+
 
 def piece_title(piece: Piece) -> str:
     """How the name of a piece's range begins."""
     return f"{piece.name} [{'host' if piece.target is None else piece.target.name}]"
 
 
-class _RangeName:
-    """Calls modules what `mark_layers` calls them, which can change after compiling."""
-
-    def __init__(self, piece: Piece) -> None:
-        self.piece = piece
-        self._known: tuple[list[str | None], str] | None = None
-
-    @functools.cached_property
-    def _modules(self) -> dict[str, int | None]:
-        """The path and `id` of each module whose own code the piece runs."""
-        modules = {}
-        for node in self.piece.nodes:
-            if around := modules_of(node):
-                key = next(reversed(node.meta.get("nn_module_stack") or [""])).partition("@")[0]
-                modules[around[-1][0]] = int(key) if key.isdecimal() else None
-        return modules
-
-    def current(self) -> str:
-        marks = [markers.names.get(key or 0) for key in self._modules.values()]
-        known = self._known
-        if known is None or known[0] != marks:
-            paths = [mark or path for mark, path in zip(marks, self._modules, strict=True)]
-            known = self._known = marks, f"{piece_title(self.piece)} {_listed(paths)}".rstrip()
-        return known[1]
+def _modules_of(piece: Piece) -> _Modules:
+    modules = {}
+    for node in piece.nodes:
+        if around := modules_of(node):
+            key = next(reversed(node.meta.get("nn_module_stack") or [""])).partition("@")[0]
+            modules[around[-1][0]] = int(key) if key.isdecimal() else None
+    return modules
 
 
 def _listed(paths: Iterable[str]) -> str:

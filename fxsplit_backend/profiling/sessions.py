@@ -13,7 +13,7 @@ from fxsplit_backend.errors import FxsplitError, warn
 from fxsplit_backend.options.profiler import ProfilerSettings
 from fxsplit_backend.plan import Plan
 from fxsplit_backend.profiling.recorders import GRAPH_RANGE, CudaRecorder, TorchRecorder
-from fxsplit_backend.runtime.events import GraphNotes, Listener, Span
+from fxsplit_backend.runtime.events import GraphNotes, Listener
 
 
 class _Session:
@@ -172,11 +172,8 @@ class SessionListener(Listener):
             self._own = _automatic_session(self._own.config)
         return bool(STARTED) or not self._own.finished
 
-    def graph_runs(self, graph: GraphNotes, plan: Plan) -> Span:
-        return self._recorded(graph) if self.is_listening() else super().graph_runs(graph, plan)
-
     @contextlib.contextmanager
-    def _recorded(self, graph: GraphNotes) -> Iterator[None]:
+    def graph_runs(self, graph: GraphNotes, plan: Plan) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if graph.captured.kind != "backward":
                 _count_call(self._own, stack)

@@ -1,12 +1,11 @@
 """The file of the `report` option, kept up to date while the program runs."""
 
 import atexit
-import contextlib
 import functools
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 
 from fxsplit_backend.errors import warn
@@ -34,14 +33,9 @@ class ReportFile(Recording):
         self._stale = self._warned = False
         atexit.register(self._flush)
 
-    @contextlib.contextmanager
-    def graph_runs(self, graph: GraphNotes, plan: Plan) -> Iterator[None]:
-        with super().graph_runs(graph, plan):
-            yield
-        self._refresh()
-
-    def _refresh(self) -> None:
+    def graph_ran(self, graph: GraphNotes, plan: Plan, reasons: Sequence[str | None]) -> None:
         """Write at once whatever is new, and higher counts as often as is cheap."""
+        super().graph_ran(graph, plan, reasons)
         self._stale = True
         if os.getpid() != self._process:  # The file is the parent's.
             return

@@ -1,13 +1,12 @@
 """Counts what runs."""
 
-import contextlib
 import threading
-from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from fxsplit_backend.plan import Piece, Plan
-from fxsplit_backend.runtime.events import GraphNotes, Listener
+from fxsplit_backend.plan import Plan
+from fxsplit_backend.runtime.events import GraphNotes, Listener, Span
 
 
 @dataclass
@@ -17,7 +16,7 @@ class GraphRecord:
     graph: GraphNotes
     plan: Plan
     runs: int = 0
-    calls: dict[Hashable, Counter[str | None]] = field(default_factory=dict)
+    calls: dict[Hashable, Counter[str | None]] = field(default_factory=lambda: defaultdict(Counter))
 
 
 class Recording(Listener):
@@ -31,27 +30,23 @@ class Recording(Listener):
         self._lock = threading.Lock()
         self.news = 0
 
-    @contextlib.contextmanager
-    def graph_runs(self, graph: GraphNotes, plan: Plan) -> Iterator[None]:
-        self.plan_changed(graph, plan)
-        yield
+    def graph_runs(self, graph: GraphNotes, plan: Plan) -> Span:
+        """A graph whose call raises is in the report too."""
         with self._lock:
-            self._graphs[graph].runs += 1
+            if graph not in self._graphs:
+                self._graphs[graph] = GraphRecord(graph, plan)
+        return super().graph_runs(graph, plan)
 
-    def plan_changed(self, graph: GraphNotes, plan: Plan) -> None:
+    def graph_ran(self, graph: GraphNotes, plan: Plan, reasons: Sequence[str | None]) -> None:
         with self._lock:
-            record = self._graphs.get(graph)
-            if record is None or record.plan is not plan:
-                self._graphs.setdefault(graph, GraphRecord(graph, plan)).plan = plan
-                self.news += 1
-
-    def piece_ran(self, graph: GraphNotes, piece: Piece, reason: str | None) -> None:
-        with self._lock:
-            calls = self._graphs[graph].calls
-            if piece.identity not in calls:
-                calls[piece.identity] = Counter()
-            self.news += reason not in calls[piece.identity]
-            calls[piece.identity][reason] += 1
+            record = self._graphs[graph]
+            self.news += record.plan is not plan or not record.runs
+            record.plan = plan
+            record.runs += 1
+            for piece, reason in zip(plan.pieces, reasons, strict=True):
+                calls = record.calls[piece.identity]
+                self.news += reason not in calls
+                calls[reason] += 1
 
     def records(self) -> list[GraphRecord]:
         """Copies, which other threads' calls leave alone."""

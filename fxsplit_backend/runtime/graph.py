@@ -10,7 +10,7 @@ from fxsplit_backend.engines import autotune
 from fxsplit_backend.errors import WarnOnce, warn
 from fxsplit_backend.locks import ForkSafeLock
 from fxsplit_backend.plan import Piece, Plan
-from fxsplit_backend.runtime.events import GraphNotes, Listener, audience
+from fxsplit_backend.runtime.events import GraphNotes, Listener, audience, inside
 from fxsplit_backend.runtime.moves import Move, plan_after
 from fxsplit_backend.runtime.piece import PLANNED_FOR_HOST, AccPiece, HostPiece
 from fxsplit_backend.runtime.steps import Runner, Schedule, schedule_of
@@ -35,23 +35,34 @@ class CompiledGraph:
         self._schedule = self._arrange([], [])
 
     def __call__(self, args: list[Any]) -> Any:
-        schedule, events = self._schedule, audience(self._listeners)
-        if events is None:
-            return self._run(schedule, args, None)
-        with events.graph_runs(self._notes, schedule.plan):
-            return self._run(schedule, args, events)
+        schedule, listeners = self._schedule, audience(self._listeners)
+        if not listeners:
+            return self._run(schedule, args, listeners, [])
+        reasons: list[str | None] = []
+        with inside(listener.graph_runs(self._notes, schedule.plan) for listener in listeners):
+            results = self._run(schedule, args, listeners, reasons)
+        if (plan := self._schedule.plan) is not schedule.plan:
+            reasons = _carried_over(reasons, schedule.plan, plan)
+        for listener in listeners:
+            listener.graph_ran(self._notes, plan, reasons)
+        return results
 
-    def _run(self, schedule: Schedule, args: list[Any], events: Listener | None) -> Any:
-        values, reasons, moves = list(args), [], []
+    def _run(
+        self,
+        schedule: Schedule,
+        args: list[Any],
+        listeners: Sequence[Listener],
+        reasons: list[str | None],
+    ) -> Any:
+        values, moves = list(args), []
         for step in schedule.steps:
             inputs = step.take(values)
-            if events is None:
-                results, reason, move = step.run(inputs)
-            else:
-                with events.piece_runs(self._notes, step, inputs):
+            if listeners:
+                with inside([listener.piece_runs(step, inputs) for listener in listeners]):
                     results, reason, move = step.run(inputs)
-                events.piece_ran(self._notes, step.piece, reason)
                 reasons.append(reason)
+            else:
+                results, _, move = step.run(inputs)
             values += results
             for position in step.last_uses:
                 values[position] = None
@@ -59,8 +70,6 @@ class CompiledGraph:
                 moves.append(move)
         if moves:
             self._apply(moves)
-        if events is not None and self._schedule is not schedule:
-            self._recount(events, schedule.plan, reasons)
         return schedule.outputs(values)
 
     def _apply(self, moves: list[Move]) -> None:
@@ -73,19 +82,6 @@ class CompiledGraph:
         for move in new:
             if move.warning is not None:
                 warn(move.warning)
-
-    def _recount(self, events: Listener, old: Plan, reasons: list[str | None]) -> None:
-        """A call that ran under an old plan counts once for each piece of the new one too."""
-        plan, counted = self._schedule.plan, {piece.identity for piece in old.pieces}
-        reason_of = {
-            n: r for piece, r in zip(old.pieces, reasons, strict=True) for n in piece.nodes
-        }
-        events.plan_changed(self._notes, plan)
-        for piece in plan.pieces:
-            if piece.identity not in counted:
-                found = (r for r in map(reason_of.get, piece.nodes) if r and r != PLANNED_FOR_HOST)
-                usual = PLANNED_FOR_HOST if piece.target is None else None
-                events.piece_ran(self._notes, piece, next(found, usual))
 
     def _arrange(self, moves: list[Move], earlier: list[Runner]) -> Schedule:
         """An acc piece that the new plan leaves as it was keeps its engines."""
@@ -114,6 +110,15 @@ class CompiledGraph:
                 notes = self._notes.pieces.setdefault(piece.identity, {})
                 notes["autotune"] = found if found[1:] else found[0]
         return schedule
+
+
+def _carried_over(reasons: list[str | None], old: Plan, new: Plan) -> list[str | None]:
+    """A call that ran under an old plan counts once for each piece of the new one."""
+    pairs = zip(old.pieces, reasons, strict=True)
+    fell_back = {node: r for piece, r in pairs if r != PLANNED_FOR_HOST for node in piece.nodes}
+    usual = [PLANNED_FOR_HOST if piece.target is None else None for piece in new.pieces]
+    found = [filter(None, map(fell_back.get, piece.nodes)) for piece in new.pieces]
+    return list(map(next, found, usual))
 
 
 def _key(piece: Piece, module: GraphModule) -> Hashable:

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from fxsplit_backend._torch.memory import version
 from fxsplit_backend._torch.state import without_modes
 from fxsplit_backend.engines.build import Engine, Example, Fault, Results, build
-from fxsplit_backend.engines.precision import Goal, choose_precision
+from fxsplit_backend.engines.precision import choose_precision
 from fxsplit_backend.engines.table import EngineTable, Footprint, Slot, State, make_room
 from fxsplit_backend.errors import Declined, FxsplitError
 from fxsplit_backend.graph.values import acts_on_the_world, is_weight
@@ -135,8 +135,8 @@ class AccPiece:
         spec = slot.freed or Spec(self._target, options.cache, copies=make_room(slot.footprint))
         engine: Engine | Fault | None = None
         if options.precision is not None and slot.freed is None:
-            goal = Goal(options.precision, options.tolerance, self.share, precision_error)
-            if isinstance(choice := choose_precision(example, spec, goal), Fault):
+            choice = choose_precision(example, spec, options, self.share, precision_error)
+            if isinstance(choice, Fault):
                 return choice
             engine, self.notes["precision"] = choice.engine, choice.note
             if choice.warning is not None:

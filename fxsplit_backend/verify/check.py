@@ -1,8 +1,5 @@
 """Runs an engine on a real call, beside the host."""
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 from torch.fx import GraphModule
 
@@ -40,13 +37,6 @@ def check(engine: Engine, example: Example, *, compare: bool = True) -> Results 
     originals = _copies_of_inputs(example) if compare else []
     got = engine.run(example.inputs)
     wrote = _undo_writes(originals)
-
-    @contextlib.contextmanager
-    def same_draws() -> Iterator[None]:
-        with RandomState(generators):
-            before.restore()
-            yield
-
     count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
     if isinstance(got, Declined | Fault):
         outcome = got
@@ -55,10 +45,12 @@ def check(engine: Engine, example: Example, *, compare: bool = True) -> Results 
     elif not isinstance(got, tuple | list) or len(got) != count:
         found = len(got) if isinstance(got, tuple | list) else f"a {type(got).__name__}"
         outcome = Fault("run", f"expected a tuple of {count} result(s), got {found}")
-    elif compare and (wrong := difference(module, example.args, got, same_draws)):
-        outcome = Fault("compare", wrong, results=tuple(got))
     else:
-        return got
+        with RandomState(generators):
+            wrong = difference(module, example.args, got, before.restore) if compare else None
+        if wrong is None:
+            return got
+        outcome = Fault("compare", wrong, results=tuple(got))
     before.restore()
     return outcome
 

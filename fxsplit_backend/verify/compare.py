@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -34,14 +33,14 @@ def difference(
     module: GraphModule,
     args: Sequence[Any],
     got: Sequence[Any],
-    same_draws: Callable[[], AbstractContextManager[Any]],
+    rewind: Callable[[], None] = lambda: None,
 ) -> str | None:
     """How the worst wrong result differs, in words, or None if rounding explains every difference.
 
-    Inside `same_draws()`, the graph draws the random numbers that the engine drew for `got`.
+    After `rewind()`, the graph draws the random numbers that the engine drew for `got`.
     """
-    with same_draws():
-        want = module.forward(*args)
+    rewind()
+    want = module.forward(*args)
     tolerance = tolerance_of(module)
     results: Any = module.graph.output_node().args[0]
     arbitrary = uninitialised(module)
@@ -55,8 +54,8 @@ def difference(
 
     probe = RoundingProbe(module, args)
     for pattern in range(2):
-        with same_draws():
-            shaken = probe.smooth(pattern) if wrong else None
+        rewind()
+        shaken = probe.smooth(pattern) if wrong else None
         if shaken is None:
             break
         for i in wrong:
@@ -66,8 +65,8 @@ def difference(
     if wrong and probe.decisions:
         tipped = []
         for pattern, sign in itertools.product(range(2), (1, -1)):
-            with same_draws():
-                tipped.append(probe.tipped(pattern, sign * _PUSH * tolerance))
+            rewind()
+            tipped.append(probe.tipped(pattern, sign * _PUSH * tolerance))
         runs = [run for run in tipped if run is not None]
         wrong = [i for i in wrong if not _tipped(got[i], want[i], [r[i] for r in runs], allowed[i])]
     if not wrong:

@@ -45,6 +45,7 @@ class WeightWatch:
         self._under_review: dict[int, torch.Tensor] = {}
         self._review_in = self._patience = _FIRST_PATIENCE
         self._warned = False
+        self._owner = ""
 
     def find(self, args: Sequence[Any]) -> WeightBinding | None:
         """The binding for this call, or None if `add` has to look closer."""
@@ -77,7 +78,7 @@ class WeightWatch:
         if fitting is not None and not (self._review_in < 0 and self._review(args, snapshots)):
             return fitting
         streak = 0 if fitting is None else 1
-        own = fitting or next((v for v in tuple(self._live) if v.was_made_for(args)), None)
+        own = fitting or next((b for b in tuple(self._live) if b.was_made_for(args)), None)
         if own is not None:
             if fitting is None:
                 if not (changed := own.catch_up(args, snapshots)):
@@ -146,7 +147,7 @@ class WeightWatch:
         return True
 
     @staticmethod
-    def _orphan(bindings: "WeightWatch | None", binding: WeightBinding) -> None:
+    def _orphan(watch: "WeightWatch | None", binding: WeightBinding) -> None:
         """Drops a binding, and so its engine, as soon as one of its weights is freed."""
-        if bindings is not None and bindings._drop(binding):
-            bindings._orphans.append((binding.storages, binding.calls, binding.streak))
+        if watch is not None and watch._drop(binding):
+            watch._orphans.append((binding.storages, binding.calls, binding.streak))

@@ -119,7 +119,7 @@ def test_twenty_thousand_nodes_can_be_searched_and_clicked(show):
     module = GraphModule(nn.Module(), chain_of(20_000))
     captured = CapturedGraph(module, "inference", Options(), None)
     recording = Recording()
-    recording.plan_changed(GraphNotes(captured), make_plan(module, [Picky("erf")], Options()))
+    recording.graph_runs(GraphNotes(captured), make_plan(module, [Picky("erf")], Options()))
     with reporting(recording, 1e9) as report:
         page = show(report.to_html())
     assert "would join 4,000 pieces into 1" in text_of(page, "#advice")

@@ -1,6 +1,5 @@
 """Rounding is no fault, and does not hide one."""
 
-import contextlib
 import math
 
 import pytest
@@ -17,7 +16,7 @@ def verdict(function, engine, *args):
     """What the first-call check says when `engine` stands in for `function`."""
     module = make_fx(lambda *a: (function(*a),))(*args)
     state = torch.get_rng_state()
-    found = difference(module, args, [engine(*args)], contextlib.nullcontext)
+    found = difference(module, args, [engine(*args)])
     assert torch.equal(torch.get_rng_state(), state)
     return found
 
