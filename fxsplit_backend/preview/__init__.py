@@ -68,7 +68,9 @@ def preview(
 
         def run(inputs: list[Any]) -> Any:
             with recording.graph_runs(notes, plan):
-                return forward(*inputs)
+                results = forward(*inputs)
+            recording.graph_ran(notes, plan, ())
+            return results
 
         return run
 

@@ -43,7 +43,7 @@ class Recording(Listener):
             self.news += record.plan is not plan or not record.runs
             record.plan = plan
             record.runs += 1
-            for piece, reason in zip(plan.pieces, reasons, strict=True):
+            for piece, reason in zip(plan.pieces, reasons, strict=False):  # None in a preview.
                 calls = record.calls[piece.identity]
                 self.news += reason not in calls
                 calls[reason] += 1

@@ -40,7 +40,8 @@ class CompiledGraph:
             return self._run(schedule, args, listeners, [])
         reasons: list[str | None] = []
         with inside(listener.graph_runs(self._notes, schedule.plan) for listener in listeners):
-            results = self._run(schedule, args, listeners, reasons)
+            now = audience(self._listeners) or listeners  # A profiler may just have started.
+            results = self._run(schedule, args, now, reasons)
         if (plan := self._schedule.plan) is not schedule.plan:
             reasons = _carried_over(reasons, schedule.plan, plan)
         for listener in listeners:
