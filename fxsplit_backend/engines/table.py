@@ -9,6 +9,7 @@ import enum
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -21,10 +22,10 @@ from fxsplit_backend.targets.extras import Lowered
 
 
 class State(enum.Enum):
-    """Of a piece, for one set of weights. It only ever moves down this list."""
+    """Of a piece, for one set of weights."""
 
     UNBUILT = enum.auto()
-    #: It has an engine, which has not yet passed a call. One that declines its calls stays here.
+    #: Its engine has not yet passed a call, or has since differed from the host.
     CHECKING = enum.auto()
     SERVING = enum.auto()
     ON_HOST = enum.auto()
@@ -62,6 +63,8 @@ class Slot:
 
     state: State = State.UNBUILT
     engine: Engine | None = None
+    #: Which of the engine's calls are checked: `verify`'s `Occasions`, or None if none is.
+    occasions: Any = None
     footprint: Footprint | None = None
     #: The spec of an engine that was freed here. If that is needed again, it then stays.
     freed: Spec | None = None
@@ -77,10 +80,10 @@ class EngineTable:
         with _lock():
             _tables.add(self)
 
-    def serving(self, key: object) -> Engine | None:
-        """The engine that has passed its check, if there is one. This takes no lock."""
+    def serving(self, key: object) -> Slot | None:
+        """The slot whose engine has passed its checks, if there is one. This takes no lock."""
         slot = self._slots.get(key)
-        return slot.engine if slot is not None and slot.state is State.SERVING else None
+        return slot if slot is not None and slot.state is State.SERVING else None
 
     def slot(self, key: object) -> Slot:
         with _lock():

@@ -98,7 +98,7 @@ def _facts(report: Json, pieces: list[views.Placed]) -> list[Entry]:
 def _rank(fact: str) -> int:
     if fact.startswith(("host calls", "trial: failed")):
         return 0
-    return 2 if fact.startswith(("cache:", "lowering_seconds:", "trial: passed")) else 1
+    return 2 if fact.startswith(("cache:", "checks:", "lowering_seconds:", "trial: passed")) else 1
 
 
 def _refused(refused: views.Refused) -> Entry:

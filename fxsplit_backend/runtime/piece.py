@@ -1,13 +1,14 @@
-"""A piece at run time. An acc piece is built and checked on its first call, or falls back."""
+"""A piece at run time. An acc piece is built on its first call, and checked then and later."""
 
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from fxsplit_backend._torch.memory import version
-from fxsplit_backend._torch.state import without_modes
+from fxsplit_backend._torch.state import RandomState, without_modes
 from fxsplit_backend.engines.build import Engine, Example, Fault, Results, build
 from fxsplit_backend.engines.precision import choose_precision
 from fxsplit_backend.engines.table import EngineTable, Footprint, Slot, State, make_room
@@ -19,8 +20,9 @@ from fxsplit_backend.runtime.boundary import Boundary
 from fxsplit_backend.runtime.moves import Move
 from fxsplit_backend.target import Spec
 from fxsplit_backend.targets.extras import Lowered
-from fxsplit_backend.verify.check import check, run_on_host
+from fxsplit_backend.verify.check import check, differs, generators_of, run_on_host
 from fxsplit_backend.verify.measures import precision_error
+from fxsplit_backend.verify.occasions import DOUBT, SPECIAL, Occasions
 from fxsplit_backend.verify.verdict import judge
 from fxsplit_backend.weights.binding import WeightBinding
 from fxsplit_backend.weights.snapshot import Snapshots
@@ -28,6 +30,7 @@ from fxsplit_backend.weights.watch import WeightWatch
 
 PLANNED_FOR_HOST = "the plan puts it on the host"
 _MOVED = "it has moved to the host"
+_EARLIER = "Earlier results may have been wrong."
 
 #: All that a piece tells its graph: the results; why the host computed them, or None if an engine
 #: did; and any change that it needs in the plan.
@@ -61,11 +64,13 @@ class AccPiece:
         self._boundary = Boundary(module, piece.target)
         self._core = self._boundary.core
         self._is_repeatable = not any(map(acts_on_the_world, self._core.graph.nodes))
+        self._generators = generators_of(self._core)
         placeholders = self._core.graph.find_nodes(op="placeholder")
         self._weights = [i for i, node in enumerate(placeholders) if is_weight(node)]
         freezes = options.freeze_weights and piece.target.freezes_weights
         self._watch = WeightWatch(self._weights if freezes else ())
         self._table = EngineTable()
+        self._has_served = False
         self._on_host: tuple[str, Move] | None = None
 
     def __str__(self) -> str:
@@ -74,10 +79,10 @@ class AccPiece:
     def run(self, args: Sequence[Any]) -> Outcome:
         inputs = self._boundary.enter(args)
         binding = self._watch.find(inputs)
-        if binding is not None and (engine := self._table.serving(binding)) is not None:
-            results = engine.run(binding.inputs(inputs))
+        if binding is not None and (slot := self._table.serving(binding)) is not None:
+            results = self._serve(slot, binding, inputs)
         else:
-            results = self._first_call(binding, inputs)
+            results = self._checked_call(binding, inputs)
         if isinstance(results, (Declined, Fault)):
             return self._fall_back(results, args)
         return self._boundary.leave(results, inputs, args), None, None
@@ -90,10 +95,68 @@ class AccPiece:
     def _example(self, binding: WeightBinding, inputs: Sequence[Any]) -> Example:
         return Example(self._core, binding.with_own_weights(inputs), binding.frozen)
 
-    def _first_call(
+    def _serve(
+        self, slot: Slot, binding: WeightBinding, inputs: Sequence[Any]
+    ) -> Results | Declined | Fault:
+        engine, occasions = slot.engine, slot.occasions
+        assert engine is not None
+        if occasions is None:
+            return engine.run(binding.inputs(inputs))
+        before = RandomState(self._generators) if self._generators else None
+        start = time.perf_counter()
+        results = engine.run(binding.inputs(inputs))
+        if isinstance(results, (Declined, Fault)):
+            return results
+        if engine.spec.precision is None:
+            why = occasions.after(inputs, results, time.perf_counter() - start)
+        else:  # Its error was measured against the user's own tolerance, but it may overflow.
+            why = SPECIAL if occasions.has_new_specials(results) else None
+        return results if why is None else self._check(why, slot, binding, inputs, results, before)
+
+    @without_modes()
+    def _check(
+        self,
+        why: str,
+        slot: Slot,
+        binding: WeightBinding,
+        inputs: Sequence[Any],
+        results: Results,
+        before: RandomState | None,
+    ) -> Results | Declined | Fault:
+        """A difference may come of another thread's write, so it has to show again to count."""
+        assert slot.engine is not None
+        start, is_reduced = time.perf_counter(), slot.engine.spec.precision is not None
+        try:
+            wrong = differs(self._example(binding, inputs), results, before, roughly=is_reduced)
+        except torch.OutOfMemoryError:
+            wrong = None  # That costs the check, and not the call.
+        if wrong is None:
+            self._passed(why, slot, inputs, results, time.perf_counter() - start)
+            return results
+        if is_reduced:
+            return Declined(f"in its lower precision it {wrong}")
+        slot.occasions.doubt()
+        with slot.lock():
+            slot.state = State.CHECKING if slot.state is State.SERVING else slot.state
+        again = self._checked_call(None, inputs)
+        if not isinstance(again, Declined | Fault) and slot.state is State.SERVING:
+            self.warn(
+                f"{self} was wrong on one call, and right on a second try: it {wrong}. Either "
+                f"another thread wrote to an input, or the engine is unreliable. {_EARLIER}"
+            )
+        return again
+
+    def _passed(
+        self, why: str | None, slot: Slot, inputs: Sequence[Any], results: Results, seconds: float
+    ) -> None:
+        why = slot.occasions.passed(why, inputs, results, seconds)
+        counts = self.notes.get("checks", {})
+        self.notes["checks"] = {**counts, why: counts.get(why, 0) + 1}
+
+    def _checked_call(
         self, binding: WeightBinding | None, inputs: Sequence[Any]
     ) -> Results | Declined | Fault:
-        """For these weights, or the first that an engine does not decline."""
+        """The first for these weights that an engine does not decline, or one under suspicion."""
         snapshots = Snapshots()  # Kept until the engine is built.
         with without_modes():
             binding = binding or self._watch.add(inputs, snapshots, str(self))
@@ -101,9 +164,9 @@ class AccPiece:
             with slot.lock():
                 if slot.state in (State.UNBUILT, State.CHECKING):
                     return self._build_and_check(slot, binding, inputs)
-        if slot.engine and slot.state is State.SERVING:  # Another thread got there first.
-            return slot.engine.run(binding.inputs(inputs))
-        return Declined(_MOVED)
+        if slot.state is State.ON_HOST:
+            return Declined(_MOVED)
+        return self._serve(slot, binding, inputs)  # Another thread got there first.
 
     def _build_and_check(
         self, slot: Slot, binding: WeightBinding, inputs: Sequence[Any]
@@ -113,17 +176,24 @@ class AccPiece:
         if isinstance(engine, Fault):
             return self._move_to_host(engine, example)
         slot.engine, slot.state = engine, State.CHECKING
-        # A lower precision has been measured already, against the user's own tolerance.
-        compare = self.options.verify and self._is_repeatable and engine.spec.precision is None
+        verify = self.options.verify and self._is_repeatable
+        compare = verify and engine.spec.precision is None
         results = check(engine, example, compare=compare)
         if isinstance(results, Fault):
             if not self._is_repeatable and results.cause is not None:
                 raise results.cause
+            # Stale weights are no fault of the engine's.
             if self._is_repeatable and self._versions(inputs) != versions:
                 return Declined("a weight was written while the piece was being checked")
             return self._move_to_host(results, example)
-        if not isinstance(results, Declined):
-            slot.state = State.SERVING
+        if isinstance(results, Declined):
+            return results
+        if verify:
+            why = None if slot.occasions is None else DOUBT
+            slot.occasions = slot.occasions or Occasions(self._core, routine=not self._generators)
+            if compare:
+                self._passed(why, slot, inputs, results, 0)
+        slot.state, self._has_served = State.SERVING, True
         return results
 
     def _versions(self, inputs: Sequence[Any]) -> list[int]:
@@ -152,12 +222,13 @@ class AccPiece:
             run_on_host(example)  # A bad input raises what eager raises.
         search = self.options.verify and self._is_repeatable
         verdict = judge(self.piece, example, fault, self.options.repro_dir, search)
+        is_late = self._has_served and fault.stage == "compare"
+        finding = f"{verdict.finding} {_EARLIER}" if is_late else verdict.finding
         if self.options.on_error == "raise":
-            raise FxsplitError(verdict.finding) from fault.cause
-        move = Move(
-            self.piece, verdict.refusals, warning=f"{verdict.finding} {verdict.consequence}"
-        )
-        self._on_host = self._on_host or (f"on its first call it {fault}", move)
+            raise FxsplitError(finding) from fault.cause
+        move = Move(self.piece, verdict.refusals, warning=f"{finding} {verdict.consequence}")
+        call = "a later call" if self._has_served else "its first call"
+        self._on_host = self._on_host or (f"on {call} it {fault}", move)
         self._table.close()
         return Declined(_MOVED)
 

@@ -1,5 +1,7 @@
 """Runs an engine on a real call, beside the host."""
 
+import math
+
 import torch
 from torch.fx import GraphModule
 
@@ -32,8 +34,8 @@ def check(engine: Engine, example: Example, *, compare: bool = True) -> Results 
     The engine goes first, so a call that it declines costs no run on the host. The random state
     moves on only if results are returned.
     """
-    module, generators = example.module, generators_of(example.module)
-    before = RandomState(generators)
+    module = example.module
+    before = RandomState(generators_of(module))
     originals = _copies_of_inputs(example) if compare else []
     got = engine.run(example.inputs)
     wrote = _undo_writes(originals)
@@ -45,14 +47,30 @@ def check(engine: Engine, example: Example, *, compare: bool = True) -> Results 
     elif not isinstance(got, tuple | list) or len(got) != count:
         found = len(got) if isinstance(got, tuple | list) else f"a {type(got).__name__}"
         outcome = Fault("run", f"expected a tuple of {count} result(s), got {found}")
-    else:
-        with RandomState(generators):
-            wrong = difference(module, example.args, got, before.restore) if compare else None
-        if wrong is None:
-            return got
+    elif compare and (wrong := differs(example, got, before)):
         outcome = Fault("compare", wrong, results=tuple(got))
+    else:
+        return got
     before.restore()
     return outcome
+
+
+def differs(
+    example: Example, got: Results, before: RandomState | None, *, roughly: bool = False
+) -> str | None:
+    """How an engine's results are wrong, if they are. The random state then goes back to `before`,
+    where it was when the engine began. `roughly` compares NaNs and infinities alone."""
+    rewind = (before or RandomState(())).restore
+    with RandomState(generators_of(example.module)):
+        if roughly:
+            rewind()
+            errors = map(relative_error, got, example.module.forward(*example.args))
+            wrong = "gives other NaNs or infinities than PyTorch" if math.inf in errors else None
+        else:
+            wrong = difference(example.module, example.args, got, rewind)
+    if wrong is not None:
+        rewind()
+    return wrong
 
 
 def try_out(engine: Engine | Fault, example: Example) -> Declined | Fault | None:

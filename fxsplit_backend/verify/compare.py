@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from fxsplit_backend.graph.values import op_name, tensors_of
+from fxsplit_backend.graph.values import tensors_of
 from fxsplit_backend.verify.measures import relative_error, same_number, signature
 from fxsplit_backend.verify.rounding import RoundingProbe
+from fxsplit_backend.verify.uninitialised import arbitrary_elements, initialised
 
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4}
 _FLOAT64_TOLERANCE = 1e-9
@@ -39,14 +40,12 @@ def difference(
 
     After `rewind()`, the graph draws the random numbers that the engine drew for `got`.
     """
+    arbitrary, module = arbitrary_elements(module, args, rewind), initialised(module, 0)
     rewind()
     want = module.forward(*args)
     tolerance = tolerance_of(module)
-    results: Any = module.graph.output_node().args[0]
-    arbitrary = uninitialised(module)
-    errors = {
-        i: relative_error(got[i], want[i]) for i, n in enumerate(results) if n not in arbitrary
-    }
+    got = [_ignoring(arbitrary.get(i), *pair) for i, pair in enumerate(zip(got, want, strict=True))]
+    errors = dict(enumerate(map(relative_error, got, want)))
     allowed = {i: tolerance if _is_inexact(want[i]) else 0.0 for i in errors}
     wrong = [i for i in errors if errors[i] > allowed[i]]
     if not wrong:
@@ -73,6 +72,12 @@ def difference(
         return None
     worst = max(wrong, key=errors.__getitem__)
     return _in_words(got[worst], want[worst], errors[worst], allowed[worst])
+
+
+def _ignoring(arbitrary: torch.Tensor | None, got: Any, want: Any) -> Any:
+    if arbitrary is None or not isinstance(got, torch.Tensor) or signature(got) != signature(want):
+        return got
+    return torch.where(arbitrary, want, got)
 
 
 def _tipped(got: Any, want: Any, others: Sequence[Any], allowed: float) -> bool:
@@ -114,16 +119,3 @@ def _kind(value: Any) -> str:
 
 def _is_inexact(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
-
-
-def uninitialised(module: GraphModule) -> set[Node]:
-    """Results of `empty` that nothing has overwritten as a whole."""
-    found: set[Node] = set()
-    for node in module.graph.nodes:
-        name = op_name(node)
-        inherits = node.args and isinstance(node.args[0], Node) and node.args[0] in found
-        if name.startswith(("aten.empty", "aten.new_empty")) or (
-            inherits and not name.startswith(("aten.copy.", "aten.fill.", "aten.zero."))
-        ):
-            found.add(node)
-    return found

@@ -12,12 +12,15 @@ import torch
 from torch.fx import GraphModule
 
 from fxsplit_backend import _torch
+from fxsplit_backend._torch.state import RandomState
 from fxsplit_backend.graph.values import SYMBOLIC, is_opaque, op_name, tensors_of, value_of
 from fxsplit_backend.plan import Refusal
 from fxsplit_backend.target import Target
-from fxsplit_backend.verify.compare import tolerance_of, uninitialised
+from fxsplit_backend.verify.check import generators_of
+from fxsplit_backend.verify.compare import tolerance_of
 from fxsplit_backend.verify.culprit import Failure
 from fxsplit_backend.verify.measures import relative_error, same_number, signature
+from fxsplit_backend.verify.uninitialised import arbitrary_elements
 
 _FORMAT = 1
 
@@ -30,8 +33,9 @@ def write_repro(folder: Path, target: Target, refusal: Refusal, failure: Failure
     for node in filter(is_opaque, module.graph.nodes):
         raise NotImplementedError(f"a script could not define {op_name(node)}")
     names = [node.name for node in module.graph.find_nodes(op="placeholder")]
-    results: Any = module.graph.output_node().args[0]
-    arbitrary = uninitialised(module)
+    with RandomState(generators_of(module)):
+        start = RandomState(generators_of(module))
+        arbitrary = arbitrary_elements(module, failure.example.args, start.restore)
     template = resources.files(__package__).joinpath("repro.py.jinja").read_text("utf-8")
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["repr"] = repr  # Whatever comes from outside is a literal, never code.
@@ -44,7 +48,7 @@ def write_repro(folder: Path, target: Target, refusal: Refusal, failure: Failure
         frozen=[names[position] for position in failure.example.frozen],
         measure=[inspect.getsource(f) for f in (relative_error, same_number, signature)],
         tolerance=tolerance_of(module),
-        ignored=[index for index, node in enumerate(results) if node in arbitrary],
+        ignored=list(arbitrary),
         tracing_mode="symbolic" if _is_dynamic(module) else "fake",
         engine=_constructor(target),
     )

@@ -118,6 +118,7 @@ def test_preview_record_and_the_option_tell_the_same_story(tmp_path):
             for piece in graph["pieces"]:
                 del piece["calls"]
                 piece["notes"].pop("lowering_seconds", None)
+                piece["notes"].pop("checks", None)
     assert previewed == recorded
 
 

@@ -19,7 +19,7 @@ from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.testing.sweep.cases import Case, Mode, samples_of
 from fxsplit_backend.testing.sweep.variations import INFINITIES, grown, like, other_values
-from fxsplit_backend.verify.compare import uninitialised
+from fxsplit_backend.verify.uninitialised import empties_of
 
 #: A case is given up after this many samples with results, if no target took any part of them.
 _PATIENCE = 2
@@ -173,7 +173,7 @@ class _Trial:
     ) -> str | None:
         if got is None or want is None:
             return None if got is want else "only one of it and eager raises"
-        if any(uninitialised(m) & set(m.graph.output_node().all_input_nodes) for m in self._graphs):
+        if any(map(_returns_empty, self._graphs)):
             got, want = ([torch.zeros_like(t) for t in side] for side in (got, want))
         if len(got) != len(want):
             return f"{len(got)} results for eager's {len(want)}"
@@ -188,6 +188,10 @@ class _Trial:
             except (AssertionError, TypeError) as error:
                 return str(error)
         return None
+
+
+def _returns_empty(module: GraphModule) -> bool:
+    return not set(empties_of(module)).isdisjoint(module.graph.output_node().all_input_nodes)
 
 
 def _copy_returned_views(module: GraphModule) -> None:

@@ -1,0 +1,215 @@
+"""Decides which of an engine's calls are compared with the host. docs/culprit.md has the rules."""
+
+import ctypes
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+import xxhash
+from torch.fx import GraphModule, Node
+
+from fxsplit_backend import _torch
+from fxsplit_backend._torch.state import on_one_thread
+from fxsplit_backend.graph.values import is_tensor, is_weight, value_of
+
+#: The inputs of this many calls are looked at, and then those of one call in `_SELDOM`. The last of
+#: them is the first routine check. After a difference, as many calls are checked in a row.
+_EARLY_CALLS, _SELDOM = 256, 16
+#: So many unlike calls are checked: with varied inputs, and with none but flat ones.
+_VARIED_CALLS, _FLAT_CALLS = 3, 8
+#: A NaN or an infinity that comes and goes is trusted once the host has agreed this often.
+_AGREEMENTS = 3
+#: Routine checks take this share of the engine's own time.
+_SHARE = 0.005
+#: Of a larger input, this many bytes in the middle are looked at.
+_SAMPLE = 1 << 16
+_MOST_SIZES = 4096
+#: PyTorch sums fewer elements than this on one thread anyway.
+_SERIAL = 1 << 15
+
+FLAT, VALUES, SHAPE, SPECIAL = "flat inputs", "new values", "new shape", "NaN or infinity"
+ROUTINE, DOUBT = "routine", "after a difference"
+
+#: The results that are not finite, by position, each with its sum: "nan", "inf" or "-inf".
+Specials = tuple[tuple[int, str], ...]
+
+
+class Occasions:
+    """What one engine has been seen to get right. Threads share it without a lock: a race costs a
+    check too many, or puts one off by a call.
+
+    Without `routine` the checks are few in all, which suits a piece that draws random numbers.
+    """
+
+    def __init__(self, module: GraphModule, *, routine: bool) -> None:
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self._inputs = [i for i, n in enumerate(placeholders) if _has_data(n) and not is_weight(n)]
+        self._on_cpu = all(value_of(placeholders[i]).is_cpu for i in self._inputs)
+        self._results = [i for i, n in enumerate(_results_of(module)) if _is_scanned(n)]
+        self._sizes = _symbolic_sizes(placeholders)
+        self._routine = routine
+        self._calls = self._doubts = 0
+        self._due_in = 0.0
+        #: The inputs that were flat in every check so far.
+        self._flat = frozenset(self._inputs)
+        self._checked: dict[str, set[int]] = {FLAT: set(), VALUES: set()}
+        self._shapes: set[Hashable] = set()
+        self._plain_sizes: set[tuple[int, ...]] = set()
+        self._agreed: dict[tuple[int, str], int] = {}
+        self._last_specials: Specials = ()
+
+    def after(self, args: Sequence[Any], results: Sequence[Any], seconds: float) -> str | None:
+        """Why the call that the engine has just served, in `seconds`, needs a check, if it does."""
+        self._calls += 1
+        self._due_in -= seconds
+        if self._doubts > 0:
+            return DOUBT
+        if self.has_new_specials(results):
+            return SPECIAL
+        if self._sizes and self._has_new_shape(args):
+            return SHAPE
+        if self._routine and self._due_in < 0 and self._calls >= _EARLY_CALLS:
+            return ROUTINE
+        if not self._on_cpu and self._calls > _SELDOM:  # Looking would wait for the device.
+            return None
+        for position in self._flat:
+            if not _is_flat(args[position], _sample(args[position])):
+                return VALUES
+        looks = self._calls < _EARLY_CALLS or not self._calls % _SELDOM
+        if looks and len(self._checked[VALUES]) < _VARIED_CALLS:
+            _, kind, values = self._look_at(args)
+            if values not in self._checked[kind] and len(self._checked[kind]) < _FLAT_CALLS:
+                return kind
+        return None
+
+    def passed(
+        self, why: str | None, args: Sequence[Any], results: Sequence[Any], seconds: float
+    ) -> str:
+        """A check that took `seconds` has passed. Returns its occasion, which a first one lacks."""
+        flat, kind, values = self._look_at(args)
+        if why in (None, FLAT, VALUES):
+            self._checked[kind].add(values)
+        if why == ROUTINE:
+            self._due_in = seconds / _SHARE
+        self._flat &= flat
+        self._shapes |= _traits(self._sizes_of(args))
+        self._last_specials = self._specials(results)
+        for special in self._last_specials:
+            self._agreed[special] = self._agreed.get(special, 0) + 1
+        self._doubts -= 1
+        return why or kind
+
+    def doubt(self) -> None:
+        self._doubts = _EARLY_CALLS
+
+    def has_new_specials(self, results: Sequence[Any]) -> bool:
+        specials = self._specials(results)
+        for special in specials:
+            if special not in self._last_specials and self._agreed.get(special, 0) < _AGREEMENTS:
+                return True
+        self._last_specials = specials
+        return False
+
+    def _specials(self, results: Sequence[Any]) -> Specials:
+        """A sum is the quickest look. One that overflows costs a check, and is then trusted."""
+        found: Specials = ()
+        for position in self._results:
+            result = results[position]
+            total = _sum(result) if result.numel() < _SERIAL else on_one_thread(_sum, result)
+            if not math.isfinite(total):
+                found += ((position, str(total)),)
+        return found
+
+    def _sizes_of(self, args: Sequence[Any]) -> tuple[int, ...]:
+        return tuple([args[i] if axis is None else args[i].shape[axis] for i, axis in self._sizes])
+
+    def _has_new_shape(self, args: Sequence[Any]) -> bool:
+        if (sizes := self._sizes_of(args)) in self._plain_sizes:
+            return False
+        if not _traits(sizes) <= self._shapes:
+            return True
+        if len(self._plain_sizes) >= _MOST_SIZES:
+            self._plain_sizes.clear()
+        self._plain_sizes.add(sizes)
+        return False
+
+    def _look_at(self, args: Sequence[Any]) -> tuple[frozenset[int], str, int]:
+        """The flat inputs, whether any is varied, and a hash of their values."""
+        samples = {position: _sample(args[position]) for position in self._inputs}
+        several = [position for position in samples if args[position].numel() > 1]
+        flat = frozenset(i for i in several if _is_flat(args[i], samples[i]))
+        if several and len(flat) == len(several):  # Zeros of another shape are no new values.
+            return flat, FLAT, hash(tuple(frozenset(sample[:64]) for sample in samples.values()))
+        return flat, VALUES, xxhash.xxh3_64_intdigest(b"".join(samples.values()))
+
+
+def _has_data(node: Node) -> bool:
+    if not is_tensor(node):
+        return False
+    tensor = value_of(node)
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
+
+
+def _results_of(module: GraphModule) -> Any:
+    return module.graph.output_node().args[0]
+
+
+def _is_scanned(result: Node) -> bool:
+    """A GPU's results are not: that would wait for the device. Nor is a KV cache, which would be
+    read whole for each token, and whose NaNs reach what the piece computes from it."""
+    if not (_has_data(result) and value_of(result).is_cpu and value_of(result).dtype in _FLOATS):
+        return False
+    extends = result.target is torch.ops.aten.cat.default and len(result.users) > 1
+    return not (extends and result.all_input_nodes[0].op == "placeholder")
+
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def _sum(tensor: torch.Tensor) -> float:
+    return (tensor.float() if tensor.dtype is torch.float16 else tensor).sum().item()
+
+
+def _symbolic_sizes(placeholders: Sequence[Node]) -> list[tuple[int, int | None]]:
+    """For each size that changes, an argument and its axis, or None if that is the size itself."""
+    found: dict[Any, tuple[int, int | None]] = {}
+    for position, node in enumerate(placeholders):
+        for axis, size in enumerate(value_of(node).shape if _has_data(node) else ()):
+            found.setdefault(_torch.expression(size), (position, axis))
+        if isinstance(value_of(node), torch.SymInt):
+            found.setdefault(_torch.expression(value_of(node)), (position, None))
+    return [place for size, place in found.items() if not isinstance(size, int)]
+
+
+def _traits(sizes: Sequence[int]) -> set[Hashable]:
+    """What makes an engine choose another kernel, or lets it mix two axes up."""
+    pairs = itertools.combinations(enumerate(sizes[:8]), 2)
+    return {
+        *(("bits", i, size.bit_length()) for i, size in enumerate(sizes)),
+        *(("blocks", i, size % 2 == 0, size % 16 == 0) for i, size in enumerate(sizes)),
+        *(("order", i, j, (a > b) - (a < b)) for (i, a), (j, b) in pairs),
+    }
+
+
+def _sample(tensor: torch.Tensor) -> bytes:
+    in_place = tensor.is_cpu and (tensor.is_contiguous() or _torch.is_dense(tensor))
+    if not in_place:
+        tensor = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    count, size = tensor.numel(), tensor.element_size()
+    length = min(count, _SAMPLE // size)
+    start = (count - length) // 2
+    if not in_place:
+        tensor, start = tensor.reshape(-1)[start : start + length].cpu().contiguous(), 0
+    address = _torch.address(tensor)  # Autograd's tensors of zeros have none.
+    return ctypes.string_at(address + start * size, length * size) if address else b""
+
+
+def _is_flat(tensor: torch.Tensor, sample: bytes) -> bool:
+    """One value or one row, over and over. A layer makes the latter from the former."""
+    size = tensor.element_size()
+    if sample.startswith(sample[size:]):
+        return True
+    row = size * min(filter((1).__lt__, tensor.stride()), default=0)
+    return 0 < row < len(sample) and sample.startswith(sample[row:])
