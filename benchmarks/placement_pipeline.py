@@ -21,6 +21,7 @@ from rich.table import Table
 import fxsplit_backend as fxsplit
 from benchmarks.models import CASES
 from fxsplit_backend.placement import Device, Placement, place
+from fxsplit_backend.verify.measures import peak_error
 
 MODELS = ("resnet-50", "minilm", "distilbert")
 MICROBATCHES = 16
@@ -68,7 +69,7 @@ def compare(name: str) -> list[str]:
     error = 0.0
     if pipeline.is_last:
         expected = model(*batch)
-        error = float((result - expected).abs().max() / expected.abs().max())
+        error = peak_error(result, expected)
         assert error < 1e-4, f"{name} differs from eager by {error:.1e}"
     alone()
     rounds = [

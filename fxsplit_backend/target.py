@@ -67,6 +67,7 @@ class Target(ABC):
 
         The function may be called from several threads at once. It leaves its inputs unchanged,
         returns memory that it never uses again, and may raise `Declined` for a call.
+        Several threads may also be in `lower` at once, each with a region of its own.
         """
 
     def describe(self) -> str:

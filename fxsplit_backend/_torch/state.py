@@ -19,6 +19,8 @@ from torch._dynamo import convert_frame, eval_frame, guards, pgo
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._subclasses.fake_tensor import fake_tensor_tls
+from torch.export import _trace as export_trace
+from torch.fx.experimental import proxy_tensor
 from torch.utils import _python_dispatch as dispatch
 
 from fxsplit_backend.locks import ForkSafeLock
@@ -95,25 +97,23 @@ if hasattr(os, "register_at_fork"):
 def lowering() -> Iterator[None]:
     """Goes round `Target.lower`, which may be anyone's code. Other threads notice nothing, unless
     it traces, which then happens inside `tracing`, or draws random numbers, which is undone."""
-    with contextlib.ExitStack() as undo, without_modes(), _TRACES.watched():
-        dispatch._push_mode(_UndoDraws(undo))  # Entering it would set flags for all threads.
+    before, draws = RandomState.of_all_devices(), _NoticeDraws()
+    with without_modes(), _TRACES.watched():
+        dispatch._push_mode(draws)  # Entering it would set flags for all threads.
         try:
             yield
         finally:
             dispatch._pop_mode()
+            if draws.has_drawn:
+                before.restore()
 
 
-class _UndoDraws(dispatch.TorchDispatchMode):
+class _NoticeDraws(dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
-
-    def __init__(self, undo: contextlib.ExitStack) -> None:
-        super().__init__()
-        self._undo, self._has_drawn = undo, False
+    has_drawn = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self._has_drawn and torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
-            self._has_drawn = True
-            self._undo.enter_context(RandomState.of_all_devices())
+        self.has_drawn |= torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
         return op(*args, **(kwargs or {}))
 
     @classmethod
@@ -122,7 +122,7 @@ class _UndoDraws(dispatch.TorchDispatchMode):
 
 
 class _Traces:
-    """Wraps `Tracer.trace`, which all of FX's tracers go through, while any thread is watched."""
+    """Wraps the ways into torch's tracers while any thread is watched."""
 
     def __init__(self) -> None:
         self._lock = ForkSafeLock()
@@ -133,8 +133,9 @@ class _Traces:
     def watched(self) -> Iterator[None]:
         with self._lock():
             if not self._threads:
-                trace = self._wrapped(torch.fx.Tracer.trace)
-                self._patch.enter_context(mock.patch.object(torch.fx.Tracer, "trace", trace))
+                for owner, name in _TRACERS:
+                    wrapped = self._wrapped(getattr(owner, name))
+                    self._patch.enter_context(mock.patch.object(owner, name, wrapped))
             self._threads.append(threading.get_ident())
         try:
             yield
@@ -153,6 +154,13 @@ class _Traces:
         return wrapper
 
 
+#: All tracers end in the first. The others change state of the whole process on their way there.
+_TRACERS: tuple[tuple[Any, str], ...] = (
+    (torch.fx.Tracer, "trace"),
+    (proxy_tensor._MakefxTracer, "trace"),
+    (export_trace, "_export"),
+    (torch.export.ExportedProgram, "run_decompositions"),
+)
 _TRACES = _Traces()
 
 # Dynamo's cache of graphs

@@ -56,21 +56,23 @@ class CompiledGraph:
         reasons: list[str | None],
     ) -> Any:
         values, moves = list(args), []
-        for step in schedule.steps:
-            inputs = step.take(values)
-            if listeners:
-                with inside([listener.piece_runs(step, inputs) for listener in listeners]):
-                    results, reason, move = step.run(inputs)
-                reasons.append(reason)
-            else:
-                results, _, move = step.run(inputs)
-            values += results
-            for position in step.last_uses:
-                values[position] = None
-            if move is not None:
-                moves.append(move)
-        if moves:
-            self._apply(moves)
+        try:
+            for step in schedule.steps:
+                inputs = step.take(values)
+                if listeners:
+                    with inside([listener.piece_runs(step, inputs) for listener in listeners]):
+                        results, reason, move = step.run(inputs)
+                    reasons.append(reason)
+                else:
+                    results, _, move = step.run(inputs)
+                values += results
+                for position in step.last_uses:
+                    values[position] = None
+                if move is not None:
+                    moves.append(move)
+        finally:
+            if moves:
+                self._apply(moves)
         return schedule.outputs(values)
 
     def _apply(self, moves: list[Move]) -> None:

@@ -31,7 +31,10 @@ class Tuner:
 
     def __init__(self, planned: AccPiece, plan: Plan, targets: Sequence[Target]) -> None:
         self.best: AccPiece | HostPiece = planned
-        self._planned, self._plan, self._targets = planned, plan, targets
+        self._planned, self._plan = planned, plan
+        self._targets = autotune.candidates_for(planned.piece, targets, planned.options)
+        #: Kept until the choice is made, so that a declined call has nothing lowered again.
+        self._runners = {name: self._runner_on(target) for name, target in self._targets.items()}
         self._move: Move | None = None
         self._tuning = threading.Lock()
 
@@ -49,8 +52,7 @@ class Tuner:
     def _tune(self, args: Sequence[Any]) -> Outcome | None:
         """Makes the choice, or returns the outcome of a call that the planned engine missed."""
         piece, module, options = self._planned.piece, self._planned.module, self._planned.options
-        targets = autotune.candidates_for(piece, self._targets, options)
-        runners = {name: self._runner_on(target) for name, target in targets.items()}
+        targets, runners = self._targets, self._runners
         key = autotune.storage_key(module, args, targets, options, len(self._plan.pieces) > 1)
         before = RandomState(generators_of(module))
 
@@ -75,6 +77,7 @@ class Tuner:
         if isinstance(self.best, AccPiece):
             self.best.warn = self._planned.warn
         self._move = Move(piece, autotune.refusals_for(piece, timings), target, timings=timings)
+        self._runners = {}
         return None
 
     def _runner_on(self, target: Target | None) -> AccPiece | HostPiece:

@@ -88,6 +88,29 @@ class WrongGelu(fxsplit.Target):
         return region.module
 
 
+@pytest.mark.filterwarnings("ignore:.*the engine stays on")
+def test_declined_calls_do_not_have_a_stored_winner_lowered_again(tmp_path):
+    class Counted(OnnxRuntime):
+        lowerings = 0
+
+        def lower(self, region):
+            self.lowerings += 1
+            return super().lower(region)
+
+    def function(index):
+        return index * 3 + 1
+
+    planned = slowed(OpenVINO)
+    for index, calls in ((2, 1), (2**40, 5)):
+        torch.compiler.reset()
+        targets = [planned, winner := Counted()]
+        options = {"autotune": True, "require_full": True, "cache_dir": tmp_path}
+        fast = torch.compile(function, backend="fxsplit", options={**options, "targets": targets})
+        for _ in range(calls):
+            assert fast(torch.tensor([index])).item() == function(index)
+        assert winner.lowerings == 1
+
+
 def test_a_declined_first_call_puts_the_choice_off(tmp_path):
     def function(x, index):
         return x.sin(), index * 3 + 1

@@ -155,6 +155,45 @@ def test_a_target_may_use_any_of_torchs_tracers_and_leaves_them_as_they_were(tra
     assert served(report) == (1, 0) and torch.fx.Tracer.trace is trace
 
 
+def test_targets_may_export_in_several_threads_at_once():
+    together = threading.Barrier(3)
+
+    class Exports(Eager):
+        def lower(self, region):
+            if region.module.get_buffer("weight_0").any():
+                together.wait(60)
+            return torch.export.export(region.module, region.example_inputs).module()
+
+        freezes_weights = True
+
+    first, *models = (perceptron().requires_grad_(False) for _ in range(4))
+    target, x = Exports(), torch.randn(2, 8)
+    for weight in first.parameters():
+        weight.zero_()
+    compiled(first, target, on_error="raise")(x)
+
+    @torch.no_grad()
+    def call(model):
+        assert_equals_eager(compiled(model, target, on_error="raise"), model, x)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(call, models))
+    assert not torch.compiler.is_compiling()
+    assert not torch.compiler.is_exporting()
+
+
+def test_a_seed_that_a_target_sets_for_its_draws_is_undone():
+    class Seeds(Eager):
+        def lower(self, region):
+            torch.manual_seed(7)
+            torch.rand(3)
+            return super().lower(region)
+
+    x, before = torch.ones(2), torch.get_rng_state()
+    compiled(lambda x: x + 1, Seeds())(x)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_what_a_target_draws_as_it_lowers_is_undone():
     class Draws(Vendor):
         def lower(self, region):

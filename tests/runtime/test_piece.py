@@ -63,6 +63,12 @@ def test_a_piece_that_fails_to_lower_warns_once_and_runs_untouched_on_the_host(v
     assert re.search(rf"on fire.*test_piece.py:{sandwich.__code__.co_firstlineno + 1}", message)
 
 
+def test_a_fault_is_reported_although_a_later_piece_of_the_call_raises():
+    fast = compiled(lambda x, i: sandwich(x)[i], NoTanh(), exclude_ops="aten.index")
+    with pytest.warns(fxsplit.FxsplitWarning, match="on fire"), pytest.raises(IndexError):
+        fast(X, torch.tensor([5]))
+
+
 def test_on_error_raise_raises_on_every_call():
     fast = compiled(sandwich, NoTanh(), on_error="raise")
     for _ in range(2):
