@@ -21,6 +21,10 @@ class Declined(Exception):
     """
 
 
+class Unsuited(Declined):
+    """The call's values do not suit a method that the engine chose. A `plain` one can serve it."""
+
+
 def warn(message: str) -> None:
     warnings.warn(message, FxsplitWarning, stacklevel=2)
 

@@ -23,6 +23,8 @@ class Spec:
     reduced: frozenset[int] = frozenset()
     #: How many other engines of the target hold the same weights.
     copies: int = 0
+    #: Whether to do without the faster methods that suit only some values.
+    plain: bool = False
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch import state
-from fxsplit_backend.errors import Declined
+from fxsplit_backend.errors import Declined, Unsuited
 from fxsplit_backend.target import Region, Spec
 
 Results = Sequence[Any]
@@ -83,7 +83,8 @@ class Engine:
         try:
             return self.function(*inputs)
         except Declined as declined:
-            return Declined(str(declined))  # The original's traceback holds the call's tensors.
+            # A new one, since the original's traceback holds the call's tensors.
+            return (Unsuited if isinstance(declined, Unsuited) else Declined)(str(declined))
         except Exception as error:
             return Fault.raised("run", error)
 

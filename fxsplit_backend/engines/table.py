@@ -89,6 +89,11 @@ class EngineTable:
         with _lock():
             return Slot(State.ON_HOST) if self._is_closed else self._slots.setdefault(key, Slot())
 
+    def clear(self) -> None:
+        """Free every engine, so that the next calls build others."""
+        with _lock():
+            self._slots.clear()
+
     def close(self) -> None:
         """Free every engine. From now on the piece is on the host."""
         with _lock():

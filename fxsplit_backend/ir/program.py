@@ -1,12 +1,13 @@
 """A translated region: its results, and how tensors cross to and from the engine."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from fxsplit_backend.ir.shapes import concat, reshape
 from fxsplit_backend.ir.value import Value, credit, in_order
 
 
@@ -62,6 +63,8 @@ class Program:
     assertions: list[Value] = field(default_factory=list)
     entry_checks: list[EntryCheck] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)
+    #: Those of `reasons` that a plain engine would not have.
+    avoidable: frozenset[str] = frozenset()
     #: Whether the guards are placed.
     guarded: bool = False
     #: The tensors whose memory the constants point into.
@@ -110,3 +113,26 @@ class Program:
                 replaced[value] = new
         self.results = [replaced.get(value, value) for value in self.results]
         self.assertions = [replaced.get(value, value) for value in self.assertions]
+        if replaced and not all(port is None or port.is_fixed for port in self.arguments):
+            self._move_sizes()
+
+    def _move_sizes(self) -> None:
+        """A size that nothing uses yet may be read off a value that is gone. A later pass that used
+        it would have the engine compute that value too."""
+        values = self.values()
+        known = set(values)
+        for value in values:
+            for axis, size in enumerate(value.shape):
+                if isinstance(size, Value) and size not in known and size.op != "input":
+                    size.op, size.inputs, size.attrs = "dim", (value,), {"axis": axis}
+                    known.add(size)
+
+    def add_flags(self, flags: Sequence[tuple[Value, str]]) -> None:
+        """Each is a number that is 0 if the call must be declined, with the reason."""
+        if not flags:
+            return
+        earlier = [self.results.pop()] if self.reasons else []
+        self.reasons += [reason for _, reason in flags]
+        self.results.append(concat([*earlier, *(reshape(flag, [1]) for flag, _ in flags)], 0))
+        port = Port(torch.int32, (len(self.reasons),), (0,))
+        self.result_ports[len(self.results) - 1 :] = [port]

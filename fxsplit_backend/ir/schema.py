@@ -140,7 +140,7 @@ def _each(names: str, schema: Schema) -> dict[str, Schema]:
 
 
 _AXIS, _AXES = ("axis",), ("axes", "keep")
-_CONVOLUTION = ("stride", "padding", "dilation", "extra", "groups")
+_CONVOLUTION = ("stride", "padding", "dilation", "groups")
 _POOL = ("kernel", "stride", "padding", "after", "dilation")
 
 #: Any float operation may also have "precision", which allows an engine to compute it so.
@@ -150,12 +150,14 @@ SCHEMAS: dict[str, Schema] = {
     "constant": Schema((), _ANY, lambda v: v.attrs["array"].shape, ("array",), ("half",)),
     # A weight that the engine reads in place: an `array`, or a `weight` and how to `pack` it.
     "shared": Schema((), _F, _declared, (), ("array", "weight", "pack")),
+    # A constant, in a form that the engine's optimizer cannot read.
+    "hidden": Schema((SAME,), _NUMBER, _first),
     "range": Schema((_I,), _I, lambda v: [None]),
     "dim": Schema((_ANY,), _I, lambda v: _along_axis(v)[:0], _AXIS),
     # Elementwise, with broadcasting.
     **_each(
         "sqrt exp log sin cos tan asin acos atan sinh cosh tanh erf floor ceil round "
-        "sigmoid relu silu hardswish gelu gelu_tanh",
+        "sigmoid relu hardswish gelu gelu_tanh",
         Schema((_F,), _F, _elementwise),
     ),
     **_each("div pow", Schema((_F, _F), _F, _elementwise)),
@@ -166,6 +168,7 @@ SCHEMAS: dict[str, Schema] = {
     "not": Schema((_B,), _B, _elementwise),
     "abs": Schema((SAME,), _NUMBER, _elementwise),
     "isnan": Schema((_F,), _B, _elementwise),
+    "silu": Schema((_F,), _F, _elementwise, (), ("slope",)),
     "clamp": Schema((_F,), _F, _elementwise, ("low", "high")),
     "where": Schema((_B, SAME, SAME), _NUMBER, _elementwise),
     "cast": Schema((_ANY,), _NUMBER, _elementwise),
@@ -184,14 +187,15 @@ SCHEMAS: dict[str, Schema] = {
     **_each("softmax log_softmax", Schema((_F,), _F, _along_axis, _AXIS)),
     "cumsum": Schema((SAME,), _NUMBER, _along_axis, _AXIS),
     "largest": Schema((_NUMBER,), _I, _resized_along_axis, _AXIS),
-    # Layers. `finite` marks a convolution that no NaN or infinity can reach.
+    # Layers. `padding` is on both sides, unless there is an `after`.
     "matmul": Schema((_F, _F), _F, _product),
-    "conv": Schema((_F, _F), _F, _windowed, _CONVOLUTION, ("finite",)),
-    "conv_transpose": Schema((_F, _F), _F, _windowed, _CONVOLUTION),
+    "conv": Schema((_F, _F), _F, _windowed, (*_CONVOLUTION, "after")),
+    "conv_transpose": Schema((_F, _F), _F, _windowed, (*_CONVOLUTION, "extra")),
     "max_pool": Schema((_F,), _F, _windowed, _POOL),
     "avg_pool": Schema((_F,), _F, _windowed, (*_POOL, "count_padding")),
     # Input, weight and bias.
     "normalize": Schema((_F, _F, _F), _F, _first, ("axes", "eps"), optional_inputs=2),
+    "rms_norm": Schema((_F, _F), _F, _first, ("axes", "eps"), optional_inputs=1),
     # Query, key, value, scale and a mask to add.
     "attention": Schema((_F,) * 5, _F, _attended, optional_inputs=1),
     # The first input, in a call where it lies between the other two, or where the second is true.
@@ -201,3 +205,5 @@ SCHEMAS: dict[str, Schema] = {
     "empty": Schema((), _ANY, _declared),
     "unavailable": Schema((), _I, _declared, ("reason",), final=False),
 }
+
+ELEMENTWISE = frozenset(op for op, schema in SCHEMAS.items() if schema.shape is _elementwise)

@@ -125,6 +125,16 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     return Value("concat", parts, first.kind, shape, axis=axis)
 
 
+def pad(x: Value, sides: Sequence[tuple[Size, Size]], fill: Operand = 0) -> Value:
+    """`sides` has the number of elements to add before and after each axis."""
+    pairs = zip(x.shape, sides, strict=True)
+    shape = [size if a == b == 0 else a + size + b for size, (a, b) in pairs]
+    if tuple(shape) == x.shape:
+        return x
+    widths = [vector(side) for side in zip(*sides, strict=True)]
+    return Value("pad", [x, *widths, cast(fill, x.kind)], x.kind, shape)
+
+
 def take(x: Value, index: Value, axis: int) -> Value:
     """`x[:, index]`, with `axis` colons. The index must be in range."""
     shape = [*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]]

@@ -1,5 +1,6 @@
 """A piece at run time. An acc piece is built on its first call, and checked then and later."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from fxsplit_backend._torch.state import RandomState, without_modes
 from fxsplit_backend.engines.build import Engine, Example, Fault, Results, build
 from fxsplit_backend.engines.precision import choose_precision
 from fxsplit_backend.engines.table import EngineTable, Footprint, Slot, State, make_room
-from fxsplit_backend.errors import Declined, FxsplitError
+from fxsplit_backend.errors import Declined, FxsplitError, Unsuited
 from fxsplit_backend.graph.values import acts_on_the_world, is_weight
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Piece
@@ -84,6 +85,10 @@ class AccPiece:
         else:
             results = self._checked_call(binding, inputs)
         if isinstance(results, (Declined, Fault)):
+            if isinstance(results, Unsuited) and "rebuilt" not in self.notes:
+                self.notes["rebuilt"] = f"because {results}"
+                self._table.clear()
+                return self.run(args)
             return self._fall_back(results, args)
         return self._boundary.leave(results, inputs, args), None, None
 
@@ -203,6 +208,7 @@ class AccPiece:
         start, options = time.perf_counter(), self.options
         slot.footprint = Footprint.of(example, self._target)
         spec = slot.freed or Spec(self._target, options.cache, copies=make_room(slot.footprint))
+        spec = dataclasses.replace(spec, plain="rebuilt" in self.notes)
         engine: Engine | Fault | None = None
         if options.precision is not None and slot.freed is None:
             choice = choose_precision(example, spec, options, self.share, precision_error)

@@ -14,13 +14,24 @@ class OnEngine:
             function, backend="fxsplit", options=options, fullgraph=True, **settings
         )
 
-    def equals_eager(self, *args, rtol=1e-4, atol=1e-6):
+    def _call(self, *args):
         with torch.no_grad(), fxsplit.record() as report:
-            got, want = self._compiled(*args), self._function(*args)
-        torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
+            got = self._compiled(*args)
         (graph,) = report.to_dict()["graphs"]
         self.reasons = [r["reason"] for r in graph["refusals"] if r["rule"] == "target"]
         self.engine_calls = sum(piece["calls"]["engine"] for piece in graph["pieces"])
+        return got
+
+    def result(self, *args):
+        got = self._call(*args)
+        assert self.engine_calls and not self.reasons, self.reasons
+        return got
+
+    def equals_eager(self, *args, rtol=1e-4, atol=1e-6):
+        got = self._call(*args)
+        with torch.no_grad():
+            want = self._function(*args)
+        torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
 
     def serves(self, *args, **tolerances):
         self.equals_eager(*args, **tolerances)

@@ -8,7 +8,7 @@ import torch
 
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.passes.bounds import Bounds, bounds_of
-from fxsplit_backend.ir.program import EntryCheck, Port, Program
+from fxsplit_backend.ir.program import EntryCheck, Program
 from fxsplit_backend.ir.value import (
     FLOAT,
     INT,
@@ -26,11 +26,7 @@ def place_guards(program: Program, int_bits: int) -> None:
     guards = _Guards(program, int_bits)
     program.rewrite(guards.visit)
     program.assertions, program.guarded = [], True
-    if guards.flags:
-        program.reasons = [reason for _, reason in guards.flags]
-        flags = [shapes.reshape(flag, [1]) for flag, _ in guards.flags]
-        program.results.append(shapes.concat(flags, 0))
-        program.result_ports.append(Port(torch.int32, (len(flags),), (0,)))
+    program.add_flags(guards.flags)
 
 
 class _Guards:

@@ -48,8 +48,6 @@ def _spared(program: Program, losing: Collection[str]) -> set[Value]:
         if value.op == "input" and value.kind is FLOAT:
             check = EntryCheck(value.attrs["position"], -TAME_LIMIT, TAME_LIMIT, reason)
             program.entry_checks.append(check)
-        elif value.op == "conv" and value in tame:
-            value.attrs["finite"] = True
     return spared
 
 

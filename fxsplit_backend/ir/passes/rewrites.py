@@ -7,6 +7,8 @@ import numpy as np
 
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.passes import Pass, run_passes
+from fxsplit_backend.ir.passes.convolutions import fold_into_convolutions
+from fxsplit_backend.ir.passes.recognise import recognise
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.rules.layers import matmul
 from fxsplit_backend.ir.value import Value, array_of, constant, credit, where
@@ -152,6 +154,8 @@ def _each_value(rewrite: Callable[[Value, Users], Value | None]) -> Pass:
 
 _TABLE: dict[str, Pass] = {
     "unflatten_products": _each_value(_unflattened_product),
+    "recognise": recognise,
+    "fold_into_convolutions": fold_into_convolutions,
     "late_zeros": _each_value(_late_zeros),
     "join_products": _join_products,
 }

@@ -8,6 +8,7 @@ from torch.fx import Node
 from fxsplit_backend import _torch
 from fxsplit_backend.graph.values import tensors_of
 from fxsplit_backend.ir import shapes
+from fxsplit_backend.ir.rules.reductions import centred
 from fxsplit_backend.ir.rules.table import aten, rule, unavailable
 from fxsplit_backend.ir.shapes import reduce, reshape
 from fxsplit_backend.ir.value import (
@@ -18,6 +19,9 @@ from fxsplit_backend.ir.value import (
     broadcast,
     elementwise,
 )
+
+#: An engine's kernel for a norm adds a row up in one go, so a longer one is spelled out.
+LONGEST_ROW = 8192
 
 
 def require_float(x: Value) -> None:
@@ -66,7 +70,8 @@ def _convolution(node: Node, x: Value, weight: Value, bias: Value | None, *setti
     if not shapes.is_fixed([*weight.shape, x.shape[1], groups]):
         raise Unsupported("its channels or its window change from call to call")
     count = x.rank - 2
-    window = {"stride": stride, "padding": padding, "dilation": dilation, "extra": extra}
+    window = {"stride": stride, "padding": padding, "dilation": dilation}
+    window |= {"extra": extra} if transposed else {"after": padding}
     attrs = {name: each_axis(values, count) for name, values in window.items()}
     shape = [x.shape[0], *traced_sizes(node, count + 1)]
     op = "conv_transpose" if transposed else "conv"
@@ -86,19 +91,28 @@ def layer_norm(node: Node, x: Value, shape: Sequence[Size], *settings: Any) -> t
     weight, bias, eps = settings
     if not shapes.is_fixed([eps]):
         raise Unsupported("its epsilon changes from call to call")
-    axes = tuple(range(x.rank - len(shape), x.rank))
-    mean = reduce("mean", x, axes, keep=True)
-    rstd = 1 / elementwise("sqrt", reduce("mean", (x - mean) * (x - mean), axes, keep=True) + eps)
+    axes, width = tuple(range(x.rank - len(shape), x.rank)), shapes.product(shape)
+    normal, mean, rstd = _normalized(x, axes, eps)
+    if isinstance(width, Value) or width > LONGEST_ROW or len(axes) > 1:
+        return _affine(normal, weight, bias), mean, rstd
     affine = [] if weight is None else [weight] if bias is None else [weight, bias]
     normal = Value("normalize", [x, *affine], FLOAT, x.shape, axes=axes, eps=eps)
     return (_affine(normal, None, bias) if weight is None else normal), mean, rstd
 
 
+def _normalized(x: Value, axes: Sequence[int], eps: Any) -> tuple[Value, Value, Value]:
+    deviation, mean = centred(x, axes)
+    variance = reduce("mean", deviation * deviation, axes, keep=True)
+    rstd = 1 / elementwise("sqrt", variance + eps)
+    return deviation * rstd, mean, rstd
+
+
 @rule(aten.native_group_norm.default)
 def _group_norm(node: Node, x: Value, weight: Any, bias: Any, *settings: Any) -> tuple[Value, ...]:
+    """Never by the engine's kernel: a white image and a silence are flat."""
     groups, eps = settings[-2:]
     rows = reshape(x, [x.shape[0], groups, shapes.product([x.shape[1] // groups, *x.shape[2:]])])
-    normal, mean, rstd = layer_norm(node, rows, [rows.shape[2]], None, None, eps)
+    normal, mean, rstd = _normalized(rows, [2], eps)
     weight, bias = (None if row is None else _per_channel(row, x) for row in (weight, bias))
     result = _affine(reshape(normal, x.shape), weight, bias)
     return result, reshape(mean, rows.shape[:2]), reshape(rstd, rows.shape[:2])

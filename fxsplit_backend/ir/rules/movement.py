@@ -177,24 +177,16 @@ def _unfold(node: Node, x: Value, dim: int, size: int, step: int) -> Value:
 @rule(aten.constant_pad_nd)
 def _pad(node: Node, x: Value, amounts: list[Size], fill: Operand) -> Value:
     pairs = [*zip(amounts[::2], amounts[1::2], strict=True), *[(0, 0)] * x.rank][: x.rank][::-1]
-    before, after = [], []
-    for left, right in pairs:
-        grow = [
-            elementwise("maximum", n, 0) if isinstance(n, Value) else max(n, 0)
-            for n in (left, right)
-        ]
-        before.append(grow[0])
-        after.append(grow[1])
-    grown = [
-        s if a == b == 0 else a + s + b for a, s, b in zip(before, x.shape, after, strict=True)
-    ]
-    if tuple(grown) != x.shape:
-        widths = [shapes.vector(before), shapes.vector(after)]
-        x = Value("pad", [x, *widths, cast(fill, x.kind)], x.kind, grown)
-    for axis, (left, right) in enumerate(pairs):
-        if left != before[axis] or right != after[axis]:
-            x = narrow(x, axis, before[axis] - left, x.shape[axis] - (after[axis] - right))
+    sides = [(_positive_part(left), _positive_part(right)) for left, right in pairs]
+    x = shapes.pad(x, sides, fill)
+    for axis, ((left, right), (before, after)) in enumerate(zip(pairs, sides, strict=True)):
+        if left != before or right != after:
+            x = narrow(x, axis, before - left, x.shape[axis] - (after - right))
     return x
+
+
+def _positive_part(amount: Size) -> Size:
+    return elementwise("maximum", amount, 0) if isinstance(amount, Value) else max(amount, 0)
 
 
 def _filled(node: Node, shape: Sequence[Size], fill: Operand) -> Value:

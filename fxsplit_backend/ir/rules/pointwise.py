@@ -76,7 +76,11 @@ def _pow(x: Operand, exponent: Operand) -> Value:
         return exact.integer_power(x, exponent)
     if exponent in (0.5, -0.5):
         return sqrt(x) if exponent == 0.5 else 1 / sqrt(x)
-    return x if exponent == 1 else elementwise("pow", x, exponent)
+    if exponent in (1, 2, 3, -1, -2):  # PyTorch multiplies these out too.
+        x = cast(x, FLOAT)
+        power = math.prod([x] * (abs(int(exponent)) - 1), start=x)
+        return power if exponent in (1, 2, 3) else 1 / power
+    return elementwise("pow", x, exponent)
 
 
 def _div(a: Operand, b: Operand, mode: str | None = None) -> Value:

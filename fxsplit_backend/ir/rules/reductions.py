@@ -1,5 +1,7 @@
 """Rules for operators that combine the elements along some axes."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch.fx import Node
@@ -15,6 +17,7 @@ from fxsplit_backend.ir.value import (
     Value,
     cast,
     elementwise,
+    only_if,
     where,
 )
 
@@ -73,11 +76,19 @@ def _argmax(node: Node, x: Value, dim: int | None, keep: bool) -> Value:
     return reshape(first, [1] * (x.rank * keep))
 
 
+def centred(x: Value, axes: Sequence[int] | None) -> tuple[Value, Value]:
+    """`x` less its mean, and the mean. That is taken twice, so a flat `x` leaves exact zeros."""
+    rough = reduce("mean", x, axes, keep=True)
+    deviation = x - rough
+    rest = reduce("mean", deviation, axes, keep=True)
+    return deviation - rest, rough + rest
+
+
 @rule(aten.var_mean.correction)
 def _var_mean(node: Node, x: Value, dims: Any, correction: Any, keep: bool = False) -> Any:
     axes = _axes(dims)
-    mean = reduce("mean", x, axes, keep=True)
-    squares = reduce("sum", (x - mean) * (x - mean), axes, keep)
+    deviation, mean = centred(x, axes)
+    squares = reduce("sum", deviation * deviation, axes, keep)
     count = shapes.product(x.shape if axes is None or not x.rank else [x.shape[i] for i in axes])
     freedom = elementwise(
         "maximum", cast(count, FLOAT) - (1 if correction is None else correction), 0
@@ -98,7 +109,34 @@ def _prims_var(node: Node, x: Value, dims: Any, correction: Any, *_dtype: Any) -
 @rule(aten.cumsum.default)
 def _cumsum(node: Node, x: Value, dim: int, *_dtype: Any) -> Value:
     x = cast(cast(x, result_kind(node)), max(result_kind(node), INT))
-    return Value("cumsum", [x], x.kind, x.shape, axis=axis_of(x, dim)) if x.rank else x
+    if x.rank == 0:
+        return x
+    axis, length = axis_of(x, dim), x.shape[dim]
+    sums = Value("cumsum", [x], x.kind, x.shape, axis=axis)
+    if x.kind is not FLOAT:
+        return sums
+    too_long = f"a running sum has more than {_LONGEST_RUN} terms, so the engine's would drift"
+    if isinstance(length, Value):
+        sums = only_if(sums, length <= _LONGEST_RUN, too_long)
+    elif length > _LONGEST_RUN:
+        raise Unsupported(too_long)
+    for most in _RUNS:
+        if isinstance(length, Value) or length > most:
+            sums = _refined(sums, x, axis)
+    return sums
+
+
+#: A running sum is refined once for each of these lengths that it exceeds.
+_RUNS, _LONGEST_RUN = (4, 1 << 13), 1 << 21
+
+
+def _refined(sums: Value, x: Value, axis: int) -> Value:
+    """PyTorch keeps a running sum in float64. This adds back what each step rounded off."""
+    shifted = shapes.pad(sums, [(int(i == axis), 0) for i in range(x.rank)])
+    earlier = shapes.narrow(shifted, axis, 0, -1)
+    earlier.shape = x.shape
+    lost = Value("cumsum", [x - (sums - earlier)], FLOAT, x.shape, axis=axis)
+    return where(elementwise("abs", lost) < math.inf, sums + lost, sums)
 
 
 @rule(aten._softmax, aten._log_softmax)

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from fxsplit_backend.ir.eligibility import require_eligible
 from fxsplit_backend.ir.passes import Pass, run_passes
+from fxsplit_backend.ir.passes.accuracy import keep_tails, sum_in_stages
 from fxsplit_backend.ir.passes.guards import place_guards
 from fxsplit_backend.ir.passes.nans import keep_nans
 from fxsplit_backend.ir.passes.precision import keep_bfloat16, part_of_each_layer, reduce_parts
@@ -35,12 +36,14 @@ class IrTarget(Target):
     int_bits: ClassVar[int]
     #: The operations in which the engine loses a NaN or an infinity.
     loses_nans: ClassVar[frozenset[str]]
+    #: The functions whose small results it computes with a large relative error.
+    loses_tails: ClassVar[frozenset[str]]
 
     @abstractmethod
     def compile(self, program: Program, entry: Entry) -> Session: ...
 
-    def adapt(self, program: Program, examples: Sequence[Any], copies: int) -> None:
-        """Rewrites for this engine alone. `copies` other engines have the same weights."""
+    def adapt(self, program: Program, examples: Sequence[Any], spec: Spec) -> None:
+        """Rewrites for this engine alone."""
 
     def precision_obstacle(self, precision: Precision) -> str | None:
         return f"the {self.name} target computes in float32 alone"
@@ -61,7 +64,7 @@ class IrTarget(Target):
         if not program.results:
             return Call(program, ports, _Idle())
         spec = region.spec or Spec(self)
-        self.adapt(program, region.example_inputs, spec.copies)
+        self.adapt(program, region.example_inputs, spec)
         call = Call(program, ports, self.compile(program, entry := Entry(spec.cache)))
         own, shared = program.size_of("constant"), program.size_of("shared")
         call.notes, call.copies_weights = entry.notes, own > _NOTABLE * shared
@@ -79,6 +82,8 @@ class IrTarget(Target):
         passes: dict[str, Pass] = {
             "simplify": simplify,
             "keep_nans": partial(keep_nans, losing=self.loses_nans),
+            "keep_tails": partial(keep_tails, losing=self.loses_tails),
+            "sum_in_stages": sum_in_stages,
             "place_guards": partial(place_guards, int_bits=self.int_bits),
             "merge_duplicates": merge_duplicates,
         }

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fxsplit_backend._torch.printing import size_function
-from fxsplit_backend.errors import Declined
+from fxsplit_backend.errors import Declined, Unsuited
 from fxsplit_backend.ir.memory import dense_view
 from fxsplit_backend.ir.program import EntryCheck, Port, Program
 from fxsplit_backend.targets.extras import Lowered
@@ -31,6 +31,7 @@ class Call(Lowered):
     def __init__(self, program: Program, ports: list[Port], session: Session) -> None:
         """`ports` are those of the region's results."""
         self._session, self._ports, self._reasons = session, ports, program.reasons
+        self._avoidable = program.avoidable
         self.notes = {}
         self._weights = program.weights
         self._results = [_Result(port) for port in program.result_ports]
@@ -60,7 +61,8 @@ class Call(Lowered):
         if self._reasons:
             flags = tensors.pop().tolist()
             if not all(flags):
-                raise Declined(self._reasons[flags.index(0)])
+                reason = self._reasons[flags.index(0)]
+                raise (Unsuited if reason in self._avoidable else Declined)(reason)
         if self._empty_shapes is not None:
             self._insert_empty(tensors, iter(self._empty_shapes(args)))
         for index, dtype in self._casts:

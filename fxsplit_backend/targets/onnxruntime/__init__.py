@@ -22,6 +22,7 @@ class OnnxRuntime(IrTarget):
     # Some of its int64 kernels compare 32 bits at a time, or go through float64.
     int_bits = 31
     loses_nans = frozenset({"amax", "amin", "max_pool", "softmax", "log_softmax"})
+    loses_tails = frozenset({"sigmoid", "silu"})
 
     def __init__(
         self,

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from fxsplit_backend.ir.memory import NUMPY_DTYPES
+from fxsplit_backend.ir.passes.convolutions import is_bias
 from fxsplit_backend.ir.program import Port, Program
 from fxsplit_backend.ir.value import NUMPY_TYPES, Value
 from fxsplit_backend.targets.onnxruntime.engine import onnx
@@ -35,9 +36,15 @@ class OnnxModel:
             same = NUMPY_DTYPES[port.carrier] == NUMPY_TYPES[value.kind]
             name = inputs[-1].name
             names[value] = name if same else self.cast(name, NUMPY_TYPES[value.kind])
-        for value in program.values():
+        users = program.users()
+        for value in users:
             self._current = value.origins
-            if value.op != "input":
+            if _is_bias_of_convolution(value, users):
+                bias = self.constant(value.inputs[1].attrs["array"].ravel(), np.float32)
+                names[value] = name = names[value.inputs[0]]
+                self._nodes[int(name[1:])].input.append(bias)
+                self.origins[name] += value.origins
+            elif value.op != "input":
                 sources = [names[source] for source in value.inputs]
                 names[value] = _EMITTERS[value.op](self, value, *sources)
         for value, port in zip(program.results, program.result_ports, strict=True):
@@ -73,6 +80,12 @@ class OnnxModel:
         return name
 
 
+def _is_bias_of_convolution(value: Value, users: dict[Value, Any]) -> bool:
+    if value.op != "add" or (conv := value.inputs[0]).op not in ("conv", "conv_transpose"):
+        return False
+    return len(users[conv]) == 1 and is_bias(value.inputs[1], conv)
+
+
 def _element_type(dtype: Any) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
@@ -96,7 +109,7 @@ def _convolution(model: OnnxModel, value: Value, x: str, weight: str) -> str:
     attrs = value.attrs
     window = {
         "strides": attrs["stride"],
-        "pads": attrs["padding"] * 2,
+        "pads": attrs["padding"] + attrs.get("after", attrs["padding"]),
         "dilations": attrs["dilation"],
         "group": attrs["groups"],
         "kernel_shape": value.inputs[1].shape[2:],
@@ -133,16 +146,15 @@ def _normalize(model: OnnxModel, value: Value, x: str, *affine: str) -> str:
     if not affine:
         shape = model.node("Shape", x, start=first)
         affine = (model.node("Expand", model.constant(1, np.float32), shape),)
-    return model.node(
-        "LayerNormalization", x, *affine, axis=first, epsilon=float(value.attrs["eps"])
-    )
+    op = "LayerNormalization" if value.op == "normalize" else "SimplifiedLayerNormalization"
+    return model.node(op, x, *affine, axis=first, epsilon=float(value.attrs["eps"]))
 
 
 def _attention(
     model: OnnxModel, value: Value, q: str, k: str, v: str, scale: str, *mask: str
 ) -> str:
-    scores = model.node("MatMul", q, model.node("Transpose", k, perm=[0, 1, 3, 2]))
-    scores = model.node("Mul", scores, scale)
+    q, k = model.node("Mul", q, scale), model.node("Transpose", k, perm=[0, 1, 3, 2])
+    scores = model.node("MatMul", q, k)
     scores = model.node("Add", scores, *mask) if mask else scores
     return model.node("MatMul", model.node("Softmax", scores, axis=-1), v)
 
@@ -166,7 +178,7 @@ def _plain(op: str, model: OnnxModel, value: Value, *inputs: str) -> str:
 
 
 _SAME_NAME = """add sub mul div mod pow abs sqrt exp log sin cos tan asin acos atan sinh cosh tanh
-    erf sigmoid relu floor ceil round gelu and or not where reshape expand concat softmax"""
+    erf relu floor ceil round gelu and or not where reshape expand concat softmax"""
 _PLAIN = {
     **{name: name.capitalize() for name in _SAME_NAME.split()},
     "maximum": "Max",
@@ -197,7 +209,6 @@ _EMITTERS: dict[str, Callable[..., str]] = {
     "constant": _constant,
     "cast": lambda m, v, x: m.cast(x, NUMPY_TYPES[v.kind]),
     "floordiv": _floordiv,
-    "silu": lambda m, v, x: m.node("Mul", x, m.node("Sigmoid", x)),
     "gelu_tanh": lambda m, v, x: m.node("Gelu", x, approximate="tanh"),
     "clamp": lambda m, v, x: m.node(
         "Clip", x, *(m.constant(v.attrs[end], np.float32) for end in ("low", "high"))
@@ -213,6 +224,7 @@ _EMITTERS: dict[str, Callable[..., str]] = {
     "largest": _largest,
     "cumsum": lambda m, v, x: m.node("CumSum", x, m.constant(v.attrs["axis"])),
     "normalize": _normalize,
+    "rms_norm": _normalize,
     "conv": _convolution,
     "conv_transpose": _convolution,
     "max_pool": _pool,

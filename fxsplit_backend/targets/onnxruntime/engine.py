@@ -7,6 +7,7 @@ import torch
 
 from fxsplit_backend.errors import nearest
 from fxsplit_backend.targets.ir_target.process import EngineProcess, default_in_environment
+from fxsplit_backend.targets.onnxruntime.optimizers import DISABLED
 
 
 def _import_engine() -> tuple[Any, Any]:
@@ -52,6 +53,7 @@ def session_options(config: Mapping[str, Any], *, fixed_shapes: bool) -> Any:
         "log_severity_level": 4,
         # Its threads would go on spinning on the cores that the next piece needs.
         "session.force_spinning_stop": "1",
+        "optimization.disable_specified_optimizers": ";".join(DISABLED),
     }
     options = ort.SessionOptions()
     for key, value in {**ours, **config}.items():

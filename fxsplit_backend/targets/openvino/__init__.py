@@ -9,12 +9,12 @@ import torch
 from fxsplit_backend.ir.passes import Pass, run_passes
 from fxsplit_backend.ir.passes.rewrites import merge_duplicates
 from fxsplit_backend.ir.program import Program
-from fxsplit_backend.target import Precision, Region
+from fxsplit_backend.target import Precision, Region, Spec
 from fxsplit_backend.targets.ir_target import IrTarget
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Call, Session
 from fxsplit_backend.targets.kernels import KernelTime
-from fxsplit_backend.targets.openvino import fusion_barriers, panels, shared, winograd
+from fxsplit_backend.targets.openvino import fusion_barriers, panels, shared, windows, winograd
 
 #: So many engines of one model may each have a copy of its narrow layers, which is faster.
 _MOST_COPIES = 2
@@ -31,6 +31,7 @@ class OpenVINO(IrTarget):
     loses_nans = frozenset(
         "relu clamp maximum minimum exp amax amin max_pool softmax log_softmax".split()  # noqa: SIM905
     )
+    loses_tails = frozenset({"erf"})
 
     def __init__(
         self,
@@ -56,15 +57,17 @@ class OpenVINO(IrTarget):
         fast = engine.has_instructions(self._device, precision)
         return None if fast else f"this {self._device} has no {precision} arithmetic"
 
-    def adapt(self, program: Program, examples: Sequence[Any], copies: int) -> None:
+    def adapt(self, program: Program, examples: Sequence[Any], spec: Spec) -> None:
+        run_passes(program, {"windows": lambda p: p.rewrite(windows.settled)})
         run_passes(program, fusion_barriers.BARRIERS)
         # Another device would be sent the shared weights on every call. Arm has not been measured.
         on_x86 = self._device == "CPU" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         if not (self._share_weights and on_x86):
             return
-        in_panels = functools.partial(panels.in_panels, narrow_too=copies >= _MOST_COPIES)
+        if not spec.plain:
+            run_passes(program, {"winograd": lambda p: winograd.use_where_it_pays(p, examples)})
+        in_panels = functools.partial(panels.in_panels, narrow_too=spec.copies >= _MOST_COPIES)
         passes: dict[str, Pass] = {
-            "winograd": lambda p: winograd.use_where_it_pays(p, examples),
             "channels_last_longer": lambda p: p.rewrite(winograd.channels_last_longer),
             "panels": lambda p: p.rewrite(in_panels),
             "tables_in_place": lambda p: p.rewrite(shared.table_in_place),
@@ -83,7 +86,7 @@ class OpenVINO(IrTarget):
         program, ports = self.program_for(region)
         if not program.results:
             return []
-        self.adapt(program, region.example_inputs, 0)
+        self.adapt(program, region.example_inputs, region.spec or Spec(self))
         config = {**self._config, "PERF_COUNT": True}
         session = OpenVinoSession(program, self._device, config, Entry())
         call = Call(program, ports, session)

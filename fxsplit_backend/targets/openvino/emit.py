@@ -130,7 +130,7 @@ def _convolution(value: Value, x: Any, weight: Any) -> Any:
     window = {
         "strides": attrs["stride"],
         "pads_begin": attrs["padding"],
-        "pads_end": attrs["padding"],
+        "pads_end": attrs.get("after", attrs["padding"]),
         "dilations": attrs["dilation"],
     }
     grouped = attrs["groups"] > 1
@@ -185,6 +185,20 @@ def _normalize(value: Value, x: Any, weight: Any = None, bias: Any = None) -> An
     return x if bias is None else ops.add(x, bias)
 
 
+def _rms_norm(value: Value, x: Any, weight: Any = None) -> Any:
+    """In the form that OpenVINO has a kernel for."""
+    mean = ops.reduce_mean(ops.power(x, np.float32(2)), _ints([-1]), True)
+    root = ops.sqrt(ops.add(mean, np.float32(value.attrs["eps"])))
+    normal = ops.multiply(x, ops.power(root, np.float32(-1)))
+    return normal if weight is None else ops.multiply(weight, normal)
+
+
+def _hidden(value: Value, x: Any) -> Any:
+    """OpenVINO's optimizer cannot evaluate a roll, not even by 0. The device then does it once."""
+    rolled = ops.roll(ops.reshape(x, _ints([-1]), False), _ints(0), _ints(0))
+    return ops.reshape(rolled, _ints(value.shape), False)
+
+
 def _attention(value: Value, q: Any, k: Any, v: Any, scale: Any, mask: Any = None) -> Any:
     mask = ov.op.Constant(np.array(0, np.float32)) if mask is None else mask
     return ops.scaled_dot_product_attention(q, k, v, mask, scale)
@@ -213,7 +227,6 @@ _PLAIN = {
     "minimum": ops.minimum,
     "ceil": ops.ceiling,
     "round": lambda x: ops.round(x, "half_to_even"),
-    "silu": ops.swish,
     "hardswish": ops.hswish,
     "gelu": lambda x: ops.gelu(x, "erf"),
     "gelu_tanh": lambda x: ops.gelu(x, "tanh"),
@@ -242,6 +255,7 @@ _EMITTERS: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(_reduce, make) for name, make in _REDUCTIONS.items()},
     "cast": lambda v, x: ops.convert(x, _TYPES[v.kind]),
     "clamp": lambda v, x: ops.clamp(x, v.attrs["low"], v.attrs["high"]),
+    "silu": lambda v, x: ops.swish(x, np.float32(v.attrs.get("slope", 1))),
     "dim": lambda v, x: ops.gather(ops.shape_of(x), _ints(v.attrs["axis"]), _ints(0)),
     "permute": lambda v, x: ops.transpose(x, _ints(v.attrs["order"])),
     "div": _divide,
@@ -255,6 +269,8 @@ _EMITTERS: dict[str, Callable[..., Any]] = {
     "softmax": lambda v, x: ops.softmax(x, v.attrs["axis"]),
     "log_softmax": lambda v, x: ops.log_softmax(x, v.attrs["axis"]),
     "normalize": _normalize,
+    "rms_norm": _rms_norm,
+    "hidden": _hidden,
     "conv": _convolution,
     "conv_transpose": _convolution,
     "max_pool": _max_pool,

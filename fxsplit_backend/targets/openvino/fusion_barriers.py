@@ -1,72 +1,146 @@
-"""Keeps OpenVINO from the fusions that it gets wrong. Each is a pass in `BARRIERS`."""
+"""Lets OpenVINO make the fusions that are listed here, and keeps it from the others.
+
+Its passes cannot be turned off, and they match loosely. But nearly every pattern needs a constant
+or a reduction in it. So a constant is hidden unless it stands in a listed place, and what follows a
+layer or a reduction, unless it is listed, sees that result multiplied by a hidden 1. The engine
+computes a hidden constant once, and the product joins the elementwise kernel that runs anyway.
+"""
 
 import math
 from collections.abc import Callable
 
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.passes import Pass
+from fxsplit_backend.ir.passes.convolutions import is_bias
 from fxsplit_backend.ir.passes.rewrites import merge_duplicates
 from fxsplit_backend.ir.program import Program
-from fxsplit_backend.ir.value import FLOAT, Value, credit, elementwise, where
+from fxsplit_backend.ir.schema import ELEMENTWISE
+from fxsplit_backend.ir.value import (
+    BOOL,
+    FLOAT,
+    INT,
+    Value,
+    constant,
+    credit,
+    elementwise,
+    where,
+)
 
-_Test = Callable[[Value], bool]
-
-_REDUCTIONS = frozenset({"sum", "mean", "prod", "amax", "amin"})
-#: Any other operation works element by element, or only arranges them, and can be fused.
-_BORDERS = shapes.MOVING - {"reshape", "permute"} | {"dim", "scatter", "cumsum", "normalize"}
-_BORDERS |= _REDUCTIONS | {"largest", "log_softmax", "softmax"}
-_BORDERS |= {"matmul", "attention", "conv", "conv_transpose", "max_pool", "avg_pool"}
-
-
-def _after_attention(program: Program) -> None:
-    """The fused kernel misreads an operand with one value for each row when the head size is a
-    multiple of its block, which differs by CPU. It can crash on a computed operand."""
-    scores = _fused_onto(program, lambda value: value.op == "softmax", _is_fusible)
-
-    def attends(value: Value) -> bool:
-        written_out = value.op == "matmul" and not scores.isdisjoint(value.inputs)
-        return written_out or value.op == "attention"
-
-    def is_unsafe(value: Value) -> bool:
-        operands = [x for x in value.inputs if x.op != "constant" or x.attrs["array"].size > 1]
-        return _is_arithmetic(value) and (value.op == "where" or len(operands) > 1)
-
-    fused = _fused_onto(program, attends, lambda v: _keeps_rank(v) and not is_unsafe(v))
-    unsafe = {v for v in program.values() if not fused.isdisjoint(v.inputs) and is_unsafe(v)}
-    program.rewrite(lambda value: _with_another_axis(value) if value in unsafe else None)
+#: Whether an operation, which is given a layer's result so far, is this step of the layer.
+_Step = Callable[[Value, Value], bool]
 
 
-def _after_linear_layers(program: Program) -> None:
-    """With four or more axes, a constant along the second is applied along the last."""
-
-    def is_linear(value: Value) -> bool:
-        return value.op == "matmul" and value.rank > 3 and value.inputs[1].rank == 2
-
-    fused = _fused_onto(program, is_linear, _keeps_rank)
-    _make_opaque(program, fused, lambda user: _has_operand_by_channel(user, fused))
+def _channel_bias(value: Value, x: Value) -> bool:
+    return value.op == "add" and is_bias(_other(value, x), x)
 
 
-def _after_reductions(program: Program) -> None:
-    """From three axes, a constant along the second is misread, and so is any constant divisor."""
-    fused: set[Value] = set()
+def _row_bias(value: Value, x: Value) -> bool:
+    bias = _other(value, x)
+    return value.op == "add" and bias.op == "constant" and bias.shape == x.shape[-1:]
+
+
+def _residual(value: Value, x: Value) -> bool:
+    other = _other(value, x)
+    return value.op == "add" and other.op != "constant" and other.shape == x.shape
+
+
+def _activation(value: Value, x: Value) -> bool:
+    return value.op in _ACTIVATIONS
+
+
+_ACTIVATIONS = ("relu", "clamp", "gelu", "gelu_tanh", "silu", "hardswish", "sigmoid", "tanh")
+#: The layers that take in what follows them, and the steps that each may take in, in their order.
+_LAYERS: dict[str, tuple[_Step, ...]] = {
+    "conv": (_channel_bias, _activation, _residual, _activation),
+    "conv_transpose": (_channel_bias, _activation),
+    "matmul": (_row_bias, _activation),
+    **dict.fromkeys(("normalize", "rms_norm", "max_pool", "avg_pool"), ()),
+}
+#: The inputs that may be plain constants, besides those of the steps above.
+_WEIGHTS = {
+    **dict.fromkeys(("conv", "conv_transpose"), (1,)),
+    **dict.fromkeys(("normalize", "rms_norm"), (1, 2)),
+    "matmul": (0, 1),
+    "attention": (3, 4),
+    "take": (0,),
+}
+_REDUCTIONS = ("sum", "mean", "prod", "amax", "amin")
+
+
+def _allow_listed_fusions(program: Program) -> None:
+    #: For a layer's result, also once it has been moved about: the steps that may still follow.
+    steps: dict[Value, tuple[_Step, ...]] = {}
+    convolved: set[Value] = set()
+    sizes: set[Value] = set()
     for value in program.values():
-        # Fusion ends where the result is broadcast, as a mean is when it is subtracted.
-        goes_on = any(x in fused and x.fixed_sizes == value.fixed_sizes for x in value.inputs)
-        moves = value.op in ("reshape", "permute") and value.inputs[0] in fused
-        if value.op in _REDUCTIONS or moves or (goes_on and _is_fusible(value)):
-            fused.add(value)
+        if value.op == "dim" or (value.op != "input" and sizes.issuperset(value.inputs)):
+            sizes.add(value)
+        layers = [x for x in value.inputs if x in steps]
+        listed = [(x, i) for x in layers for i, step in enumerate(steps[x]) if step(value, x)]
+        if value.op in _LAYERS or (layers and value.op in shapes.MOVING):
+            steps[value] = _LAYERS.get(value.op, ())
+        elif listed:
+            steps[value] = steps[listed[0][0]][listed[0][1] + 1 :]
+            layers = []
+        if value.op == "conv" or (listed and listed[0][0] in convolved):
+            convolved.add(value)
+        if not listed:
+            # OpenVINO works out shapes from sums and products of sizes, so it has to see those.
+            value.inputs = _with_hidden_constants(value, ints=value not in sizes)
+        # Of the operations on two tensors, only a convolution takes any in.
+        takes_one = len(set(value.inputs)) == 1 or (value.op == "add" and convolved & {*layers})
+        exposed = layers if value.op in ELEMENTWISE and takes_one else []
+        exposed += [x for x in value.inputs if _starts_a_pattern(x, value)]
+        value.inputs = tuple(_times_one(x) if x in exposed else x for x in value.inputs)
 
-    def is_unsafe(user: Value) -> bool:
-        divides = user.op == "div" and user.inputs[0] in fused
-        return divides or _has_operand_by_channel(user, fused)
 
-    _make_opaque(program, fused, is_unsafe)
+def _starts_a_pattern(x: Value, user: Value) -> bool:
+    """Norms and softmax are found by their reductions, and SiLU needs no constant."""
+    return user.op == "mul" if x.op == "sigmoid" else x.op in _REDUCTIONS and user.op != "dim"
 
 
-def _after_max_pooling(program: Program) -> None:
-    """An activation is moved ahead of the pooling, even one such as GELU that changes the order."""
-    pooled = {value for value in program.values() if value.op == "max_pool"}
-    _make_opaque(program, pooled, lambda user: user.op not in ("conv", "where", "lt", "dim"))
+def _other(value: Value, x: Value) -> Value:
+    return value.inputs[-1] if value.inputs[0] is x else value.inputs[0]
+
+
+def _with_hidden_constants(value: Value, *, ints: bool) -> tuple[Value, ...]:
+    kinds = (FLOAT, INT) if ints and value.op in ("add", "sub", "mul") else (FLOAT,)
+    rank = value.rank if value.op in ELEMENTWISE else 0
+    return tuple(
+        _hidden(x, rank)
+        if x.op == "constant" and x.kind in kinds and position not in _WEIGHTS.get(value.op, ())
+        else x
+        for position, x in enumerate(value.inputs)
+    )
+
+
+def _hidden(x: Value, rank: int) -> Value:
+    """With fewer axes than its user, it would hold that kernel to one layout."""
+    x = shapes.reshape(x, (1,) * (rank - x.rank) + x.shape)
+    return Value("hidden", [x], x.kind, x.shape)
+
+
+def _times_one(x: Value) -> Value:
+    if x.kind is BOOL:
+        return x
+    same = x * _hidden(constant(1, x.kind), x.rank)
+    credit(same, x.origins)
+    return same
+
+
+def _around_attention(program: Program) -> None:
+    """One kernel takes in all that keeps the rank, from the first product to past the second. It
+    misreads some operands and crashes on others, so it gets our `attention` and nothing else."""
+    weights = _reached(program, lambda value: value.op == "softmax", _keeps_rank)
+    attended = _reached(program, lambda value: value.op == "attention", _moves_in_rank)
+
+    axes = {}
+    for value in program.values():
+        if value.op == "matmul" and not weights.isdisjoint(value.inputs):
+            axes[value] = -3
+        elif value.op in ELEMENTWISE and not attended.isdisjoint(value.inputs):
+            axes[value] = -2
+    program.rewrite(lambda value: _with_another_axis(value, axes[value]) if value in axes else None)
 
 
 def _before_convolutions(program: Program) -> None:
@@ -75,71 +149,55 @@ def _before_convolutions(program: Program) -> None:
     def permutes(value: Value) -> bool:
         return value.op == "take" and value.fixed_sizes == value.inputs[0].fixed_sizes
 
-    permuted = _fused_onto(program, permutes, lambda v: _is_fusible(v) or v.op == "pad")
-    _make_opaque(program, permuted, lambda user: user.op == "conv")
+    passed = ELEMENTWISE | {"reshape", "permute", "pad"}
+    _hold_in_place(program, _reached(program, permutes, lambda v: v.op in passed), "conv")
 
 
 def _between_transpositions(program: Program) -> None:
     """Once what is between two has been moved away, they are merged wrongly with the changes of
     layout around a convolution."""
     if any(value.op in ("conv", "conv_transpose") for value in program.values()):
-        moved = _fused_onto(program, lambda value: value.op == "permute", _keeps_rank)
-        _make_opaque(program, moved, lambda user: user.op == "permute")
+        moved = _reached(program, lambda value: value.op == "permute", _keeps_rank)
+        _hold_in_place(program, moved, "permute")
 
 
 BARRIERS: dict[str, Pass] = {
-    "barriers_after_attention": _after_attention,
-    "barriers_after_linear_layers": _after_linear_layers,
-    "barriers_after_reductions": _after_reductions,
-    "barriers_after_max_pooling": _after_max_pooling,
     "barriers_before_convolutions": _before_convolutions,
     "barriers_between_transpositions": _between_transpositions,
+    "barriers_around_attention": _around_attention,
+    "allow_listed_fusions": _allow_listed_fusions,
     "merge_barriers": merge_duplicates,
 }
 
 
-def _is_fusible(value: Value) -> bool:
-    return value.op not in _BORDERS
-
-
-def _is_arithmetic(value: Value) -> bool:
-    return _is_fusible(value) and value.op not in shapes.MOVING
+def _moves_in_rank(value: Value) -> bool:
+    return value.op in ("reshape", "permute") and value.rank == value.inputs[0].rank
 
 
 def _keeps_rank(value: Value) -> bool:
-    return _is_fusible(value) and (value.op != "reshape" or value.rank == value.inputs[0].rank)
+    return value.op in ELEMENTWISE or _moves_in_rank(value)
 
 
-def _has_operand_by_channel(value: Value, fused: set[Value]) -> bool:
-    padded = ((1,) * (value.rank - x.rank) + x.shape for x in value.inputs if x not in fused)
-    varying = ([axis for axis, size in enumerate(shape) if size != 1] for shape in padded)
-    return _is_arithmetic(value) and [1] in varying
-
-
-def _fused_onto(program: Program, is_head: _Test, goes_on: _Test) -> set[Value]:
-    """The heads, and what is computed from them by operations that `goes_on` accepts."""
+def _reached(
+    program: Program, is_start: Callable[[Value], bool], goes_on: Callable[[Value], bool]
+) -> set[Value]:
+    """The starts, and what is computed from them by operations that `goes_on` accepts."""
     found: set[Value] = set()
     for value in program.values():
-        if is_head(value) or (not found.isdisjoint(value.inputs) and goes_on(value)):
+        if is_start(value) or (not found.isdisjoint(value.inputs) and goes_on(value)):
             found.add(value)
     return found
 
 
-def _make_opaque(program: Program, sources: set[Value], is_unsafe: _Test) -> None:
+def _hold_in_place(program: Program, sources: set[Value], op: str) -> None:
+    """Each `op` gets these by a step that OpenVINO can move no change of layout across."""
     for user in program.values():
-        if not sources.isdisjoint(user.inputs) and is_unsafe(user):
-            user.inputs = tuple(_opaque(x) if x in sources else x for x in user.inputs)
+        if user.op == op and (x := user.inputs[0]) in sources and x.kind is FLOAT:
+            user.inputs = (where(elementwise("isnan", x), math.nan, x), *user.inputs[1:])
+            credit(user.inputs[0], x.origins)
 
 
-def _opaque(x: Value) -> Value:
-    """`x` itself, by a step that OpenVINO can neither remove nor move anything across."""
-    same = where(elementwise("isnan", x), math.nan, x) if x.kind is FLOAT else x
-    credit(same, x.origins)
-    return same
-
-
-def _with_another_axis(value: Value) -> Value:
-    """Nothing is fused onto attention across a change of rank."""
-    inputs = [shapes.unsqueeze(x, -2) if x.rank > 1 else x for x in value.inputs]
-    shape = [*value.shape[:-1], 1, value.shape[-1]]
+def _with_another_axis(value: Value, axis: int) -> Value:
+    inputs = [shapes.unsqueeze(x, axis) if x.rank >= -axis else x for x in value.inputs]
+    shape = shapes.unsqueeze(value, axis).shape
     return shapes.reshape(Value(value.op, inputs, value.kind, shape, **value.attrs), value.shape)

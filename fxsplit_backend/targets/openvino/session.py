@@ -61,6 +61,9 @@ class OpenVinoSession:
             entry = Entry()  # A virtual device cannot export its models.
         engine = ov.get_version(), device, entry.cache and device_name(device), config
         self._compiled = entry.load_or_make(program, engine, load, make)
+        for output, port in zip(self._compiled.outputs, self._result_ports, strict=True):
+            if not output.partial_shape.compatible(ov.PartialShape(port.engine_shape)):
+                raise _misshapen(output.partial_shape, port.engine_shape)
 
     def run(
         self, inputs: list[np.ndarray], results: list[np.ndarray | None], allocate: Allocate
@@ -146,9 +149,11 @@ class _Request:
                 request.set_input_tensor(index, ov.Tensor(array, True))
             else:
                 own[...] = array
+        bound = {}
         for index, (own, result) in enumerate(zip(self._results, results, strict=True)):
             if own is None and result is not None:
-                request.set_output_tensor(index, ov.Tensor(result, True))
+                bound[index] = ov.Tensor(result, True)
+                request.set_output_tensor(index, bound[index])
         self._infer({}, True, False)
         for index, (own, result) in enumerate(zip(self._results, results, strict=True)):
             if result is None:
@@ -156,6 +161,12 @@ class _Request:
                 allocate(index, data.shape)[...] = data
             elif own is not None:
                 result[...] = own
+            elif (shape := bound[index].data.shape) != result.shape:
+                raise _misshapen(shape, result.shape)
+
+
+def _misshapen(compiled: Any, traced: Any) -> RuntimeError:
+    return RuntimeError(f"it gives a result of shape {compiled}, and PyTorch one of {traced}")
 
 
 def _own(tensor_at: Callable[[int], Any], index: int, port: Port) -> np.ndarray | None:

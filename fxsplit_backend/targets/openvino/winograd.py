@@ -7,7 +7,7 @@ interpolated from them. Each of the three steps is one matrix product over all t
 
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +15,17 @@ import torch
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.program import EntryCheck, Program
 from fxsplit_backend.ir.rules.layers import matmul
-from fxsplit_backend.ir.value import FLOAT, Size, Value, array_of, constant
+from fxsplit_backend.ir.value import (
+    FLOAT,
+    INT,
+    Size,
+    Value,
+    array_of,
+    cast,
+    constant,
+    credit,
+    elementwise,
+)
 from fxsplit_backend.targets.openvino import shared
 from fxsplit_backend.targets.openvino.panels import WIDTH
 
@@ -31,34 +41,28 @@ _TILES_A_THREAD = 15
 _MOST_ELEMENTS = 1 << 24
 #: The method is used where its estimated cost is below this share of the convolution's.
 _WORTHWHILE = 0.8
-#: A value rounds away what is far smaller in its tile. This admits an image of bytes.
-_LARGEST_INPUT = 256
-_TOO_LARGE = (
-    f"an input of a convolution is NaN or beyond {_LARGEST_INPUT}, too much for Winograd's method, "
-    "which OpenVINO(share_weights=False) turns off"
+#: A value rounds away what is far smaller in its tile, by about 1e-6 of itself.
+_MOST_CONTRAST = 16
+_UNEVEN = (
+    f"an input of a convolution has a value over {_MOST_CONTRAST} times those near it, which "
+    "Winograd's method would round away"
 )
 #: OpenVINO computes an index exactly below this.
 _MOST_ROWS = 1 << 24
 #: An index past every image, for which OpenVINO gives zeros: the padding.
 _OUTSIDE = 1 << 30
-_NEEDED = {"stride": (1, 1), "dilation": (1, 1), "groups": 1, "finite": True}
+_NEEDED = {"stride": (1, 1), "dilation": (1, 1), "groups": 1}
 _CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 _TAILS = ("add", "mul", "relu", "clamp", "silu", "hardswish")
 
 
 def use_where_it_pays(program: Program, examples: Sequence[Any]) -> None:
-    """Only behind arguments that are moderate in the first call. Later calls are held to that."""
-    sources = _sources(program)
-    moderate = {
-        position
-        for position in frozenset().union(*(sources[v] for v in sources if _is_wide_3x3(v)))
-        if (torch.as_tensor(examples[position]).float().abs() <= _LARGEST_INPUT).all()
-    }
+    flags: list[tuple[Value, str]] = []
 
     def replacement(conv: Value) -> Value | None:
-        if not _is_wide_3x3(conv) or not sources[conv] <= moderate:
+        if not _is_wide_3x3(conv):
             return None
-        checks = [EntryCheck(p, -_LARGEST_INPUT, _LARGEST_INPUT, _TOO_LARGE) for p in sources[conv]]
+        checks = []
         if isinstance(batch := conv.shape[0], Value):
             if batch.op != "dim" or batch.inputs[0].op != "input":
                 return None
@@ -70,13 +74,36 @@ def use_where_it_pays(program: Program, examples: Sequence[Any]) -> None:
         if _relative_cost(conv, batch) >= _WORTHWHILE:
             return None
         program.entry_checks += checks
-        return _convolve(conv, conv.inputs[1].attrs["array"])
+        weight = conv.inputs[1].attrs["array"]
+        flags.append((_is_even(conv.inputs[0], weight), _UNEVEN))
+        credit(flags[-1][0], conv.origins)
+        return _convolve(conv, weight)
 
     program.rewrite(replacement)
+    program.add_flags(flags)
+    program.avoidable |= {_UNEVEN}
+
+
+def _is_even(x: Value, weight: np.ndarray) -> Value:
+    """1 if each 3x3 window has a pixel that comes near the strongest of any tile that it is in.
+
+    A NaN or an infinity, which would spread over its tile, gives 0.
+    """
+    pixels = shapes.permute(x, _CHANNELS_LAST)
+    reach = constant(abs(weight).max((0, 2, 3))[:, None])
+    strength = matmul(pixels if x.op == "relu" else elementwise("abs", pixels), reach)
+    strength = shapes.reshape(strength, [x.shape[0], 1, *x.shape[2:]])
+
+    def strongest(radius: int) -> Value:
+        window = {"kernel": 2 * radius + 1, "padding": radius, "after": radius}
+        attrs = {key: (n, n) for key, n in (window | {"stride": 1, "dilation": 1}).items()}
+        return Value("max_pool", [strength], FLOAT, strength.shape, **attrs)
+
+    excess = strongest(_SIDE) + strength - strongest(1) * (_MOST_CONTRAST + 1)
+    return shapes.reduce("amin", cast(excess <= 0, INT))
 
 
 def _is_wide_3x3(value: Value) -> bool:
-    """And one that no NaN or infinity can reach, since that would spread over its whole tile."""
     if value.op != "conv" or "precision" in value.attrs:
         return False
     x, weight = value.inputs[0], array_of(value.inputs[1])
@@ -84,19 +111,6 @@ def _is_wide_3x3(value: Value) -> bool:
         return False
     wide = min(weight.shape[:2]) >= _LEAST_CHANNELS and len(weight) % WIDTH == 0
     return wide and shapes.is_fixed(x.shape[1:])
-
-
-def _sources(program: Program) -> dict[Value, frozenset[int]]:
-    """For each value, the positions of the arguments that its magnitude comes from."""
-    found: dict[Value, frozenset[int]] = {}
-    for value in program.values():
-        if value.op == "input":
-            found[value] = frozenset([value.attrs["position"]])
-        else:
-            picks = value.op in shapes.RESHAPING or value.op in ("take", "gather")
-            data = () if value.op == "dim" else value.inputs[:1] if picks else value.inputs
-            found[value] = frozenset().union(*(found[x] for x in data))
-    return found
 
 
 def channels_last_longer(value: Value) -> Value | None:
@@ -114,8 +128,9 @@ def channels_last_longer(value: Value) -> Value | None:
 
 def _rows_an_image(conv: Value) -> int:
     """A bound on the rows that either of `_convolve`'s indices counts."""
-    filters, height, width = cast("tuple[int, ...]", conv.shape[1:])
-    return (height + _SIDE) * (width + _SIDE) * filters // WIDTH
+    sizes: Any = conv.shape[1:]
+    filters, height, width = sizes
+    return int((height + _SIDE) * (width + _SIDE) * filters // WIDTH)
 
 
 def _relative_cost(conv: Value, batch: int) -> float:

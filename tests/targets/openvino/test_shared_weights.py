@@ -157,19 +157,35 @@ def with_a_fill_value(x):
     return torch.where(torch.arange(x.shape[-1]) < 9, -1e4, x)
 
 
-def test_a_fill_value_in_the_first_call_keeps_the_plain_method():
+def test_a_fill_value_in_the_first_call_has_the_plain_method_built():
     model = nn.Sequential(nn.Conv2d(128, 128, 3), nn.ReLU6(), nn.ZeroPad2d((-9, 0, 0, 0)))
-    [ops] = serve(model, [with_a_fill_value(torch.randn(2, 128, 28, 28))]).ops
-    assert "conv" in ops
+    target = serve(model, [with_a_fill_value(torch.randn(2, 128, 28, 28))])
+    assert ["conv" in ops for ops in target.ops] == [False, True]
 
 
-def test_a_fill_value_in_a_later_call_is_left_to_the_host():
-    model, target = nn.Sequential(nn.Conv2d(128, 128, 3), nn.ReLU6()).eval(), Watched()
-    fast = torch.compile(model, backend="fxsplit", options={"targets": [target]})
-    fast(x := torch.randn(2, 128, 28, 28))
-    assert "conv" not in target.ops[0]
-    with pytest.warns(FxsplitWarning, match="too much for Winograd's method"):
-        torch.testing.assert_close(fast(with_a_fill_value(x)), model(with_a_fill_value(x)))
+class Spike(nn.Module):
+    """One pixel grows large inside the piece, from arguments that are all small."""
+
+    def forward(self, x):
+        return x * torch.where(x[:, :1] == 7, 1e7, 1.0)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e4])
+def test_a_value_that_grows_large_inside_leaves_its_neighbours_exact(scale):
+    conv = nn.Conv2d(128, 128, 3, padding=1, bias=False)
+    conv.weight.data *= scale
+    model, target = nn.Sequential(Spike(), conv).eval(), Watched()
+    fast = torch.compile(model, backend="fxsplit", options={"targets": [target], "verify": False})
+    with fxsplit.record() as report:
+        fast(x := torch.randn(2, 128, 28, 28))
+        assert ["conv" in ops for ops in target.ops] == [False]
+        x[0, 0, 8, 8] = 7
+        beside = (0, slice(None), slice(10, 12))
+        for _ in range(2):
+            torch.testing.assert_close(fast(x)[beside], model(x)[beside], rtol=0, atol=1e-5 * scale)
+    [piece] = report.to_dict()["graphs"][0]["pieces"]
+    assert piece["calls"]["engine"] == 3 and len(target.ops) == 2
+    assert "Winograd" in piece["notes"]["rebuilt"]
 
 
 def test_a_batch_that_changes_is_judged_by_its_first_size(monkeypatch):
@@ -192,8 +208,7 @@ def test_a_batch_whose_tiles_the_engine_cannot_count_is_left_to_the_host(monkeyp
 def test_a_nan_stays_in_its_own_windows():
     x = torch.randn(2, 128, 28, 28)
     x[0, 0, 9, 9] = torch.nan
-    [ops] = serve(nn.Conv2d(128, 128, 3), [x]).ops
-    assert "conv" in ops
+    assert "conv" in serve(nn.Conv2d(128, 128, 3), [x]).ops[-1]
 
     model = convolutions(128, 128, 1).eval()
     fast = torch.compile(model, backend="fxsplit")
