@@ -7,7 +7,7 @@ READY = $(VENV)/ready
 # One test process a core, so each keeps to one thread.
 PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: setup demo test lint bench sweep model-sweep test-slow test-install test-versions test-cudnn gpu-kit
+.PHONY: setup demo test lint bench hunt sweep model-sweep test-slow test-install test-versions test-cudnn gpu-kit
 
 setup: $(READY)
 
@@ -32,6 +32,10 @@ lint: $(READY)
 
 bench: $(READY)
 	$(PYTHON) -m benchmarks.compare
+
+hunt: $(READY)
+	$(PYTHON) -m tests.hunt openvino --start $$(date +%s)000 --count 3000 --jobs 2
+	$(PYTHON) -m tests.hunt onnxruntime --start $$(date +%s)000 --count 1000 --jobs 2
 
 sweep: $(READY)
 	$(PYTHON) -m fxsplit_backend.testing.sweep openvino onnxruntime \

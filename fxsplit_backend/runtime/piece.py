@@ -23,7 +23,7 @@ from fxsplit_backend.target import Spec
 from fxsplit_backend.targets.extras import Lowered
 from fxsplit_backend.verify.check import check, differs, generators_of, run_on_host
 from fxsplit_backend.verify.measures import precision_error
-from fxsplit_backend.verify.occasions import DOUBT, SPECIAL, Occasions
+from fxsplit_backend.verify.occasions import DOUBT, Occasions
 from fxsplit_backend.verify.verdict import judge
 from fxsplit_backend.weights.binding import WeightBinding
 from fxsplit_backend.weights.snapshot import Snapshots
@@ -108,14 +108,13 @@ class AccPiece:
         if occasions is None:
             return engine.run(binding.inputs(inputs))
         before = RandomState(self._generators) if self._generators else None
+        # A lower precision was measured against the user's own tolerance, but it may overflow.
+        why = occasions.before(inputs) if engine.spec.precision is None else None
         start = time.perf_counter()
         results = engine.run(binding.inputs(inputs))
         if isinstance(results, (Declined, Fault)):
             return results
-        if engine.spec.precision is None:
-            why = occasions.after(inputs, results, time.perf_counter() - start)
-        else:  # Its error was measured against the user's own tolerance, but it may overflow.
-            why = SPECIAL if occasions.has_new_specials(results) else None
+        why = why or occasions.after(results, time.perf_counter() - start)
         return results if why is None else self._check(why, slot, binding, inputs, results, before)
 
     @without_modes()

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.state import on_one_thread
 from fxsplit_backend.graph.values import is_tensor, is_weight, value_of
+from fxsplit_backend.ir.memory import dense_view
 
 #: The inputs of this many calls are looked at, and then those of one call in `_SELDOM`. The last of
 #: them is the first routine check. After a difference, as many calls are checked in a row.
@@ -26,8 +27,8 @@ _SHARE = 0.005
 #: Of a larger input, this many bytes in the middle are looked at.
 _SAMPLE = 1 << 16
 _MOST_SIZES = 4096
-#: PyTorch sums fewer elements than this on one thread anyway.
-_SERIAL = 1 << 15
+#: Up to this many elements, two of NumPy's searches are quicker than one of PyTorch's sums.
+_FEW = 1 << 17
 
 FLAT, VALUES, SHAPE, SPECIAL = "flat inputs", "new values", "new shape", "NaN or infinity"
 ROUTINE, DOUBT = "routine", "after a difference"
@@ -60,14 +61,12 @@ class Occasions:
         self._agreed: dict[tuple[int, str], int] = {}
         self._last_specials: Specials = ()
 
-    def after(self, args: Sequence[Any], results: Sequence[Any], seconds: float) -> str | None:
-        """Why the call that the engine has just served, in `seconds`, needs a check, if it does."""
+    def before(self, args: Sequence[Any]) -> str | None:
+        """Why this call needs a check, if its arguments say so. Asking after the engine has run
+        would cost several times as much, since that pushes torch's code out of the CPU's caches."""
         self._calls += 1
-        self._due_in -= seconds
         if self._doubts > 0:
             return DOUBT
-        if self.has_new_specials(results):
-            return SPECIAL
         if self._sizes and self._has_new_shape(args):
             return SHAPE
         if self._routine and self._due_in < 0 and self._calls >= _EARLY_CALLS:
@@ -104,21 +103,20 @@ class Occasions:
     def doubt(self) -> None:
         self._doubts = _EARLY_CALLS
 
-    def has_new_specials(self, results: Sequence[Any]) -> bool:
+    def after(self, results: Sequence[Any], seconds: float) -> str | None:
+        """The same, by the results that the engine has computed in `seconds`."""
+        self._due_in -= seconds
         specials = self._specials(results)
         for special in specials:
             if special not in self._last_specials and self._agreed.get(special, 0) < _AGREEMENTS:
-                return True
+                return SPECIAL
         self._last_specials = specials
-        return False
+        return None
 
     def _specials(self, results: Sequence[Any]) -> Specials:
-        """A sum is the quickest look. One that overflows costs a check, and is then trusted."""
         found: Specials = ()
         for position in self._results:
-            result = results[position]
-            total = _sum(result) if result.numel() < _SERIAL else on_one_thread(_sum, result)
-            if not math.isfinite(total):
+            if not math.isfinite(total := _total(results[position])):
                 found += ((position, str(total)),)
         return found
 
@@ -166,6 +164,15 @@ def _is_scanned(result: Node) -> bool:
 
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def _total(tensor: torch.Tensor) -> float:
+    """Finite if all elements are. One that overflows costs a check, and is then trusted."""
+    count = tensor.numel()
+    if 0 < count <= _FEW and tensor.dtype is torch.float32 and tensor.is_contiguous():
+        array = dense_view(tensor, (count,))
+        return float(array.item(array.argmax()) + array.item(array.argmin()))
+    return float(on_one_thread(_sum, tensor))
 
 
 def _sum(tensor: torch.Tensor) -> float:

@@ -46,7 +46,7 @@ class Builder:
         return self.random.random() < probability
 
     def start(self, shape, kinds, may_vary=(), channels_last=False, most_elements=1 << 18):
-        """Begins afresh, with a call for each of `kinds`. Some programs vary the axes `may_vary`."""
+        """Begins afresh, with a call for each of `kinds`. The axes `may_vary` sometimes do."""
         self._kinds, self._most_elements = kinds, most_elements
         self._weights, self._lines, self._inputs = SimpleNamespace(), [], {}
         self._scopes = [{**GLOBALS, "s": self._weights} for _ in kinds]

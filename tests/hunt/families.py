@@ -7,8 +7,11 @@ import torch
 from tests.hunt import hard_values, near_misses, windows
 from tests.hunt.builder import Builder
 
-FAMILIES = {"windows": windows.write, "near_misses": near_misses.write}
-FAMILIES["hard_values"] = hard_values.write
+FAMILIES = {
+    "windows": windows.write,
+    "near_misses": near_misses.write,
+    "hard_values": hard_values.write,
+}
 _TURNS = ("windows", "near_misses", "hard_values", "near_misses", "windows", "near_misses")
 
 

@@ -23,7 +23,7 @@ def write(b):
     while True:
         shape = shape_of_rank(b, int(b.pick(*ranks)))
         kinds = [b.pick("normal", "wide"), b.pick(*_SECOND_KINDS)]
-        b.start(shape, kinds, [0, max(len(shape) - 2, 0)], channels_last=b.chance(0.15))
+        b.start(shape, kinds, list({0, max(len(shape) - 2, 0)}), channels_last=b.chance(0.15))
         b.keep()
         if b.chance(0.3):
             _add_one_of(b, BEFORE)

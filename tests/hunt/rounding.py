@@ -17,15 +17,15 @@ TINY = torch.finfo(torch.float32).tiny
 _NEARLY_INFINITE = 1e38
 #: A sum's error grows as the root of its length. Eager adds in blocks, so it stops growing here.
 _LONGEST_RUN = 1024
-#: The contract lets values up to this one disturb their neighbours in Winograd's method.
-_WINOGRAD_LIMIT = 256
+#: The contract lets values disturb their neighbours in Winograd's method, up to this contrast.
+_WINOGRAD_CONTRAST = 16
 
 _EXACT = {
     *("abs", "neg", "relu", "clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum"),
     *("where", "masked_fill", "clone", "floor", "ceil", "round", "trunc", "sign", "threshold"),
 }
 #: These round, though torch does not tag them as pointwise in every release.
-_ALSO_ROUNDED = {"rsub", "leaky_relu", "_prelu_kernel", "elu", "celu", "softplus", "mish", "silu"}
+_ALSO_ROUNDED = {"rsub", "leaky_relu", "_prelu_kernel", "elu", "celu", "softplus", "mish"}
 _ALSO_ROUNDED |= {"glu", "log_sigmoid_forward"}
 _RANGES = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "_softmax": (0, 1), "_safe_softmax": (0, 1)}
 _RANGES |= dict.fromkeys(("tanh", "erf", "sin", "cos"), (-1, 1))
@@ -56,8 +56,9 @@ def _product(op, args, kwargs, y):
 def _convolution(op, args, kwargs, y):
     x, weight, *others = args
     if weight.shape[2:] == (3, 3) and min(weight.shape[:2]) >= 128:
-        near = functional.max_pool2d(x.abs().clamp(max=_WINOGRAD_LIMIT), 11, 1, 5)
-        x = torch.maximum(x.abs(), near / 8)
+        near, far = (functional.max_pool2d(x.abs(), 2 * r + 1, 1, r) for r in (1, 5))
+        most = near.amax(1, keepdim=True) * _WINOGRAD_CONTRAST
+        x = torch.maximum(x.abs(), torch.minimum(far, most) / 8)
     terms = weight.numel() / y.shape[1]
     return _of_absolutes(op, [x, weight, *others], kwargs) + _drift(y, terms)
 
@@ -129,6 +130,11 @@ def _gelu(op, args, kwargs, y):
     return torch.where(args[0] > -6.5, args[0].abs() / 2, 0) + y.abs()
 
 
+def _silu(op, args, kwargs, y):
+    """The contract lets the sigmoid in it be zero from -87 on."""
+    return torch.where(args[0] < -87, y.abs() / NOISE, y.abs())
+
+
 def _ramp(op, args, kwargs, y):
     """`x / 6 + 0.5` cancels near -3."""
     return y.abs() + ((args[0] + 3).abs() < 1) / 2
@@ -161,6 +167,7 @@ _MAGNITUDES = {
     "logsumexp": lambda op, args, kwargs, y: y.abs() + 1 + _drift(torch.ones(()), _LONGEST_RUN),
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "gelu": _gelu,
+    "silu": _silu,
 }
 
 

@@ -75,7 +75,7 @@ def _winograd(b):
     """Wide 3x3 convolutions of enough tiles, behind steps that can make a value large."""
     shape = [b.pick(1, 2), b.pick(128, 128, 136), b.pick(20, 23, 28), b.pick(24, 26, 29)]
     kinds = ["normal", b.pick("bytes", "spike", "uneven", "mostly flat", "tails", "near zero")]
-    b.start(shape, kinds, [0], channels_last=b.chance(0.3))
+    b.start(shape, kinds, [0], channels_last=b.chance(0.3), most_elements=1 << 20)
     b.keep()
     growth = ("x.relu()", "x ** 3", "(x / 5).exp()", "x * 1e3", "1 / (x.abs() + 1e-6)")
     b.add(f"x = {b.pick('x', 'x', 'x', 'F.pad(x, (3, 0, 0, 2))', *growth)}")

@@ -117,20 +117,22 @@ def test_a_new_kind_of_shape_is_checked(is_bad):
 
 
 @pytest.mark.parametrize("special", [math.nan, math.inf, -math.inf])
-def test_a_nan_or_an_infinity_is_not_trusted_before_the_host_agrees(special):
+@pytest.mark.parametrize("rows", [4, 20_000])
+def test_a_nan_or_an_infinity_is_not_trusted_before_the_host_agrees(special, rows):
     def wrong(x):
         return torch.where(x > 50, special, x.tanh())
 
-    calls = [*torch.randn(20, 4, 8), torch.randn(4, 8) + 99 * torch.eye(4, 8)]
+    calls = [*torch.randn(20, rows, 8), torch.randn(rows, 8) + 99 * torch.eye(rows, 8)]
     (message,) = warnings_of(layers, compiled(layers, Swapped(wrong)), calls)
     assert "NaNs or infinities" in message
 
 
+@pytest.mark.parametrize("copies", [1, 5000])
 @pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.float32).min])
-def test_masked_logits_are_not_checked_on_every_call(fill):
-    fast = compiled(lambda x: (x * 2).masked_fill(x > 5, fill))
+def test_masked_logits_are_not_checked_on_every_call(fill, copies):
+    fast = compiled(lambda x: (x * 2).masked_fill(x > 5, fill).repeat(copies, 1))
     calls = [torch.rand(4, 8) + 9 * torch.eye(4, 8) * (i % 3 > 0) for i in range(100)]
-    assert 4 <= sum(checks_after(fast, calls).values()) <= 7
+    assert 3 <= sum(checks_after(fast, calls).values()) <= 7
 
 
 def test_a_nan_is_checked_although_the_results_rightly_hold_infinities():

@@ -95,7 +95,10 @@ def _allow_listed_fusions(program: Program) -> None:
 
 
 def _starts_a_pattern(x: Value, user: Value) -> bool:
-    """Norms and softmax are found by their reductions, and SiLU needs no constant."""
+    """Norms and softmax are found by their reductions. SiLU needs no constant, and nor does a
+    grouped convolution, for which convolutions of slices are taken, joined on whichever axis."""
+    if x.op == "conv":
+        return user.op == "concat" and x.inputs[0].op == "slice"
     return user.op == "mul" if x.op == "sigmoid" else x.op in _REDUCTIONS and user.op != "dim"
 
 
