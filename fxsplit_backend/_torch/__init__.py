@@ -19,7 +19,7 @@ from fxsplit_backend._torch.dynamo import (
     weight_positions,
 )
 from fxsplit_backend._torch.inductor import inductor_compile
-from fxsplit_backend._torch.memory import address, has_aliases, lazy_clone
+from fxsplit_backend._torch.memory import address
 from fxsplit_backend._torch.operators import (
     all_arguments,
     decompose,
@@ -42,11 +42,9 @@ __all__ = [
     "expression",
     "fake_mode_of",
     "graph_break_after",
-    "has_aliases",
     "hint",
     "inductor_compile",
     "is_dense",
-    "lazy_clone",
     "mutates",
     "operator_name",
     "operator_names",

@@ -254,6 +254,25 @@ def _keep_graphs_at_exit() -> None:
             finalizer.atexit = False
 
 
+# Marks on the storages of weights
+
+_libraries: list[torch.library.Library] = []
+
+
+@functools.cache
+def wrap_lazy_clone(wrapper: Callable[[Callable[[], Any], torch.Tensor], Any]) -> None:
+    """From now on `torch._lazy_clone(tensor)` is `wrapper(clone, tensor)`. It uses the same hook as
+    a mark does, and would fail an assertion on finding one there."""
+
+    def wrapped(kernel: Any, keys: Any, tensor: torch.Tensor) -> Any:
+        return wrapper(lambda: kernel.call_boxed(keys, tensor), tensor)
+
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    for device in ("CPU", "CUDA"):
+        kernel = torch.library.get_kernel("aten::_lazy_clone", device)
+        library.impl("_lazy_clone", functools.partial(wrapped, kernel), device, with_keyset=True)
+
+
 # The OpenMP threads behind CPU operators. These act on the calling thread alone, unlike
 # `torch.set_num_threads`: a thread that first uses torch meanwhile keeps that count for good.
 

@@ -9,10 +9,10 @@ from typing import Any, Literal
 import torch
 from torch.fx import GraphModule
 
-from fxsplit_backend import _torch
 from fxsplit_backend._torch import state
 from fxsplit_backend.errors import Declined, Unsuited
 from fxsplit_backend.target import Region, Spec
+from fxsplit_backend.targets.extras import BorrowsWeights
 
 Results = Sequence[Any]
 
@@ -40,7 +40,7 @@ class Example:
         first_call = placeholders[-1].next if placeholders else None
         for position, weight in self.frozen.items():
             name = f"weight_{position}"
-            module.register_buffer(name, _torch.lazy_clone(weight))
+            module.register_buffer(name, weight.detach())
             with module.graph.inserting_before(first_call):
                 attribute = module.graph.get_attr(name)
             attribute.meta = placeholders[position].meta
@@ -91,6 +91,9 @@ class Engine:
 
 def build(region: Region, spec: Spec) -> Engine | Fault:
     try:
+        if not isinstance(spec.target, BorrowsWeights):
+            for name, buffer in list(region.module.named_buffers(recurse=False)):
+                region.module.register_buffer(name, buffer.clone())
         with state.lowering():
             return Engine(spec, spec.target.lower(dataclasses.replace(region, spec=spec)))
     except Exception as error:

@@ -60,7 +60,7 @@ def _try(target: Target, core: GraphModule, args: Sequence[Any], options: Option
     freeze = options.freeze_weights and target.freezes_weights
     placeholders = core.graph.find_nodes(op="placeholder")
     frozen = {
-        position: args[position].detach().clone()
+        position: args[position].detach()
         for position, node in enumerate(placeholders)
         if freeze and is_weight(node) and isinstance(value_of(node), torch.Tensor)
     }

@@ -20,18 +20,22 @@ from fxsplit_backend.plan import Piece
 from fxsplit_backend.runtime.boundary import Boundary
 from fxsplit_backend.runtime.moves import Move
 from fxsplit_backend.target import Spec
-from fxsplit_backend.targets.extras import Lowered
+from fxsplit_backend.targets.extras import BorrowsWeights, Lowered
 from fxsplit_backend.verify.check import check, differs, generators_of, run_on_host
 from fxsplit_backend.verify.measures import precision_error
 from fxsplit_backend.verify.occasions import DOUBT, Occasions
 from fxsplit_backend.verify.verdict import judge
 from fxsplit_backend.weights.binding import WeightBinding
-from fxsplit_backend.weights.snapshot import Snapshots
+from fxsplit_backend.weights.notes import WeightNotes
+from fxsplit_backend.weights.snapshot import BYPASSED
+from fxsplit_backend.weights.tables import tables_of
 from fxsplit_backend.weights.watch import WeightWatch
 
 PLANNED_FOR_HOST = "the plan puts it on the host"
 _MOVED = "it has moved to the host"
 _EARLIER = "Earlier results may have been wrong."
+_WRITTEN = "a weight was written while the piece was being lowered or checked"
+_BYPASSED = f"a frozen weight was stale, perhaps on earlier calls too: {BYPASSED}"
 
 #: All that a piece tells its graph: the results; why the host computed them, or None if an engine
 #: did; and any change that it needs in the plan.
@@ -69,7 +73,12 @@ class AccPiece:
         placeholders = self._core.graph.find_nodes(op="placeholder")
         self._weights = [i for i, node in enumerate(placeholders) if is_weight(node)]
         freezes = options.freeze_weights and piece.target.freezes_weights
-        self._watch = WeightWatch(self._weights if freezes else ())
+        in_place = isinstance(piece.target, BorrowsWeights) and piece.target.reads_inputs_in_place
+        self._watch = WeightWatch(
+            self._weights if freezes else (),
+            tables_of(self._core) if in_place else (),
+            WeightNotes(str(self), self.notes),
+        )
         self._table = EngineTable()
         self._has_served = False
         self._on_host: tuple[str, Move] | None = None
@@ -79,8 +88,8 @@ class AccPiece:
 
     def run(self, args: Sequence[Any]) -> Outcome:
         inputs = self._boundary.enter(args)
-        binding = self._watch.find(inputs)
-        if binding is not None and (slot := self._table.serving(binding)) is not None:
+        binding, _held = self._watch.bind(inputs)
+        if (slot := self._table.serving(binding)) is not None:
             results = self._serve(slot, binding, inputs)
         else:
             results = self._checked_call(binding, inputs)
@@ -95,7 +104,8 @@ class AccPiece:
     def example(self, args: Sequence[Any]) -> Example:
         """What an engine is built from, for a call with these arguments."""
         inputs = self._boundary.enter(args)
-        return self._example(self._watch.add(inputs, Snapshots(), str(self)), inputs)
+        frozen = {i: inputs[i].detach() for i in self._watch.bind(inputs)[0].frozen}
+        return Example(self._core, inputs, frozen)
 
     def _example(self, binding: WeightBinding, inputs: Sequence[Any]) -> Example:
         return Example(self._core, binding.with_own_weights(inputs), binding.frozen)
@@ -142,7 +152,8 @@ class AccPiece:
         slot.occasions.doubt()
         with slot.lock():
             slot.state = State.CHECKING if slot.state is State.SERVING else slot.state
-        again = self._checked_call(None, inputs)
+        binding, _held = self._watch.bind(inputs)
+        again = self._checked_call(binding, inputs)
         if not isinstance(again, Declined | Fault) and slot.state is State.SERVING:
             self.warn(
                 f"{self} was wrong on one call, and right on a second try: it {wrong}. Either "
@@ -158,12 +169,10 @@ class AccPiece:
         self.notes["checks"] = {**counts, why: counts.get(why, 0) + 1}
 
     def _checked_call(
-        self, binding: WeightBinding | None, inputs: Sequence[Any]
+        self, binding: WeightBinding, inputs: Sequence[Any]
     ) -> Results | Declined | Fault:
         """The first for these weights that an engine does not decline, or one under suspicion."""
-        snapshots = Snapshots()  # Kept until the engine is built.
         with without_modes():
-            binding = binding or self._watch.add(inputs, snapshots, str(self))
             slot = self._table.slot(binding)
             with slot.lock():
                 if slot.state in (State.UNBUILT, State.CHECKING):
@@ -175,8 +184,13 @@ class AccPiece:
     def _build_and_check(
         self, slot: Slot, binding: WeightBinding, inputs: Sequence[Any]
     ) -> Results | Declined:
+        if binding.stale:  # Another thread found that while this one waited.
+            return Declined(_WRITTEN)
         versions, example = self._versions(inputs), self._example(binding, inputs)
+        stamps = binding.stamps(inputs)
         engine = slot.engine or self._build(slot, example)
+        if binding.was_touched(inputs, stamps):
+            return Declined(_WRITTEN)
         if isinstance(engine, Fault):
             return self._move_to_host(engine, example)
         slot.engine, slot.state = engine, State.CHECKING
@@ -187,8 +201,11 @@ class AccPiece:
             if not self._is_repeatable and results.cause is not None:
                 raise results.cause
             # Stale weights are no fault of the engine's.
-            if self._is_repeatable and self._versions(inputs) != versions:
-                return Declined("a weight was written while the piece was being checked")
+            if self._is_repeatable:
+                if self._versions(inputs) != versions or binding.was_touched(inputs, stamps):
+                    return Declined(_WRITTEN)
+                if binding.was_bypassed(inputs):
+                    return Declined(_BYPASSED)
             return self._move_to_host(results, example)
         if isinstance(results, Declined):
             return results

@@ -14,6 +14,16 @@ class Lowered:
     copies_weights: bool = False
 
 
+class BorrowsWeights:
+    """A target that never writes a frozen weight, and reads it only in `lower` and in its calls.
+
+    It gets the model's own memory, which the runtime holds meanwhile. Any other target gets copies.
+    """
+
+    #: Whether an input costs nothing however large it is, so that a table need not be frozen.
+    reads_inputs_in_place = False
+
+
 @runtime_checkable
 class ReducesPrecision(Protocol):
     """A target that follows `Spec.precision` and `Spec.reduced`."""

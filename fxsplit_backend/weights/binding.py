@@ -2,25 +2,21 @@
 
 import operator
 import weakref
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from fxsplit_backend import _torch
+from fxsplit_backend._torch import marks
 from fxsplit_backend.graph.arguments import picker
-from fxsplit_backend.weights.snapshot import Snapshots, Unwatchable, same_bits
-
-#: A weight that has moved this often, and on half of all calls, costs too much to compare.
-_MANY_MOVES = 16
+from fxsplit_backend.weights.snapshot import SETTLING, Snapshot, Stamp, changed
 
 _address = _torch.address
 _version = operator.attrgetter("_version")
 
 
 class WeightBinding:
-    """Snapshots by argument position. `inputs` picks the other arguments, which an engine takes.
+    """Snapshots by argument position. `weights` has the positions of all weights, and `not_frozen`
+    the reason for each that an engine would rather have had frozen.
 
     `streak` counts the bindings in a row that made way for this one after only a few calls.
     `on_death` is called when the storage of one of the weights is freed.
@@ -28,42 +24,66 @@ class WeightBinding:
 
     def __init__(
         self,
-        frozen: dict[int, torch.Tensor],
+        snapshots: dict[int, Snapshot],
+        not_frozen: dict[int, str],
         args: Sequence[Any],
+        weights: Collection[int],
         streak: int = 0,
         on_death: Callable[["WeightBinding"], None] = lambda binding: None,
     ) -> None:
-        self.frozen, self.streak = frozen, streak
-        self.inputs = picker([i for i in range(len(args)) if i not in frozen])
-        self.calls = 0
-        self._moves: Counter[int] = Counter()
-        self._weights = picker(list(frozen))
-        # A write that was under way when the snapshot was taken shows only in the version.
-        self._versioned = [i for i in frozen if not args[i].is_inference()]
-        self._with_versions = picker(self._versioned)
-        self._versions = [args[i]._version for i in self._versioned]
-        self._on_death = on_death
-        self._watch(args)
-
-    def _watch(self, args: Sequence[Any]) -> None:
-        me, on_death = weakref.ref(self), self._on_death
+        self._snapshots, self.not_frozen = snapshots, not_frozen
+        self.streak, self.calls = streak, 0
+        #: These do not keep their memory alive: see `hold`.
+        self.frozen = {i: snapshot.value for i, snapshot in snapshots.items()}
+        #: The weights that are known to have changed. Once there is one, no call fits.
+        self.stale: set[int] = set()
+        #: Why each call compares a weight, by position, for those of which that will last.
+        self.doubts: dict[int, str] = {}
+        others = [i for i in range(len(args)) if i not in snapshots]
+        self._others, self._weights = picker(others), picker(list(snapshots))
+        self._unfrozen = [place for place, i in enumerate(others) if i in weights]
+        # Not weak references, which torch.utils.swap_tensors forbids.
+        self._ids = list(map(id, self._weights(args)))
+        self._addresses = list(map(_address, self.frozen.values()))
+        self._trust = _Trust(snapshots)
+        me = weakref.ref(self)
 
         def died(_storage: Any) -> None:
             if (binding := me()) is not None:
                 on_death(binding)
 
-        self.storages = {i: weakref.ref(args[i].untyped_storage(), died) for i in self.frozen}
-        # Not weak references, which torch.utils.swap_tensors forbids.
-        self._ids = list(map(id, self._weights(args)))
-        self._addresses = list(map(_address, self.frozen.values()))
+        self.storages = {i: snapshot.storage for i, snapshot in snapshots.items()}
+        alive = (ref() for ref in self.storages.values())
+        self._callbacks = [weakref.ref(storage, died) for storage in alive if storage is not None]
+
+    def hold(self) -> list[Any] | None:
+        """The storages, to keep during a call, since another thread may assign `weight.data`.
+
+        An engine that kept them itself would never be freed. None if one is gone already.
+        """
+        storages = list(map(operator.call, self.storages.values()))
+        return None if None in storages else storages
+
+    def inputs(self, args: Sequence[Any]) -> Sequence[Any]:
+        """The arguments that an engine takes. Weights among them are held, for the same reason."""
+        if not self._unfrozen:
+            return self._others(args)
+        inputs = list(self._others(args))
+        for place in self._unfrozen:
+            inputs[place] = inputs[place].detach()
+        return inputs
 
     def fits(self, args: Sequence[Any]) -> bool:
-        weights = self._weights(args)
-        return (
-            _address(weights[-1]) == self._addresses[-1]  # The quick way past other instances.
-            and list(map(_address, weights)) == self._addresses
-            and list(map(_version, self._with_versions(args))) == self._versions
-        )
+        weights, trust = self._weights(args), self._trust
+        if (
+            _address(weights[-1]) != self._addresses[-1]  # The quick way past other instances.
+            or list(map(_address, weights)) != self._addresses
+            or self.stale
+        ):
+            return False
+        if not trust.holds(args):
+            return not self.compare(args)
+        return not trust.others or not self._compare(trust.others, args)
 
     def was_made_for(self, args: Sequence[Any]) -> bool:
         """Whether the call's weights are the same tensors or storages, whatever they hold now."""
@@ -73,31 +93,62 @@ class WeightBinding:
             for i, ref in self.storages.items()
         )
 
-    def catch_up(self, args: Sequence[Any], snapshots: Snapshots) -> set[int]:
-        """The weights that changed. `data_ptr()` and `torch.save` move one without writing it."""
-        versions = zip(self._versioned, self._versions, strict=True)
-        changed = {i for i, seen in versions if args[i]._version != seen}
-        moved = {}
-        for position, kept in self.frozen.items():
-            if position in changed or _address(args[position]) == _address(kept):
-                continue
-            self._moves[position] += 1
-            try:
-                moved[position] = fresh = snapshots.take(args[position])
-            except Unwatchable:
-                changed.add(position)
-                continue
-            if self._moves[position] > max(_MANY_MOVES, self.calls / 2):
-                self.calls, self.streak = 0, max(self.streak, 1)  # It counts as changing.
-                changed.add(position)
-            elif not same_bits(fresh, kept):
-                changed.add(position)
-        if not changed:
-            self.frozen = {**self.frozen, **moved}
-            self._watch(args)
-        return changed
+    def compare(self, args: Sequence[Any]) -> set[int]:
+        """The weights that changed. `data_ptr()` and `torch.save` only take a mark off."""
+        return self._compare(self._snapshots, args)
+
+    def _compare(self, snapshots: Mapping[int, Snapshot], args: Sequence[Any]) -> set[int]:
+        self.stale |= changed(snapshots, args)
+        if any(snapshot.trusted != self._trust.stamps.get(i) for i, snapshot in snapshots.items()):
+            self._trust = _Trust(self._snapshots)
+        doubts = ((i, snapshot.doubt) for i, snapshot in self._trust.others.items())
+        self.doubts = {i: doubt for i, doubt in doubts if doubt and doubt is not SETTLING}
+        return self.stale
+
+    def stamps(self, args: Sequence[Any]) -> dict[int, Stamp]:
+        return {i: snapshot.stamp(args[i]) for i, snapshot in self._snapshots.items()}
+
+    def was_touched(self, args: Sequence[Any], stamps: Mapping[int, Stamp]) -> bool:
+        """Whether a weight may have been written since `stamps`, which makes the binding stale.
+
+        Equal contents would prove nothing: an engine may have read it before it was changed back.
+        """
+        for i, now in self.stamps(args).items():
+            if now.version != stamps[i].version or stamps[i].epoch not in (None, now.epoch):
+                self.stale.add(i)
+        return bool(self.stale or self.compare(args))
+
+    def was_bypassed(self, args: Sequence[Any]) -> bool:
+        """Whether a weight changed under its mark. All watchers compare it from then on."""
+        for i, snapshot in self._snapshots.items():
+            if not snapshot.equals(args[i]):
+                self.stale.add(i)
+                if snapshot.stamp(args[i]) == snapshot.trusted:
+                    snapshot.mark.is_bypassed = True
+                    snapshot.mark.forget()
+        return bool(self.stale)
 
     def with_own_weights(self, args: Sequence[Any]) -> list[Any]:
-        """`args` for a check: an operator that takes a pointer to a weight moves only a clone."""
-        frozen = self.frozen
-        return [_torch.lazy_clone(frozen[i]) if i in frozen else a for i, a in enumerate(args)]
+        """`args` for a check: an operator that takes a pointer to a weight takes no mark off."""
+        inputs = iter(self.inputs(args))
+        return [self.frozen[i] if i in self.frozen else next(inputs) for i in range(len(args))]
+
+
+class _Trust:
+    """The quick test for the weights that need no comparing. `others` has the rest."""
+
+    def __init__(self, snapshots: Mapping[int, Snapshot]) -> None:
+        self.stamps = {i: stamp for i, s in snapshots.items() if (stamp := s.trusted) is not None}
+        self.others = {i: snapshot for i, snapshot in snapshots.items() if i not in self.stamps}
+        versions = {i: s.version for i, s in self.stamps.items() if s.version is not None}
+        self._with_versions, self._versions = picker(list(versions)), list(versions.values())
+        self._weights = picker(list(self.stamps))
+        self._still_on = marks.still_on(
+            [snapshots[i].mark for i in self.stamps], [s.epoch for s in self.stamps.values()]
+        )
+
+    def holds(self, args: Sequence[Any]) -> bool:
+        return (
+            self._still_on(self._weights(args))
+            and list(map(_version, self._with_versions(args))) == self._versions
+        )

@@ -1,117 +1,142 @@
-"""Keeps a weight's value without copying it, in a way that shows any later write.
+"""What a weight held when it was frozen, and whether it holds that still.
 
-A lazy clone shares the weight's memory. torch moves whichever side is written to a new address
-first, whether the write comes from an operator, `.data`, NumPy or a fused optimizer. So while the
-weight's address is the clone's, its value is the clone's.
+A digest of its contents decides. The mark on its storage spares us the digest: while that stays on,
+nothing has asked for a pointer to write through.
 """
 
-import bisect
-import contextlib
 import ctypes
-import functools
-import mmap
-import os
-import sys
-from pathlib import Path
+import threading
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+import xxhash
+from torch import Tensor
 
-from fxsplit_backend import _torch
-from fxsplit_backend.locks import ForkSafeLock
+from fxsplit_backend._torch import marks, memory
+from fxsplit_backend.weights import exposure
+from fxsplit_backend.weights.checkpoints import Checkpoints
 
-#: The bits of a page in /proc/self/pagemap.
-_PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
+#: A new mark misses an operator that has its pointer already, and nothing need show that one is
+#: running. So beside other threads a mark counts only once it has been on for this long.
+SETTLING_SECONDS = 1.0
 
-#: Held for one weight, which several pieces may share: its first lazy clone changes its storage.
-_lock = ForkSafeLock()
+#: Why a weight is compared, besides the reasons in `exposure`. The first soon passes.
+SETTLING = "its mark is new"
+TOUCHED = "something keeps asking for a pointer to write it through"
+BYPASSED = "it has been written through a pointer that torch does not know of"
+_UNMARKED = "its storage cannot be marked"
+_UNKNOWN = "it has holders, which have not been searched"
 
 
-class Unwatchable(Exception):
-    """The weight can be written without torch knowing. The message says how."""
+class Stamp(NamedTuple):
+    """Changes when a pointer is taken, and when an operator that writes this tensor ends."""
+
+    epoch: int | None
+    version: int | None
 
 
-class Snapshots:
-    """Takes snapshots. Keep it for a while: another thread may be reading memory that it holds."""
+class Snapshot:
+    """`value` is on the weight's own memory, so read it only while holding `storage()`."""
 
-    def __init__(self) -> None:
-        self._vacated: list[torch.Tensor] = []
+    def __init__(self, weight: Tensor, checkpoints: Checkpoints) -> None:
+        storage = weight.untyped_storage()
+        self.storage, self.mark = weakref.ref(storage), marks.mark_of(storage)
+        self.value = memory.borrow(weight)
+        #: The stamp under which the contents need no comparing, or else why they do.
+        self.trusted: Stamp | None = None
+        self.doubt: str | None = SETTLING
+        self._foreign = exposure.foreign_memory(weight, checkpoints)
+        self._taken_at = time.monotonic_ns()
+        self._doubted_since: int | None = None
+        self._has_searched = False
+        #: How many holders it had when a search found an alias among them.
+        self._aliased_with: int | None = None
+        self.stamp(weight)
+        self._digest = _digest(self.value) if self._is_of(weight) else None
 
-    def take(self, weight: torch.Tensor) -> torch.Tensor:
-        """A lazy clone of `weight`. Nobody may compute on it: hand out lazy clones of it."""
-        if type(weight) not in (torch.Tensor, torch.nn.Parameter):
-            raise Unwatchable("it is not a plain tensor")
-        if weight.is_cpu and weight.is_shared():
-            raise Unwatchable("it is in shared memory, where another process may write it")
-        with _lock(), torch.inference_mode(weight.is_inference()), torch.no_grad():
-            if not weight.untyped_storage().resizable():
-                self._adopt(weight)
-            try:
-                return _torch.lazy_clone(weight.detach())
-            except RuntimeError:
-                raise Unwatchable("its memory comes from an allocator of its own") from None
+    def _is_of(self, weight: Tensor) -> bool:
+        same_storage = weight.untyped_storage() is self.storage()
+        return same_storage and memory.address(weight) == memory.address(self.value)
 
-    def _adopt(self, weight: torch.Tensor) -> None:
-        """Move a weight to ordinary memory from a storage that cannot be resized.
+    def equals(self, weight: Tensor) -> bool:
+        """This reads all of it."""
+        _held = self.storage()
+        return self._is_of(weight) and _digest(self.value) == self._digest
 
-        That is a mapped checkpoint, which has no lazy clones; what `torch.load` read, where a write
-        after a lazy clone crashes for want of an allocator; or memory that NumPy has seen.
-        """
-        if _torch.has_aliases(weight):
-            raise Unwatchable(
-                "a NumPy array or another tensor, as in a kept checkpoint, aliases it"
-            )
-        old = weight.data
-        mapped = self._in_checkpoint(_torch.address(old))
-        if not mapped and not _owned_by_torch(old):
-            raise Unwatchable("its memory belongs to NumPy or another library")
-        storage = old.untyped_storage()
-        weight.data = old.new_empty(0).set_(
-            storage.clone(), old.storage_offset(), old.shape, old.stride()
+    def stamp(self, weight: Tensor) -> Stamp:
+        """Puts the mark on, where that is safe and of use."""
+        mark, epoch = self.mark, None
+        waits = mark.disturbs_writers and _may_be_mid_write(weight, self._taken_at)
+        if not self._foreign and self._is_of(weight) and (not waits or mark.is_on(weight)):
+            epoch = mark.put_on(weight)
+        return Stamp(epoch, None if weight.is_inference() else memory.version(weight))
+
+    def _doubt_at(self, weight: Tensor, stamp: Stamp) -> str | None:
+        """Why the mark does not vouch for the contents."""
+        if self._foreign or self.mark.is_bypassed:
+            return self._foreign or BYPASSED
+        if _may_be_mid_write(weight, stamp.epoch or self._taken_at):
+            return SETTLING
+        if stamp.epoch is None:
+            return _UNMARKED
+        if not (holders := exposure.holders(weight)):
+            return None
+        if self._aliased_with is not None and holders >= self._aliased_with:
+            return exposure.ALIASED
+        # A mark that comes off on every call must not cost a search on every call.
+        return SETTLING if self._has_searched and _is_recent(stamp.epoch) else _UNKNOWN
+
+    def _searched(self, is_aliased: bool, holders: int) -> str | None:
+        self._has_searched, self._aliased_with = True, holders if is_aliased else None
+        return exposure.ALIASED if is_aliased else None
+
+    def _conclude(self, stamp: Stamp, doubt: str | None) -> None:
+        since = self._doubted_since = (
+            (self._doubted_since or time.monotonic_ns()) if doubt else None
         )
-        self._vacated.append(old)
-        if mapped:  # The file's other tensors keep the mapping, and with it these pages.
-            _release(storage.data_ptr(), storage.nbytes())
-
-    def _in_checkpoint(self, address: int) -> bool:
-        return self._mappings[bisect.bisect(self._mappings, (address, True)) - 1][1]
-
-    @functools.cached_property
-    def _mappings(self) -> list[tuple[int, bool]]:
-        """Where each mapping of the process starts, and whether it is a private one of a file."""
-        if sys.platform != "linux":
-            return [(0, False)]
-        rows = [line.split() for line in Path("/proc/self/maps").read_bytes().splitlines()]
-        return [(int(r[0].split(b"-")[0], 16), r[1].endswith(b"p") and r[4] != b"0") for r in rows]
+        if doubt is SETTLING and since is not None and not _is_recent(since, periods=3):
+            doubt = TOUCHED
+        self.trusted, self.doubt = None if doubt else stamp, doubt
 
 
-def _release(address: int, size: int) -> None:
-    """Unmap a file's pages, unless one was written: a reader would then see the file's again."""
-    first, end = -(-address // mmap.PAGESIZE), (address + size) // mmap.PAGESIZE
-    with contextlib.suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as table:
-        pages = np.frombuffer(
-            os.pread(table.fileno(), 8 * max(end - first, 0), 8 * first), np.uint64
-        )
-        written = (pages & (_PRESENT | _SWAPPED) != 0) & (pages & _OF_A_FILE == 0)
-        if not written.any():
-            span = (
-                ctypes.c_void_p(first * mmap.PAGESIZE),
-                ctypes.c_size_t(len(pages) * mmap.PAGESIZE),
-            )
-            ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
+def changed(snapshots: Mapping[int, Snapshot], args: Sequence[Any]) -> set[int]:
+    """The positions whose weights differ from their snapshots. The others earn what trust they can.
+
+    The order matters: a pointer that is taken after the mark takes that off, an earlier one shows
+    among the holders, and the writes of one that is gone by then show in the digest.
+    """
+    stamps = {i: snapshot.stamp(args[i]) for i, snapshot in snapshots.items()}
+    suspects = [i for i, snapshot in snapshots.items() if stamps[i] != snapshot.trusted]
+    doubts = {i: snapshots[i]._doubt_at(args[i], stamps[i]) for i in suspects}
+    if holders := {i: exposure.holders(args[i]) for i in suspects if doubts[i] is _UNKNOWN}:
+        for i, found in zip(holders, exposure.aliased([args[i] for i in holders]), strict=True):
+            doubts[i] = snapshots[i]._searched(found, holders[i])
+    different = {i for i in suspects if not snapshots[i].equals(args[i])}
+    for i in set(suspects) - different:
+        snapshots[i]._conclude(stamps[i], doubts[i])
+    return different
 
 
-def _owned_by_torch(tensor: torch.Tensor) -> bool:
-    try:
-        _torch.lazy_clone(tensor)
-    except RuntimeError:
-        return False
-    return True
+def _is_recent(nanoseconds: int, periods: int = 1) -> bool:
+    return time.monotonic_ns() - nanoseconds < periods * SETTLING_SECONDS * 1e9
 
 
-def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Like `torch.equal`, but a NaN equals itself and the two zeros differ."""
-    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
-        return False
-    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(a.element_size())
-    return bits is not None and torch.equal(a.view(bits), b.view(bits))
+def _may_be_mid_write(weight: Tensor, since: int) -> bool:
+    """On a GPU, reading a weight waits for the kernels that write it."""
+    return weight.is_cpu and threading.active_count() > 1 and _is_recent(since)
+
+
+def _digest(tensor: Tensor) -> bytes:
+    """Of the memory from its first element to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    count = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    if not tensor.is_cpu:
+        with torch.no_grad():
+            tensor = tensor.as_strided((count,), (1,)).cpu()
+    contents = (ctypes.c_char * (count * tensor.element_size())).from_address(
+        memory.address(tensor)
+    )
+    return xxhash.xxh3_128(contents).digest()

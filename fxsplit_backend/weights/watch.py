@@ -4,7 +4,6 @@ One Dynamo graph serves every instance of a class, so a piece has a binding for 
 bindings take a weight that keeps changing as an input, until it settles.
 """
 
-import contextlib
 import logging
 import weakref
 from collections.abc import Iterable, Sequence
@@ -12,11 +11,14 @@ from typing import Any
 
 import torch
 
-from fxsplit_backend import _torch
-from fxsplit_backend.errors import warn
+from fxsplit_backend._torch import marks, memory
+from fxsplit_backend._torch.state import without_modes
 from fxsplit_backend.locks import ForkSafeLock
+from fxsplit_backend.weights import exposure
 from fxsplit_backend.weights.binding import WeightBinding
-from fxsplit_backend.weights.snapshot import Snapshots, Unwatchable
+from fxsplit_backend.weights.checkpoints import Checkpoints, move_out
+from fxsplit_backend.weights.notes import WeightNotes
+from fxsplit_backend.weights.snapshot import Snapshot
 
 #: A weight counts as changing after two changes within this many calls, and has settled if it is
 #: still for as many. The number doubles with each change and review, which keeps lowering rare.
@@ -25,38 +27,47 @@ _FIRST_PATIENCE, _MAX_PATIENCE = 64, 16384
 _MAX_STREAK = 3
 #: Past this many live instances, further ones share one lowering that takes weights as inputs.
 _MAX_INSTANCES = 128
-#: Unwatchable weights that add up to less are not worth a warning.
-_NOTABLE_BYTES = 1e6
 
 _log = logging.getLogger("fxsplit_backend.runtime.weights")  # The name that the docs give.
 
 
 class WeightWatch:
-    """It alone holds its bindings, and drops one when its weights change or are freed."""
+    """It alone holds its bindings, and drops one when its weights change or are freed.
 
-    def __init__(self, weights: Iterable[int]) -> None:
-        self._weights = frozenset(weights)
+    Of the positions in `weights`, those in `tables` are never frozen.
+    """
+
+    def __init__(self, weights: Iterable[int], tables: Iterable[int], notes: WeightNotes) -> None:
+        self._all = frozenset(weights)
+        self._weights = self._all.difference(tables)
+        self._notes = notes
         self._lock = ForkSafeLock()
         self._live: list[WeightBinding] = []
         #: Of each binding whose weights were freed: the positions of those, its calls, its streak.
         self._orphans: list[tuple[dict[int, weakref.ref[Any]], int, int]] = []
         self._unfrozen: WeightBinding | None = None
         self._changing: set[int] = set()
-        self._under_review: dict[int, torch.Tensor] = {}
+        self._under_review: dict[int, Snapshot] = {}
         self._review_in = self._patience = _FIRST_PATIENCE
-        self._warned = False
-        self._owner = ""
+        self._vacated: list[torch.Tensor] = []
 
-    def find(self, args: Sequence[Any]) -> WeightBinding | None:
-        """The binding for this call, or None if `add` has to look closer."""
-        binding = self._fitting(args)
-        if binding is not None:
-            binding.calls += 1
-            if self._changing and len(binding.frozen) < len(self._weights):
-                self._review_in -= 1
-                if self._review_in < 0:
-                    return None
-        return binding
+    def bind(self, args: Sequence[Any]) -> tuple[WeightBinding, object]:
+        """The binding for this call, and what to keep for as long as its weights are read."""
+        while True:
+            binding = self._fitting(args)
+            if binding is None or self._is_review_due(binding):
+                with without_modes(), self._lock():
+                    binding = self._add(args)
+            if (held := binding.hold()) is not None:
+                binding.calls += 1
+                self._notes.tell(binding.doubts, binding.not_frozen, args)
+                return binding, held
+
+    def _is_review_due(self, binding: WeightBinding) -> bool:
+        if not (self._changing and binding.not_frozen):
+            return False
+        self._review_in -= 1
+        return self._review_in < 0
 
     def _fitting(self, args: Sequence[Any]) -> WeightBinding | None:
         for binding in tuple(self._live):
@@ -67,21 +78,15 @@ class WeightWatch:
     def _freezes_no_more(self) -> bool:
         return len(self._changing) == len(self._weights) or len(self._live) >= _MAX_INSTANCES
 
-    def add(self, args: Sequence[Any], snapshots: Snapshots, owner: str) -> WeightBinding:
-        """`owner` is the piece's name in messages."""
-        with self._lock():
-            self._owner = owner
-            return self._add(args, snapshots)
-
-    def _add(self, args: Sequence[Any], snapshots: Snapshots) -> WeightBinding:
+    def _add(self, args: Sequence[Any]) -> WeightBinding:
         fitting = self._fitting(args)
-        if fitting is not None and not (self._review_in < 0 and self._review(args, snapshots)):
+        if fitting is not None and not (self._review_in < 0 and self._review(args)):
             return fitting
         streak = 0 if fitting is None else 1
         own = fitting or next((b for b in tuple(self._live) if b.was_made_for(args)), None)
         if own is not None:
             if fitting is None:
-                if not (changed := own.catch_up(args, snapshots)):
+                if not (changed := own.compare(args)):
                     return own
                 streak = self._note_change(changed, own.calls, own.streak)
             self._drop(own)
@@ -89,14 +94,24 @@ class WeightWatch:
             storages, calls, earlier = self._orphans.pop()
             freed = {position for position, ref in storages.items() if ref() is None}
             streak = max(streak, self._note_change(freed, calls, earlier))
-        frozen = {} if self._freezes_no_more() else self._freeze(args, snapshots)
+        frozen = {} if self._freezes_no_more() else self._freeze(args)
+        inputs = {i: self._why_an_input(i, args[i]) for i in self._weights.difference(frozen)}
         if not frozen:
-            self._unfrozen = self._unfrozen or WeightBinding({}, args)
+            self._unfrozen = self._unfrozen or WeightBinding({}, inputs, args, self._all)
             return self._unfrozen
         me = weakref.ref(self)
-        binding = WeightBinding(frozen, args, streak, lambda dead: WeightWatch._orphan(me(), dead))
+        binding = WeightBinding(
+            frozen, inputs, args, self._all, streak, lambda dead: WeightWatch._orphan(me(), dead)
+        )
         self._live.append(binding)
         return binding
+
+    def _why_an_input(self, position: int, weight: torch.Tensor) -> str:
+        if not _is_plain(weight):
+            return "it is not a plain tensor"
+        if position in self._changing:
+            return "it keeps changing"
+        return f"{_MAX_INSTANCES} other instances of the model have engines of their own"
 
     def _note_change(self, changed: set[int], calls: int, streak: int) -> int:
         """A binding ends. Returns the streak of the one to come."""
@@ -106,38 +121,27 @@ class WeightWatch:
             return 1
         self._changing |= changed if streak < _MAX_STREAK else self._weights
         self._review_in = self._patience
-        _log.info("%s takes %d changing weight(s) as inputs", self._owner, len(self._changing))
+        owner = self._notes.owner
+        _log.info("%s takes %d changing weight(s) as inputs", owner, len(self._changing))
         return streak + 1
 
-    def _review(self, args: Sequence[Any], snapshots: Snapshots) -> bool:
-        """Whether any changing weight has been still since the last review."""
-        earlier, self._under_review = self._under_review, {}
-        settled = {i for i in earlier if _torch.address(args[i]) == _torch.address(earlier[i])}
+    def _review(self, args: Sequence[Any]) -> bool:
+        """Whether any changing weight is as it was at the last review."""
+        settled = {i for i, earlier in self._under_review.items() if earlier.equals(args[i])}
         self._changing -= settled
         self._review_in = self._patience = min(2 * self._patience, _MAX_PATIENCE)
-        for position in self._changing:
-            with contextlib.suppress(Unwatchable):
-                self._under_review[position] = snapshots.take(args[position])
+        self._under_review = _snapshots(self._changing, args, Checkpoints())
         return bool(settled)
 
-    def _freeze(self, args: Sequence[Any], snapshots: Snapshots) -> dict[int, torch.Tensor]:
-        frozen, obstacles = {}, []
-        for position in sorted(self._weights - self._changing):
-            try:
-                frozen[position] = snapshots.take(args[position])
-            except Unwatchable as obstacle:
-                self._changing.add(position)
-                obstacles.append((args[position].nbytes, str(obstacle)))
-        size = sum(nbytes for nbytes, _ in obstacles)
-        if size >= _NOTABLE_BYTES and not self._warned:
-            self._warned = True
-            warn(
-                f"{self._owner} takes {len(obstacles)} weight(s) of {size / 1e6:.0f} MB as "
-                f"inputs, which is slower than freezing them. Of the largest: {max(obstacles)[1]}. "
-                "Give the model its own copy (p.data = p.data.clone()), or accept the cost with "
-                "freeze_weights=False."
-            )
-        return frozen
+    def _freeze(self, args: Sequence[Any]) -> dict[int, Snapshot]:
+        positions = sorted(self._weights - self._changing)
+        self._changing.update(i for i in positions if not _is_plain(args[i]))
+        checkpoints = Checkpoints()
+        if marks.hook_fields() is None:
+            weights = (args[i] for i in positions if _is_plain(args[i]))
+            with _moving():
+                self._vacated = [move_out(w) for w in weights if _must_move(w, checkpoints)]
+        return _snapshots(positions, args, checkpoints)
 
     def _drop(self, binding: WeightBinding) -> bool:
         try:
@@ -151,3 +155,24 @@ class WeightWatch:
         """Drops a binding, and so its engine, as soon as one of its weights is freed."""
         if watch is not None and watch._drop(binding):
             watch._orphans.append((binding.storages, binding.calls, binding.streak))
+
+
+#: Several pieces may share a weight.
+_moving = ForkSafeLock()
+
+
+def _is_plain(weight: torch.Tensor) -> bool:
+    is_dense = weight.layout is torch.strided and not (weight.is_nested or weight.is_quantized)
+    return type(weight) in (torch.Tensor, torch.nn.Parameter) and is_dense
+
+
+def _must_move(weight: torch.Tensor, checkpoints: Checkpoints) -> bool:
+    """Another holder would be left behind on the old memory."""
+    is_mapped = not memory.is_from_torchs_allocator(weight) and weight in checkpoints
+    return is_mapped and not exposure.holders(weight)
+
+
+def _snapshots(
+    positions: Iterable[int], args: Sequence[Any], checkpoints: Checkpoints
+) -> dict[int, Snapshot]:
+    return {i: Snapshot(args[i], checkpoints) for i in positions if _is_plain(args[i])}

@@ -7,7 +7,6 @@ import io
 import os
 import weakref
 
-import numpy as np
 import psutil
 import pytest
 import safetensors.torch
@@ -18,9 +17,11 @@ from torch import nn
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend import _torch
-from fxsplit_backend.weights.snapshot import Snapshots
+from fxsplit_backend._torch import marks
+from fxsplit_backend.weights.checkpoints import move_out
+from fxsplit_backend.weights.notes import WeightNotes
 from fxsplit_backend.weights.watch import WeightWatch
-from tests.spies import Spy, assert_equals_eager, compiled, perceptron, served
+from tests.spies import Spy, assert_equals_eager, compiled, perceptron, pieces, served
 
 X = torch.linspace(-1, 1, 16).view(2, 8)
 
@@ -36,6 +37,24 @@ def watched(model, **options):
     spy = Spy()
     fast = compiled(model, spy, **options)
     return spy, lambda x=X: assert_equals_eager(fast, model, x)
+
+
+def is_marked(weight):
+    return marks.mark_of(weight.untyped_storage()).is_on(weight)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the hook came with torch 2.13")
+def test_torchs_hook_is_found():
+    assert marks.hook_fields() is not None
+
+
+def test_weights_that_are_still_are_not_read_again(digests):
+    _, check = watched(perceptron())
+    check()
+    digests.clear()
+    for _ in range(100):
+        check()
+    assert not digests
 
 
 def test_one_change_is_frozen_again():
@@ -66,6 +85,7 @@ def test_a_weight_that_keeps_changing_becomes_an_input_and_the_rest_stay_frozen(
             change(model[0], kept)
     assert spy.frozen == [4, 4, 3]
     assert served(report) == (600, 0)
+    assert "it keeps changing" in pieces(report)[0]["notes"]["weights taken as inputs"]
 
 
 def test_a_weight_that_settles_is_frozen_again():
@@ -97,6 +117,7 @@ def test_reading_weights_lowers_nothing_again():
         lambda: safetensors.torch.save(model.state_dict()),
         lambda: copy.deepcopy(model),
         lambda: model[0].weight.data_ptr(),
+        lambda: model.load_state_dict(copy.deepcopy(model.state_dict())),
     ):
         check()
         read()
@@ -115,12 +136,12 @@ def test_all_graphs_and_the_model_share_one_copy_of_each_weight():
 
 def test_freeze_weights_false_leaves_weights_alone():
     spy, check = watched(model := perceptron(), freeze_weights=False)
-    address = _torch.address(model[0].bias)
     for _ in range(3):
         check()
         model[0].bias.add_(1)
+    check()
     assert spy.frozen == [0]
-    assert _torch.address(model[0].bias) == address
+    assert not is_marked(model[0].bias)
 
 
 def _saved(model, path):
@@ -172,55 +193,60 @@ def test_a_checkpoints_pages_are_released_unless_they_were_written(written, tmp_
     if written:
         weight[5000] += 1
     reader = ctypes.c_float.from_address(weight.data_ptr() + 4 * 5000)
-    Snapshots().take(weight)
+    _old = move_out(weight)
     [resident] = [m.rss for m in psutil.Process().memory_maps() if m.path == str(path)]
     assert (resident > weight.nbytes / 2) == written
     assert reader.value == weight[5000] == 1 + written
 
 
-def _viewed(layer):
-    return layer.weight.detach().numpy()
+@pytest.mark.parametrize("target", ["openvino", "onnxruntime"])
+def test_an_embedding_table_is_read_in_place_and_not_watched(target):
+    model = nn.Sequential(nn.Embedding(1024, 64), nn.Linear(64, 4)).eval()
+    fast, ids = compiled(model, target), torch.tensor([1, 2])
+    with fxsplit.record() as report:
+        assert_equals_eager(fast, model, ids)
+        assert not is_marked(model[0].weight) and is_marked(model[1].weight)
+        ctypes.c_float.from_address(_torch.address(model[0].weight[1])).value = 9
+        assert_equals_eager(fast, model, ids)
+        model[0].weight.data = torch.randn(1024, 64)
+        assert_equals_eager(fast, model, ids)
+    assert served(report) == (3, 0)
+    assert "weights" not in report.to_text()
 
 
-def _from_numpy(layer):
-    array = np.ones(layer.weight.shape, np.float32)
-    layer.weight.data = torch.from_numpy(array)
-    return array
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [nn.Embedding(1024, 64).bfloat16(), nn.Identity()],
+        lambda: [nn.Embedding(1024, 64), nn.Conv1d(2, 2, 3), nn.ReLU()],
+    ],
+    ids=["converted", "scanned"],
+)
+def test_a_table_that_each_call_would_go_through_is_frozen(layers):
+    spy, check = watched(model := nn.Sequential(*layers()))
+    check(torch.tensor([[1, 2]]))
+    assert spy.frozen == [len(list(model.parameters()))]
 
 
-def _shared(layer):
-    return layer.weight.share_memory_().data
+def test_a_target_of_ones_own_may_edit_and_keep_its_weights():
+    kept = []
 
+    class Own(fxsplit.Target):
+        name = "own"
 
-@pytest.mark.parametrize("expose", [_viewed, _from_numpy, _shared])
-def test_a_weight_that_others_can_write_stays_an_input(expose):
+        def refusal(self, node):
+            return None
+
+        def lower(self, region):
+            kept.extend(region.module.buffers())
+            return region.module.forward
+
     model = perceptron()
-    outside = expose(model[0])
-    spy, check = watched(model)
-    for _ in range(300):
-        check()
-        outside[0] += 0.01
-    assert spy.frozen == [3]
-    torch.testing.assert_close(model[0].weight, torch.as_tensor(outside))
-
-
-@pytest.mark.parametrize("expose", [_viewed, _shared])
-def test_a_weight_that_is_exposed_after_freezing_becomes_an_input(expose):
-    spy, check = watched(model := perceptron())
-    check()
-    outside = expose(model[0])
-    for _ in range(3):
-        check()
-        outside[0] += 1
-    assert spy.frozen == [4, 3]
-
-
-def test_large_weights_that_cannot_be_frozen_get_one_warning():
-    _, check = watched(nn.Linear(8, 40_000).share_memory())
-    with pytest.warns(fxsplit.FxsplitWarning, match="shared memory") as warned:
-        check()
-        check()
-    assert len(warned) == 1
+    assert_equals_eager(compiled(model, Own()), model, X)
+    before = model(X)
+    for weight in kept:
+        weight.zero_()
+    assert len(kept) == 4 and model(X).equal(before)
 
 
 def test_an_instances_engine_is_freed_with_it_while_the_graph_lives():
@@ -241,14 +267,6 @@ def test_an_instances_engine_is_freed_with_it_while_the_graph_lives():
     assert len(engines) == 1
 
 
-def test_a_weight_that_moves_on_every_call_is_not_compared_for_ever():
-    watch, args = WeightWatch([0, 1]), [torch.ones(3), torch.ones(3)]
-    for _ in range(40):
-        binding = watch.find(args) or watch.add(args, Snapshots(), "a piece")
-        args[0].data_ptr()
-    assert list(binding.frozen) == [1]
-
-
 def _swap(args, i):
     args[i].data, args[1 - i].data = args[1 - i].data, args[i].data
 
@@ -263,6 +281,12 @@ EVENTS = [
     lambda args, i: setattr(args[i], "data", args[i] + 1),
     lambda args, i: args.__setitem__(i, args[i] + 1),
     lambda args, i: args.__setitem__(i, args[1 - i]),
+    lambda args, i: args[i].untyped_storage()[:4].fill_(i + 1),
+    lambda args, i: (
+        torch._lazy_clone(args[i].data.add_(1))
+        if args[i].untyped_storage().resizable() and not args[i].is_shared()
+        else None
+    ),
     _swap,
 ]
 
@@ -270,11 +294,11 @@ EVENTS = [
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.tuples(st.sampled_from(EVENTS), st.booleans(), st.booleans()), max_size=25))
 def test_the_chosen_binding_always_holds_the_calls_weights(history):
-    watch, lowered = WeightWatch([0, 1]), {}
+    watch, lowered = WeightWatch([0, 1], [], WeightNotes("a piece", {})), {}
     instances = [[torch.randn(3), torch.randn(3)] for _ in range(2)]
     for event, instance, weight in history:
         event(instances[instance], int(weight))
         for args in instances:
-            binding = watch.find(args) or watch.add(args, Snapshots(), "a piece")
+            binding, _ = watch.bind(args)
             constants = lowered.setdefault(binding, {i: args[i].clone() for i in binding.frozen})
             assert all(args[i].equal(constant) for i, constant in constants.items())

@@ -22,6 +22,7 @@ from fxsplit_backend.targets.cudnn.graph import Dtypes
 from fxsplit_backend.targets.cudnn.match import refusals
 from fxsplit_backend.targets.cudnn.pattern import Pattern, Unfit
 from fxsplit_backend.targets.cudnn.tails import DTYPES
+from fxsplit_backend.targets.extras import BorrowsWeights
 from fxsplit_backend.targets.gpu import GpuTarget, at_least_one, data_dependent, off_gpu
 
 _HEURISTICS = ("A", "B", "FALLBACK")
@@ -30,7 +31,7 @@ _HEURISTICS = ("A", "B", "FALLBACK")
 _refusals: weakref.WeakKeyDictionary[Graph, dict[Any, dict[str, str]]] = weakref.WeakKeyDictionary()
 
 
-class CuDNN(GpuTarget):
+class CuDNN(GpuTarget, BorrowsWeights):
     """Runs each convolution, matrix product, norm or attention, with its tail, as one cuDNN graph.
 
     `io_dtype` is what a graph reads and writes; by default, the model's own dtype. `heuristics`

@@ -63,7 +63,7 @@ class Plan:
         self._on_host = {uid: ctypes.addressof(number) for uid, number in self._numbers.items()}
 
     def __call__(self, memory: Sequence[torch.Tensor]) -> None:
-        # Addresses, not tensors: the frontend's `data_ptr()` would copy each frozen weight.
+        # Addresses, not tensors: the frontend's `data_ptr()` would count as a write.
         pointers = dict(zip(self._uids, map(_torch.address, memory), strict=True))
         with torch.cuda.device(self._device):
             # torch's allocator reuses this only for work that comes later on the same stream.

@@ -18,6 +18,7 @@ from fxsplit_backend.ir.program import Port, Program
 from fxsplit_backend.ir.translate import translate, translate_alone
 from fxsplit_backend.ir.value import Unsupported
 from fxsplit_backend.target import Precision, Region, Spec, Target
+from fxsplit_backend.targets.extras import BorrowsWeights
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Call, Session
 from fxsplit_backend.targets.ir_target.process import trim_heap
@@ -27,7 +28,7 @@ _NOTABLE = 1 / 8
 _WORTH_TRIMMING = 16 << 20
 
 
-class IrTarget(Target):
+class IrTarget(Target, BorrowsWeights):
     """A subclass states how its engine differs from PyTorch, and compiles programs."""
 
     has_own_threads = True

@@ -1,5 +1,6 @@
 """A compiled program in the cache, under a key of all that can change it."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -16,6 +17,10 @@ from fxsplit_backend.ir.program import Program
 Compiled = TypeVar("Compiled")
 
 _ROOM_FOR_GRAPH = 1 << 20
+
+
+class _WrittenMeanwhile(Exception):
+    """Constants are on the model's own memory, which another thread may write after the key."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +65,11 @@ class Entry:
             except Exception as error:
                 made.append(make(None))  # If this fails too, the cache is not to blame.
                 raise error if isinstance(error, OSError) else OSError(str(error)) from None
+            if key_of(itertools.chain([engine], _fingerprint(program))) != key:
+                raise _WrittenMeanwhile
 
-        self.cache.put(key, write)
+        with contextlib.suppress(_WrittenMeanwhile):
+            self.cache.put(key, write)
         return made[0] if made else make(None)
 
 

@@ -76,6 +76,8 @@ def _load_or_pack(values: dict[str, Value], cache: Cache | None) -> dict[str, np
         if stored is None:  # Each on its own, so that a weight that stays keeps no other alive.
             arrays[key] = _aligned(shape)
             value.attrs["pack"](value.attrs["weight"], arrays[key])
+            if _key(value) != key:  # It would be kept under the key of other contents.
+                raise RuntimeError("a weight was written while it was being packed")
         else:
             arrays[key] = np.ndarray(shape, np.float32, stored, start)
             start += arrays[key].nbytes

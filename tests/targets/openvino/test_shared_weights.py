@@ -54,8 +54,14 @@ def test_all_graphs_of_a_model_read_one_copy():
     model = nn.Sequential(nn.Embedding(200, 512), nn.Linear(512, 576), nn.Linear(576, 1001))
     target = serve(model, [torch.randint(200, s) for s in [(2, 5), (3, 7), (1, 4), (2, 5), (6,)]])
     first, *others = target.addresses()
-    assert len(first) == 3 and others == [first] * 3
-    assert first[0] == _torch.address(model[0].weight)
+    assert len(first) == 2 and others == [first] * 3
+
+
+def test_a_frozen_table_is_read_where_it_is():
+    model = nn.Sequential(nn.Embedding(512, 512), nn.Linear(512, 512))
+    model[1].weight = model[0].weight
+    [shared] = serve(model, [torch.randint(200, (2, 5))]).addresses()
+    assert _torch.address(model[0].weight) in shared
 
 
 @seeded

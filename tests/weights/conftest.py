@@ -1,0 +1,17 @@
+import pytest
+
+from fxsplit_backend.weights import snapshot
+
+
+@pytest.fixture(autouse=True)
+def _marks_count_at_once(monkeypatch):
+    """Or a thread that another test left behind would have every weight compared."""
+    monkeypatch.setattr(snapshot, "SETTLING_SECONDS", 0)
+
+
+@pytest.fixture
+def digests(monkeypatch):
+    """The size of each weight that has been read to see whether it changed."""
+    sizes, digest = [], snapshot._digest
+    monkeypatch.setattr(snapshot, "_digest", lambda w: sizes.append(w.numel()) or digest(w))
+    return sizes
