@@ -166,6 +166,7 @@ def hook_fields() -> tuple[int, int] | None:
     if len(found) != 1 or list(words) != before:
         return None
     mark = _Hook(storage, *found[0])
+    before = list(words)  # The mark has raised a count.
     mark.put_on(probe)
     survives_reading = bool(probe.sum() == 1) and mark.is_on(probe)
     probe.add_(1)

@@ -25,9 +25,10 @@ _lock = ForkSafeLock()
 
 def foreign_memory(weight: Tensor, checkpoints: Checkpoints) -> str | None:
     """Why the weight is exposed for as long as it has this storage, if it is."""
-    if not weight.numel() or memory.is_from_torchs_allocator(weight) or weight in checkpoints:
+    is_shared = weight.is_cpu and weight.is_shared()
+    if (memory.is_from_torchs_allocator(weight) and not is_shared) or weight in checkpoints:
         return None
-    if weight.is_cpu and weight.is_shared():
+    if is_shared:
         return "it is in shared memory, where another process may write it"
     return "its memory belongs to NumPy, a mapped file or another library"
 
