@@ -5,9 +5,10 @@ from torch import nn
 
 from fxsplit_backend import _torch
 from fxsplit_backend.targets import OpenVINO
+from fxsplit_backend.targets.extras import BorrowsWeights
 
 
-class Spy(OpenVINO):
+class Spy(OpenVINO, BorrowsWeights):
     """`lowered` has, for each lowering, the addresses of its frozen weights."""
 
     def __init__(self):

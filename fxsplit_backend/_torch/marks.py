@@ -33,13 +33,13 @@ class Mark(ABC):
         #: Whether the storage has been seen to change while the mark was on.
         self.is_bypassed = False
 
-    def put_on(self, tensor: Tensor) -> int | None:
-        """Returns the epoch, or None if the storage cannot be marked."""
+    def put_on(self, tensor: Tensor) -> bool:
+        """False if the storage cannot be marked."""
         with _lock():
             if not self.is_on(tensor):
                 self.forget()
                 self._set(tensor)
-            return self.epoch if self.is_on(tensor) else None
+            return self.is_on(tensor)
 
     def forget(self) -> None:
         """Have every watcher take it that the mark has been off."""

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from fxsplit_backend._torch import state
 from fxsplit_backend.errors import Declined, Unsuited
 from fxsplit_backend.target import Region, Spec
-from fxsplit_backend.targets.extras import BorrowsWeights
+from fxsplit_backend.targets.extras import borrows_weights
 
 Results = Sequence[Any]
 
@@ -89,12 +89,18 @@ class Engine:
             return Fault.raised("run", error)
 
 
+def for_target(region: Region, target: object) -> Region:
+    """A region's weights are the model's own memory, so a target that may edit them gets copies."""
+    if not borrows_weights(target):
+        for name, buffer in list(region.module.named_buffers(recurse=False)):
+            region.module.register_buffer(name, buffer.clone())
+    return region
+
+
 def build(region: Region, spec: Spec) -> Engine | Fault:
     try:
-        if not isinstance(spec.target, BorrowsWeights):
-            for name, buffer in list(region.module.named_buffers(recurse=False)):
-                region.module.register_buffer(name, buffer.clone())
+        region = dataclasses.replace(for_target(region, spec.target), spec=spec)
         with state.lowering():
-            return Engine(spec, spec.target.lower(dataclasses.replace(region, spec=spec)))
+            return Engine(spec, spec.target.lower(region))
     except Exception as error:
         return Fault.raised("lower", error)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fxsplit_backend.engines.build import Engine, Example, Fault, build
+from fxsplit_backend.engines.build import Engine, Example, Fault, build, for_target
 from fxsplit_backend.errors import Declined
 from fxsplit_backend.options import Options
 from fxsplit_backend.target import Precision, Spec
@@ -39,7 +39,8 @@ def choose_precision(
     try:
         if obstacle := target.precision_obstacle(precision):
             return _unused(precision, obstacle)
-        layers = target.parts_of_layers(example.region())  # The part that each belongs to.
+        region = for_target(example.region(), spec.target)
+        layers = target.parts_of_layers(region)  # The part that each belongs to.
     except Exception as error:
         return Fault.raised("lower", error)
     if not layers:

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from fxsplit_backend._torch.isolated_compile import isolated_compile
 from fxsplit_backend._torch.profiler import is_recording
 from fxsplit_backend.capture import CapturedGraph, for_each_aten_graph
-from fxsplit_backend.engines.build import Example
+from fxsplit_backend.engines.build import Example, for_target
 from fxsplit_backend.errors import FxsplitError
 from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.plan import Piece, Plan
@@ -137,6 +137,6 @@ def _kernels(runs: list[_Run], recording: Recording, calls: int) -> list[list[Ke
             continue
         key = module, *(getattr(value, "shape", value) for value in run.example.inputs)
         if key not in timed:
-            timed[key] = run.target.kernel_times(run.example.region(), calls)
+            timed[key] = run.target.kernel_times(for_target(run.example.region(), run.target), calls)
         kernels.append(attribute(timed[key], nodes, positions[run.graph], run.piece.name))
     return kernels

@@ -17,11 +17,16 @@ class Lowered:
 class BorrowsWeights:
     """A target that never writes a frozen weight, and reads it only in `lower` and in its calls.
 
-    It gets the model's own memory, which the runtime holds meanwhile. Any other target gets copies.
+    It gets the model's own memory, which the runtime holds meanwhile. Any other target gets copies,
+    as does a subclass with a `lower` of its own, unless it too names this class as a base.
     """
 
     #: Whether an input costs nothing however large it is, so that a table need not be frozen.
     reads_inputs_in_place = False
+
+
+def borrows_weights(target: object) -> bool:
+    return BorrowsWeights in next(c for c in type(target).__mro__ if "lower" in vars(c)).__bases__
 
 
 @runtime_checkable

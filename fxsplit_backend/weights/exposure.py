@@ -7,6 +7,8 @@ and still has it: a NumPy array, a DLPack export, a slice of the storage, a runn
 import gc
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain, filterfalse, starmap
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -53,7 +55,7 @@ def aliased(weights: Sequence[Tensor]) -> list[bool]:
 
 def _search(storages: set[int | None]) -> tuple[tuple[Tensor, ...], set[int | None]]:
     """The tensors on these storages, and those of the storages that have a slice."""
-    things = [thing for thing in gc.get_referrers(*_KINDS) if type(thing) in _KINDS]
+    things = [thing for thing in _referrers(_KINDS) if type(thing) in _KINDS]
     tensors = [t for t in things if isinstance(t, Tensor) and memory.storage_id(t) in storages]
     owners = {word for s in things if isinstance(s, UntypedStorage) for word in memory.owner_of(s)}
     return tuple(tensors), storages & owners
@@ -73,6 +75,13 @@ def _unlisted(tensors: tuple[Tensor, ...], weights: Sequence[Tensor]) -> set[int
     """
     known = {*map(id, weights), *(id(memory.base(tensor)) for tensor in tensors)}
     others = tuple(tensor for tensor in tensors if id(tensor) not in known)
-    referrers = gc.get_referrers(*others) if others else []
-    listed = set(map(id, gc.get_referents(*(r for r in referrers if type(r) is not tuple))))
+    listed = set(map(id, gc.get_referents(*_referrers(others)))) if others else set()
     return {memory.storage_id(tensor) for tensor in others if id(tensor) not in listed}
+
+
+def _referrers(things: tuple[Any, ...]) -> list[Any]:
+    """Except tuples. No bytecode runs, and so no other thread, until we have let go of those:
+    `tuple(generator)` raises a `SystemError` if anything else holds the tuple that it is filling.
+    """
+    found = chain.from_iterable(starmap(gc.get_referrers, [things]))
+    return list(filterfalse(tuple.__instancecheck__, found))

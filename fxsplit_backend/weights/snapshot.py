@@ -49,7 +49,7 @@ class Snapshot:
         self.trusted: Stamp | None = None
         self.doubt: str | None = SETTLING
         self._foreign = exposure.foreign_memory(weight, checkpoints)
-        self._taken_at = time.monotonic_ns()
+        self._unmarked_since: int | None = None
         self._doubted_since: int | None = None
         self._has_searched = False
         #: How many holders it had when a search found an alias among them.
@@ -68,17 +68,25 @@ class Snapshot:
 
     def stamp(self, weight: Tensor) -> Stamp:
         """Puts the mark on, where that is safe and of use."""
-        mark, epoch = self.mark, None
-        waits = mark.disturbs_writers and _may_be_mid_write(weight, self._taken_at)
-        if not self._foreign and self._is_of(weight) and (not waits or mark.is_on(weight)):
-            epoch = mark.put_on(weight)
+        epoch = None if self._foreign or not self._is_of(weight) else self._epoch(weight)
         return Stamp(epoch, None if weight.is_inference() else memory.version(weight))
+
+    def _epoch(self, weight: Tensor) -> int | None:
+        """Whoever took the mark off may be writing still, or be about to again."""
+        if not self.mark.is_on(weight):
+            since = self._unmarked_since = self._unmarked_since or time.monotonic_ns()
+            waits = self.mark.disturbs_writers and _may_be_mid_write(weight, since)
+            if waits or not self.mark.put_on(weight):
+                return None
+        self._unmarked_since = None
+        return self.mark.epoch
 
     def _doubt_at(self, weight: Tensor, stamp: Stamp) -> str | None:
         """Why the mark does not vouch for the contents."""
         if self._foreign or self.mark.is_bypassed:
             return self._foreign or BYPASSED
-        if _may_be_mid_write(weight, stamp.epoch or self._taken_at):
+        since = self._unmarked_since if stamp.epoch is None else stamp.epoch
+        if _may_be_mid_write(weight, time.monotonic_ns() if since is None else since):
             return SETTLING
         if stamp.epoch is None:
             return _UNMARKED

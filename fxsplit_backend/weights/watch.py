@@ -163,7 +163,7 @@ _moving = ForkSafeLock()
 
 def _is_plain(weight: torch.Tensor) -> bool:
     is_dense = weight.layout is torch.strided and not (weight.is_nested or weight.is_quantized)
-    return type(weight) in (torch.Tensor, torch.nn.Parameter) and is_dense
+    return type(weight) in (torch.Tensor, torch.nn.Parameter) and is_dense and not weight.is_meta
 
 
 def _must_move(weight: torch.Tensor, checkpoints: Checkpoints) -> bool:

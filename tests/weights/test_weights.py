@@ -18,6 +18,7 @@ from torch import nn
 import fxsplit_backend as fxsplit
 from fxsplit_backend import _torch
 from fxsplit_backend._torch import marks
+from fxsplit_backend.targets import OpenVINO
 from fxsplit_backend.weights.checkpoints import move_out
 from fxsplit_backend.weights.notes import WeightNotes
 from fxsplit_backend.weights.watch import WeightWatch
@@ -247,6 +248,18 @@ def test_a_target_of_ones_own_may_edit_and_keep_its_weights():
     for weight in kept:
         weight.zero_()
     assert len(kept) == 4 and model(X).equal(before)
+
+
+def test_a_subclass_of_a_built_in_target_may_edit_its_weights():
+    class Pruning(OpenVINO):
+        def lower(self, region):
+            for weight in region.module.buffers():
+                weight.zero_()
+            return super().lower(region)
+
+    before = (model := perceptron())(X)
+    assert not compiled(model, Pruning(), verify=False)(X).any()
+    assert model(X).equal(before)
 
 
 def test_an_instances_engine_is_freed_with_it_while_the_graph_lives():

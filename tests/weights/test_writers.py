@@ -12,6 +12,7 @@ from torch import nn
 import fxsplit_backend as fxsplit
 from fxsplit_backend._torch import marks
 from fxsplit_backend.targets import OpenVINO
+from fxsplit_backend.targets.extras import BorrowsWeights
 from fxsplit_backend.targets.openvino import panels, session
 from fxsplit_backend.weights import snapshot
 from tests.spies import assert_equals_eager, compiled, perceptron, served
@@ -79,7 +80,7 @@ def test_beside_other_threads_a_new_mark_is_not_trusted(monkeypatch):
 def test_an_engine_that_was_lowered_during_a_write_serves_no_call(undone, verify):
     model, writes = nn.Linear(512, 512), [1.0]
 
-    class Raced(OpenVINO):
+    class Raced(OpenVINO, BorrowsWeights):
         def lower(self, region):
             step = writes.pop() if writes else None
             if step:
