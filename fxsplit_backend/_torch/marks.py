@@ -6,7 +6,6 @@ from. There are two kinds, and `mark_of` chooses.
 
 import ctypes
 import functools
-import operator
 import time
 import weakref
 from abc import ABC, abstractmethod
@@ -43,7 +42,9 @@ class Mark(ABC):
 
     def forget(self) -> None:
         """Have every watcher take it that the mark has been off."""
+        global _latest_change
         self.epoch = max(time.monotonic_ns(), self.epoch + 1)
+        _latest_change = object()
 
     @abstractmethod
     def is_on(self, tensor: Tensor) -> bool: ...
@@ -108,7 +109,8 @@ class _CopyOnWrite(Mark):
 
 _lock = ForkSafeLock()
 _marks: weakref.WeakKeyDictionary[UntypedStorage, Mark] = weakref.WeakKeyDictionary()
-_epoch = operator.attrgetter("epoch")
+#: Replaced after any mark's epoch has changed.
+_latest_change = object()
 
 
 def mark_of(storage: UntypedStorage) -> Mark:
@@ -120,14 +122,26 @@ def mark_of(storage: UntypedStorage) -> Mark:
         return _marks[storage]
 
 
-def still_on(marks: Sequence[Mark], epochs: list[int | None]) -> Callable[[Sequence[Tensor]], bool]:
-    """A quick test, given their tensors, of whether all marks have stayed on since those epochs."""
-    fields = [f for mark in marks if isinstance(mark, _Hook) for f in (mark.flag, mark.hook)]
-    if fields:
-        return lambda tensors: all(fields) and list(map(_epoch, marks)) == epochs
-    return lambda tensors: (
-        all(map(is_copy_on_write, tensors)) and list(map(_epoch, marks)) == epochs
-    )
+class StillOn:
+    """A quick test, given their tensors, of whether all marks have stayed on since those epochs.
+
+    An engine leaves the CPU's caches cold, so this costs by the number of objects that it reads.
+    """
+
+    def __init__(self, marks: Sequence[Mark], epochs: list[int | None]) -> None:
+        self._marks, self._epochs = marks, epochs
+        # torch clears the flag with the hook, and only a new epoch sets it again.
+        self._flags = [mark.flag for mark in marks if isinstance(mark, _Hook)]
+        self._seen: object = None
+
+    def __call__(self, tensors: Sequence[Tensor]) -> bool:
+        if not all(self._flags or map(is_copy_on_write, tensors)):
+            return False
+        if (latest := _latest_change) is not self._seen:
+            if [mark.epoch for mark in self._marks] != self._epochs:
+                return False
+            self._seen = latest
+        return True
 
 
 def _lazy_clone(clone: Callable[[], Tensor], tensor: Tensor) -> Tensor:

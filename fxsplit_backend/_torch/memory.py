@@ -1,9 +1,11 @@
 """Where a tensor's data is, and who else can reach it."""
 
 import ctypes
+import functools
 import sys
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -73,6 +75,17 @@ def is_from_torchs_allocator(tensor: Tensor) -> bool:
     """What `torch.load` read, or NumPy has seen, cannot be resized although it is."""
     storage = tensor.untyped_storage()
     return storage.resizable() or is_copy_on_write(tensor) or _start(tensor) in owner_of(storage)
+
+
+def is_from_an_array(tensor: Tensor) -> bool:
+    """As with `torch.from_numpy` and `torch.frombuffer`."""
+    return not _array_deleter().isdisjoint(owner_of(tensor.untyped_storage()))
+
+
+@functools.cache
+def _array_deleter() -> set[int]:
+    first, second = (torch.from_numpy(np.zeros(1)).untyped_storage() for _ in range(2))
+    return set(owner_of(first)).intersection(owner_of(second))
 
 
 def owner_of(storage: UntypedStorage) -> list[int]:

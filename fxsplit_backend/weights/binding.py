@@ -54,6 +54,7 @@ class WeightBinding:
 
         self.storages = {i: snapshot.storage for i, snapshot in snapshots.items()}
         alive = (ref() for ref in self.storages.values())
+        self._references = tuple(self.storages.values())
         self._callbacks = [weakref.ref(storage, died) for storage in alive if storage is not None]
 
     def hold(self) -> list[Any] | None:
@@ -61,7 +62,7 @@ class WeightBinding:
 
         An engine that kept them itself would never be freed. None if one is gone already.
         """
-        storages = list(map(operator.call, self.storages.values()))
+        storages = list(map(operator.call, self._references))
         return None if None in storages else storages
 
     def inputs(self, args: Sequence[Any]) -> Sequence[Any]:
@@ -143,7 +144,7 @@ class _Trust:
         versions = {i: s.version for i, s in self.stamps.items() if s.version is not None}
         self._with_versions, self._versions = picker(list(versions)), list(versions.values())
         self._weights = picker(list(self.stamps))
-        self._still_on = marks.still_on(
+        self._still_on = marks.StillOn(
             [snapshots[i].mark for i in self.stamps], [s.epoch for s in self.stamps.values()]
         )
 

@@ -22,6 +22,8 @@ class Checkpoints:
     """The private mappings of files that the process has now."""
 
     def __contains__(self, weight: torch.Tensor) -> bool:
+        if memory.is_from_an_array(weight):  # A `numpy.memmap`, which can write it.
+            return False
         place = bisect.bisect(self._mappings, (memory.address(weight), True))
         return place > 0 and self._mappings[place - 1][1]
 

@@ -98,6 +98,17 @@ def test_an_array_of_a_mapped_checkpoint_is_found(tmp_path):
     assert_equals_eager(fast, model, X)
 
 
+def test_a_private_memmap_is_not_taken_for_a_checkpoint(tmp_path):
+    np.save(tmp_path / "bias.npy", np.ones(8, np.float32))
+    array, model = np.load(tmp_path / "bias.npy", mmap_mode="c"), perceptron()
+    model[0].bias.data = torch.from_numpy(array)
+    with fxsplit.record() as report:
+        (fast := compiled(model, verify=False))(X)
+        array += 1
+        assert_equals_eager(fast, model, X)
+    assert (model[0].bias == 2).all() and served(report) == (2, 0)
+
+
 def test_an_array_is_found_among_objects_that_the_collector_has_frozen():
     fast = compiled(model := perceptron(), verify=False)
     array = model[0].weight.detach().numpy()

@@ -11,6 +11,7 @@ from torch import nn
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend._torch import marks
+from fxsplit_backend._torch.memory import is_copy_on_write
 from fxsplit_backend.targets import OpenVINO
 from fxsplit_backend.targets.extras import BorrowsWeights
 from fxsplit_backend.targets.openvino import panels, session
@@ -73,6 +74,19 @@ def test_beside_other_threads_a_new_mark_is_not_trusted(monkeypatch):
         assert_equals_eager(fast, model, X)
     finally:
         done.set()
+
+
+def test_beside_other_threads_a_written_weight_does_not_become_copy_on_write_again(monkeypatch):
+    monkeypatch.setattr(marks, "hook_fields", lambda: None)  # As up to torch 2.12.
+    fast = compiled(model := perceptron(), verify=False)
+    fast(X)
+    assert is_copy_on_write(model[0].bias)
+    monkeypatch.setattr(snapshot, "SETTLING_SECONDS", 1000)
+    monkeypatch.setattr(threading, "active_count", lambda: 2)
+    for step in (0, 0, 1):
+        model[0].bias.data.add_(step)
+        assert_equals_eager(fast, model, X)
+        assert not is_copy_on_write(model[0].bias)
 
 
 @pytest.mark.parametrize("verify", [True, False])
