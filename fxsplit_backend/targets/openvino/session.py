@@ -170,5 +170,7 @@ def _misshapen(compiled: Any, traced: Any) -> RuntimeError:
 
 
 def _own(tensor_at: Callable[[int], Any], index: int, port: Port) -> np.ndarray | None:
+    """The engine may not know that a result's shape is fixed, and then has no memory for it yet."""
     small = port.is_fixed and math.prod(port.engine_shape) <= _SMALL
-    return tensor_at(index).data if small else None
+    array = tensor_at(index).data if small else None
+    return array if array is not None and list(array.shape) == port.engine_shape else None

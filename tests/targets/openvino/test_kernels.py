@@ -68,3 +68,9 @@ def test_a_result_of_another_shape_than_was_traced_is_a_fault(dynamic):
     fast = torch.compile(lambda x: x + 1, backend="fxsplit", options=options, dynamic=dynamic)
     with pytest.raises(FxsplitError, match=r"result of shape .2, ?3, ?4."):
         fast(torch.ones(2, 3, 8))
+
+
+def test_a_result_may_have_a_fixed_shape_that_the_engine_does_not_know():
+    options = {"targets": "openvino", "verify": False, "on_error": "raise"}
+    fast = torch.compile(lambda x: (x * 2).sum(1), backend="fxsplit", options=options, dynamic=True)
+    assert [fast(torch.ones(1, n)).tolist() for n in (5, 700)] == [[10], [1400]]
