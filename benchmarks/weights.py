@@ -19,7 +19,7 @@ from fxsplit_backend.weights import snapshot
 from fxsplit_backend.weights.binding import WeightBinding
 
 SECONDS = 6
-MODELS = ("minilm", "distilbert", "resnet-50", "dinov2-small")
+MODELS = ("minilm", "distilbert", "resnet-50")
 
 Timed = Callable[[], float]
 

@@ -137,6 +137,8 @@ def _kernels(runs: list[_Run], recording: Recording, calls: int) -> list[list[Ke
             continue
         key = module, *(getattr(value, "shape", value) for value in run.example.inputs)
         if key not in timed:
-            timed[key] = run.target.kernel_times(for_target(run.example.region(), run.target), calls)
+            timed[key] = run.target.kernel_times(
+                for_target(run.example.region(), run.target), calls
+            )
         kernels.append(attribute(timed[key], nodes, positions[run.graph], run.piece.name))
     return kernels
