@@ -60,8 +60,15 @@ class WeightWatch:
                     binding = self._add(args)
             if (held := binding.hold()) is not None:
                 binding.calls += 1
-                self._notes.tell(binding.doubts, binding.not_frozen, args)
+                self._notes.tell(binding.doubts or self._any_doubts(), binding.not_frozen, args)
                 return binding, held
+
+    def _any_doubts(self) -> dict[int, str]:
+        """So that a call of one instance does not erase the note about another."""
+        for binding in tuple(self._live):
+            if binding.doubts:
+                return binding.doubts
+        return {}
 
     def _is_review_due(self, binding: WeightBinding) -> bool:
         if not (self._changing and binding.not_frozen):

@@ -183,18 +183,31 @@ def test_large_weights_that_are_compared_get_one_warning():
     assert len(warned) == 1
 
 
-def test_an_export_to_onnx_leaves_the_weights_frozen_and_trusted(digests):
+def test_another_instance_does_not_erase_the_note():
+    exposed, other, spy = perceptron().share_memory(), perceptron(), Spy()
+    with fxsplit.record() as report:
+        for model in (exposed, exposed, other, other):
+            assert_equals_eager(compiled(model, spy), model, X)
+    [piece] = pieces(report)
+    assert "shared memory" in piece["notes"][COMPARED]
+
+
+def test_an_export_to_onnx_leaves_the_weights_frozen(digests):
+    """With three axes, the exported program keeps a transposed array of each weight."""
     pytest.importorskip("onnxscript")
-    fast = compiled(model := perceptron(256), spy := Spy())
-    fast(X)
+    fast, x = compiled(model := perceptron(256), spy := Spy()), X[None]
+    fast(x)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        program = torch.onnx.export(model, (X,), verbose=False)
-        assert program.model_proto.graph.initializer
+        program = torch.onnx.export(model, (x,), verbose=False)
+    with fxsplit.record() as report:
+        assert_equals_eager(fast, model, x)
+    assert "NumPy array" in pieces(report)[0]["notes"][COMPARED] and served(report) == (1, 0)
+    del program
     gc.collect()
-    assert_equals_eager(fast, model, X)
+    fast(x)
     digests.clear()
-    assert_equals_eager(fast, model, X)
+    assert_equals_eager(fast, model, x)
     assert not digests and spy.frozen == [4]
 
 
