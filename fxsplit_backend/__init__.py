@@ -3,6 +3,7 @@
 from fxsplit_backend.errors import Declined, FxsplitError, FxsplitWarning
 from fxsplit_backend.preview import preview
 from fxsplit_backend.report import Report, record
+from fxsplit_backend.serving import accelerate, load, save, warm_up
 from fxsplit_backend.split import SplitResult, split
 from fxsplit_backend.target import Region, Target
 
@@ -14,7 +15,11 @@ __all__ = [
     "Report",
     "SplitResult",
     "Target",
+    "accelerate",
+    "load",
     "preview",
     "record",
+    "save",
     "split",
+    "warm_up",
 ]

@@ -5,16 +5,14 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from fxsplit_backend._torch.precompile import is_precompiling
 from fxsplit_backend._torch.state import keep_device_guard_alive
-from fxsplit_backend.capture import CapturedGraph, for_each_aten_graph
+from fxsplit_backend.assembly import assemble
+from fxsplit_backend.capture import for_each_aten_graph
 from fxsplit_backend.option_parser import parse_options
-from fxsplit_backend.options.profiler import from_environment
 from fxsplit_backend.profiling import sessions
-from fxsplit_backend.profiling.ranges import PieceRanges
-from fxsplit_backend.report.file import report_file
-from fxsplit_backend.runtime.events import Listener
 from fxsplit_backend.runtime.graph import CompiledGraph
-from fxsplit_backend.targets.registry import targets_for
+from fxsplit_backend.storage.precompile import Precompiled
 
 # torch.compile imports this module before anything is traced.
 keep_device_guard_alive()
@@ -32,18 +30,13 @@ def backend(
     A call: `CompiledGraph` -> each piece -> its engine, built and checked when first needed.
     """
     settings = parse_options(options, mode)
-    profiler = settings.profiler if "profiler" in (options or {}) else from_environment()
-
-    def compile_aten(captured: CapturedGraph) -> CompiledGraph:
-        listeners: list[Listener] = [sessions.SessionListener(profiler)]
-        if settings.nvtx:
-            listeners.append(PieceRanges())
-        if settings.report is not None:
-            listeners.append(report_file(settings.report))
-        targets = targets_for(captured.graph, captured.kind, settings)
-        return CompiledGraph(captured, targets, listeners)
-
-    return for_each_aten_graph(graph, inputs, settings, compile_aten)
+    if settings.on_miss != "compile":
+        raise ValueError("fxsplit option 'on_miss' is for fxsplit_backend.accelerate and load")
+    graphs: list[CompiledGraph] = []
+    compiled = for_each_aten_graph(graph, inputs, settings, assemble, graphs.append)
+    if is_precompiling():
+        return Precompiled(compiled, graphs[0] if graphs else None, options or {})
+    return compiled
 
 
 # torch.compiler.reset() calls this. The sessions of the graphs that it drops write their traces.

@@ -13,7 +13,7 @@ from torch.fx.passes.operator_support import OperatorSupportBase
 from fxsplit_backend.errors import nearest
 from fxsplit_backend.options import ACC_PREFIX, REPORT_SUFFIXES, Options
 from fxsplit_backend.options.lists import items_of, operators_in
-from fxsplit_backend.options.profiler import parse_profiler
+from fxsplit_backend.options.profiler import from_environment, parse_profiler
 from fxsplit_backend.target import Target
 from fxsplit_backend.targets.registry import target_named
 
@@ -38,6 +38,8 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
             raise ValueError(f"fxsplit option {key!r}: {error}") from None
     if "tolerance" in values and values.get("precision") is None:
         raise ValueError("fxsplit option 'tolerance' has no effect without 'precision'")
+    if "profiler" not in values:
+        values["profiler"] = from_environment()
     return Options(**values, mode=mode or "default")
 
 
@@ -56,12 +58,14 @@ def _whole_number(least: int) -> Callable[[Any], int]:
     return parse
 
 
-def _on_error(value: Any) -> str:
-    choices = ("fallback", "raise")
-    if value not in choices:
-        hint = nearest(str(value), choices)
-        raise ValueError(f"expected 'fallback' or 'raise', got {value!r}.{hint}")
-    return str(value)
+def _one_of(*choices: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if value not in choices:
+            listed = f"{', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}"
+            raise ValueError(f"expected {listed}, got {value!r}.{nearest(str(value), choices)}")
+        return str(value)
+
+    return parse
 
 
 def _targets(value: Any) -> tuple[Target, ...] | str:
@@ -144,7 +148,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "min_acc_module_size": _whole_number(0),
     "max_acc_splits": _whole_number(-1),
     "non_acc_submodule_name": _host_prefix,
-    "on_error": _on_error,
+    "on_error": _one_of("fallback", "raise"),
+    "on_miss": _one_of("compile", "eager", "raise"),
     "precision": _precision,
     "tolerance": _tolerance,
     "cache_dir": _path,

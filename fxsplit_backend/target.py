@@ -25,6 +25,8 @@ class Spec:
     copies: int = 0
     #: Whether to do without the faster methods that suit only some values.
     plain: bool = False
+    #: Numbers for the region's changing sizes, if the engine is for one shape alone.
+    sizes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -23,9 +24,7 @@ def through_aot_autograd(
     graph: GraphModule, inputs: Sequence[Any], compiler: Callable[[GraphModule, str], Any]
 ) -> Callable[..., Any]:
     """Have `compiler(graph, kind)` compile each functional ATen graph that `graph` becomes."""
-
-    plain = (torch.Tensor, torch.nn.Parameter, FakeTensor)
-    subclassed = any(isinstance(x, torch.Tensor) and type(x) not in plain for x in inputs)
+    subclassed = _has_subclasses(inputs)
 
     def for_kind(kind: str) -> Callable[..., Any]:
         def compile_aten(aten_graph: GraphModule, _inputs: Sequence[Any]) -> Any:
@@ -42,6 +41,11 @@ def through_aot_autograd(
             bw_compiler=for_kind("backward"),
             partition_fn=min_cut_rematerialization_partition,
         )(graph, inputs)
+
+
+def _has_subclasses(inputs: Sequence[Any]) -> bool:
+    plain = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+    return any(isinstance(x, torch.Tensor) and type(x) not in plain for x in inputs)
 
 
 def _on_plain_tensors(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
@@ -67,6 +71,55 @@ def weight_positions() -> set[int]:
     assert metadata is not None
     mutated = {i for i, info in enumerate(metadata.input_info) if info.mutates_data}
     return set(metadata.static_input_indices) - mutated
+
+
+@dataclass(frozen=True)
+class Convention:
+    """What AOTAutograd does around an inference graph, where that is simple enough to store.
+
+    The first results are copied into the arguments at `written`. `returned` gives, for a result
+    that is an argument itself, that one's position. The graph leaves `grad_mode` set.
+    """
+
+    written: tuple[int, ...]
+    returned: tuple[tuple[int, int], ...]
+    grad_mode: bool | None
+    is_plain: bool
+
+    def around(self, run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+        def call(args: list[Any]) -> Any:
+            with torch.no_grad(), torch._C._DisableAutocast():
+                results = list(run(list(args)))
+                for position in self.written:
+                    args[position].copy_(results.pop(0))
+            for index, position in self.returned:
+                results[index] = args[position]
+            if self.grad_mode is not None:
+                torch.set_grad_enabled(self.grad_mode)
+            return results
+
+        return run if self.is_plain else call
+
+
+def convention(aten: GraphModule, inputs: Sequence[Any]) -> Convention | None:
+    """Of the inference graph being compiled. `inputs` are those of Dynamo's graph."""
+    facts = TracingContext.get().fw_metadata
+    assert facts is not None
+    written, outputs = tuple(facts.mutated_inp_runtime_indices), facts.output_info
+    aliases = {i: o for i, o in enumerate(outputs) if o.output_type.name.endswith("_input")}
+    returned = {i: o.base_idx for i, o in aliases.items() if o.output_type.name == "is_input"}
+    if (
+        _has_subclasses(inputs)
+        or len(aten.graph.find_nodes(op="placeholder")) != len(inputs)
+        or len(aten.graph.output_node().args[0]) != len(written) + len(outputs)  # type: ignore[arg-type]
+        or any(info.mutates_metadata for info in facts.input_info)
+        or any(o.base_idx in written and i not in returned for i, o in aliases.items())
+    ):
+        return None
+    grad_mode = facts.grad_enabled_mutation
+    in_a_mode = torch.is_grad_enabled() or torch._C._is_any_autocast_enabled()
+    is_plain = not (written or returned or in_a_mode) and grad_mode is None
+    return Convention(written, tuple(returned.items()), grad_mode, is_plain)  # type: ignore[arg-type]
 
 
 def graph_break_after(graph: GraphModule) -> Any:

@@ -12,6 +12,7 @@ from torch.fx.passes.shape_prop import _extract_tensor_metadata as tensor_metada
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = [
+    "DeferredModule",
     "FakeTensor",
     "FakeTensorMode",
     "TorchDispatchMode",
@@ -21,6 +22,21 @@ __all__ = [
     "tensor_metadata",
     "trace_artifact",
 ]
+
+
+class DeferredModule(GraphModule):
+    """Generates its code when it is first called, which an acc piece seldom is."""
+
+    def recompile(self) -> Any:
+        type(self).forward = DeferredModule._generate_and_call  # Each has a class of its own.
+
+    def _generate_and_call(self, *args: Any) -> Any:
+        GraphModule.recompile(self)
+        return self.forward(*args)
+
+    @property
+    def code(self) -> str:
+        return str(GraphModule.recompile(self).src)
 
 
 def adopt_calling_convention(graph: Graph, source: Graph) -> None:

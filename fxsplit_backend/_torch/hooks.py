@@ -13,6 +13,8 @@ from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.nn import Module
 
+__all__ = ["OptimizedModule", "add_hooks", "named_layers", "never_compiled", "replace_call"]
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 #: torch numbers its own hooks from 0.
@@ -83,6 +85,11 @@ def _remove(module: Module, names: tuple[str, ...]) -> None:
             del table[_KEY]
         if isinstance(table, _Unseen) and not len(table):
             vars(module)[name] = OrderedDict()
+
+
+def replace_call(module: Module, call: Callable[..., Any]) -> None:
+    """As `Module.compile` does. Dynamo looks past it, and a copy of the module is without it."""
+    vars(module)["_compiled_call_impl"] = call
 
 
 def named_layers(model: Module, prefix: str) -> Iterator[tuple[str, Module]]:

@@ -10,16 +10,18 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 import torch
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
 from torch._dynamo import convert_frame, eval_frame, guards, pgo
 from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._subclasses.fake_tensor import fake_tensor_tls
 from torch.export import _trace as export_trace
+from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental import proxy_tensor
 from torch.utils import _python_dispatch as dispatch
 
@@ -162,6 +164,24 @@ _TRACERS: tuple[tuple[Any, str], ...] = (
     (torch.export.ExportedProgram, "run_decompositions"),
 )
 _TRACES = _Traces()
+
+
+@contextlib.contextmanager
+def sizes_from_one() -> Iterator[None]:
+    """Dynamo's graphs for symbolic sizes hold from 2 up. Those of a trace inside hold for 1 too."""
+    with shapes_config.patch(backed_size_oblivious=True):
+        yield
+
+
+def trace_again_with_sizes_from_two() -> NoReturn:
+    """From a backend, inside `sizes_from_one`."""
+    shapes_config.backed_size_oblivious = False
+    raise TensorifyScalarRestartAnalysis  # The one restart that Dynamo lets a backend ask for.
+
+
+def has_sizes_from_one() -> bool:
+    return bool(shapes_config.backed_size_oblivious)
+
 
 # Dynamo's cache of graphs
 

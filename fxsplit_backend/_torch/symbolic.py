@@ -1,9 +1,10 @@
 """Symbolic sizes, read without adding a guard."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 
 def hint(size: Any) -> int:
@@ -33,3 +34,35 @@ def evaluate(term: Any, known: Mapping[Any, int]) -> int | None:
         return known[term]
     value = term.xreplace({key: n for key, n in known.items() if not isinstance(key, int)})
     return None if getattr(value, "free_symbols", None) else int(value)
+
+
+def fake_tensor(
+    mode: FakeTensorMode, dtype: torch.dtype, device: torch.device, numbers: Sequence[Any]
+) -> FakeTensor:
+    """`numbers` are its sizes, its strides and its offset."""
+    *layout, offset = numbers
+    shape, strides = layout[: len(layout) // 2], layout[len(layout) // 2 :]
+    with torch._C._DisableTorchDispatch():
+        meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        if expression(offset) != 0:
+            meta = meta.set_(meta.untyped_storage(), offset, shape, strides)
+    return FakeTensor(mode, meta, device)
+
+
+def with_sizes(value: Any, known: Mapping[Any, int]) -> Any:
+    """A traced size or tensor, with numbers for the expressions that are `known`."""
+
+    def fixed(size: Any) -> Any:
+        number = evaluate(expression(size), known)
+        return size if number is None else number
+
+    if not isinstance(value, FakeTensor):
+        return fixed(value) if isinstance(value, torch.SymInt) else value
+    numbers = list(map(fixed, (*value.shape, *value.stride(), value.storage_offset())))
+    return fake_tensor(value.fake_mode, value.dtype, value.device, numbers)
+
+
+def may_be(size: Any, number: int) -> bool:
+    """Whether a symbolic size could take that value, as far as the guards so far say."""
+    is_symbolic = not isinstance(expression(size), int)
+    return is_symbolic and number in size.node.shape_env.bound_sympy(size.node.expr)

@@ -1,5 +1,6 @@
 """Takes a Dynamo graph through AOTAutograd, and keeps what is known only while Dynamo traces."""
 
+import dataclasses
 import inspect
 import itertools
 import os
@@ -17,6 +18,7 @@ from torch.nn import Module
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch import fx
+from fxsplit_backend._torch.dynamo import Convention, convention
 from fxsplit_backend.capture.deduplicate import compile_once
 from fxsplit_backend.errors import warn
 from fxsplit_backend.graph.modules import module_matches, warn_of_unmatched
@@ -35,12 +37,16 @@ class GraphBreak:
 
 @dataclass(frozen=True, eq=False)
 class CapturedGraph:
-    """One functional ATen graph, and its options. `graph_break` is what ends it."""
+    """One functional ATen graph, and its options. `graph_break` is what ends it.
+
+    One without a `convention` cannot be stored.
+    """
 
     graph: GraphModule
     kind: GraphKind
     options: Options
     graph_break: GraphBreak | None
+    convention: Convention | None = None
 
 
 def for_each_aten_graph(
@@ -48,8 +54,12 @@ def for_each_aten_graph(
     inputs: Sequence[Any],
     options: Options,
     compiler: Callable[[CapturedGraph], Callable[[list[Any]], Any]],
+    on_inference: Callable[[Any], None] = lambda compiled: None,
 ) -> Callable[..., Any]:
-    """`compiler` returns a function of one list of arguments, which it may empty."""
+    """`compiler` returns a function of one list of arguments, which it may empty.
+
+    `on_inference` is given the one that will serve an inference graph.
+    """
     root, enclosing = _torch.running_modules()
     modules = _name_modules(graph, enclosing)
     _give_source_lines(graph)
@@ -73,9 +83,11 @@ def for_each_aten_graph(
             _check_grad_mode(modules)
         ending = None if kind == "backward" else graph_break
         captured = CapturedGraph(aten, cast(GraphKind, kind), options, ending)
-        if kind == "inference":
-            return _torch.boxed(compile_once(aten, lambda: compiler(captured)))
-        return _torch.boxed(compiler(captured))
+        if kind != "inference":
+            return _torch.boxed(compiler(captured))
+        captured = dataclasses.replace(captured, convention=convention(aten, inputs))
+        on_inference(compiled := compile_once(aten, lambda: compiler(captured)))
+        return _torch.boxed(compiled)
 
     return _torch.through_aot_autograd(graph, inputs, compile_aten)
 

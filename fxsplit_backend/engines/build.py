@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,8 +10,12 @@ from typing import Any, Literal
 import torch
 from torch.fx import GraphModule
 
+from fxsplit_backend import _torch
 from fxsplit_backend._torch import state
+from fxsplit_backend._torch.symbolic import with_sizes
 from fxsplit_backend.errors import Declined, Unsuited
+from fxsplit_backend.graph.sizes import ChangingSizes
+from fxsplit_backend.graph.values import value_of
 from fxsplit_backend.target import Region, Spec
 from fxsplit_backend.targets.extras import borrows_weights
 
@@ -33,13 +38,22 @@ class Example:
         """The arguments that an engine takes."""
         return tuple(arg for position, arg in enumerate(self.args) if position not in self.frozen)
 
-    def region(self) -> Region:
-        """A new copy each time: a target may edit it, and the host needs the original."""
+    @property
+    def weights(self) -> dict[str, torch.Tensor]:
+        """By their names in a region."""
+        return {f"weight_{position}": weight for position, weight in self.frozen.items()}
+
+    def region(self, sizes: Sequence[int] = ()) -> Region:
+        """A new copy each time: a target may edit it, and the host needs the original.
+
+        `sizes` are as in `Spec`.
+        """
         module = copy.deepcopy(self.module)
+        if sizes:
+            _fix_sizes(module, sizes)
         placeholders = module.graph.find_nodes(op="placeholder")
         first_call = placeholders[-1].next if placeholders else None
-        for position, weight in self.frozen.items():
-            name = f"weight_{position}"
+        for position, (name, weight) in zip(self.frozen, self.weights.items(), strict=True):
             module.register_buffer(name, weight.detach())
             with module.graph.inserting_before(first_call):
                 attribute = module.graph.get_attr(name)
@@ -48,6 +62,13 @@ class Example:
             module.graph.erase_node(placeholders[position])
         module.recompile()
         return Region(module, self.inputs)
+
+
+def _fix_sizes(module: GraphModule, sizes: Sequence[int]) -> None:
+    known = dict(zip(ChangingSizes(module.graph).places, sizes, strict=True))
+    fixed = functools.partial(with_sizes, known=known)
+    for node in module.graph.nodes:
+        node.meta = {**node.meta, "val": _torch.tree_map(fixed, value_of(node))}
 
 
 @dataclass(frozen=True)

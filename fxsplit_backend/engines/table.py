@@ -65,6 +65,8 @@ class Slot:
     engine: Engine | None = None
     #: Which of the engine's calls are checked: `verify`'s `Occasions`, or None if none is.
     occasions: Any = None
+    #: Engines for single shapes, by `Spec.sizes`, which are faster there.
+    fixed: dict[tuple[int, ...], Engine] = field(default_factory=dict)
     footprint: Footprint | None = None
     #: The spec of an engine that was freed here. If that is needed again, it then stays.
     freed: Spec | None = None
@@ -84,6 +86,10 @@ class EngineTable:
         """The slot whose engine has passed its checks, if there is one. This takes no lock."""
         slot = self._slots.get(key)
         return slot if slot is not None and slot.state is State.SERVING else None
+
+    def slots(self) -> dict[Any, Slot]:
+        with _lock():
+            return dict(self._slots)
 
     def slot(self, key: object) -> Slot:
         with _lock():

@@ -18,6 +18,8 @@ from fxsplit_backend import _torch
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in .*(?:\n {4}(.*))?', re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+#: `accelerate` enters a module through a function of ours.
+_NOT_THE_USERS = (_TORCH, os.path.join(os.path.dirname(os.path.dirname(__file__)), "serving", ""))
 _DYNAMO = f"{_TORCH}_dynamo{os.sep}"
 _NEIGHBOURS = 32
 
@@ -52,7 +54,7 @@ def source_of(node: Node) -> Source | None:
 
 def _own_source(node: Node) -> Source | None:
     source = _parse(node.meta.get("stack_trace") or "")
-    if source is None or source.file.startswith(_DYNAMO):
+    if source is None or source.file.startswith((_DYNAMO, _NOT_THE_USERS[1])):
         kinds = [kind for _, kind in modules_of(node) if isinstance(kind, type)]
         return (_forward_of(kinds[-1]) if kinds else None) or source
     return source
@@ -75,7 +77,7 @@ def _forward_of(kind: type) -> Source | None:
 @functools.lru_cache(maxsize=4096)
 def _parse(stack_trace: str) -> Source | None:
     frames = [Source(f, int(line), code.strip()) for f, line, code in _FRAME.findall(stack_trace)]
-    users = [frame for frame in frames if not frame.file.startswith(_TORCH)]
+    users = [frame for frame in frames if not frame.file.startswith(_NOT_THE_USERS)]
     return (users or frames)[-1] if frames else None
 
 

@@ -1,6 +1,7 @@
 """Finds the sizes: values that any piece can recompute from the shapes of tensors."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -69,3 +70,25 @@ def through_sizes(node: Node, sizes: Container[Node]) -> Iterator[Node]:
             fresh = [behind for behind in source.all_input_nodes if behind not in seen]
             seen.update(fresh)
             pending.extend(fresh)
+
+
+class ChangingSizes:
+    """The symbolic sizes of a graph's arguments, each once.
+
+    `places` has, for each expression, an argument and its axis, or None if that is the size itself.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        found: dict[Any, tuple[int, int | None]] = {}
+        for position, node in enumerate(graph.find_nodes(op="placeholder")):
+            value = value_of(node)
+            if isinstance(value, torch.SymInt):
+                found.setdefault(_torch.expression(value), (position, None))
+            elif is_tensor(node) and value.layout == torch.strided and not value.is_nested:
+                for axis, size in enumerate(value.shape):
+                    found.setdefault(_torch.expression(size), (position, axis))
+        self.places = {size: place for size, place in found.items() if not isinstance(size, int)}
+
+    def of(self, args: Sequence[Any]) -> tuple[int, ...]:
+        places = self.places.values()
+        return tuple([args[i] if axis is None else args[i].shape[axis] for i, axis in places])

@@ -29,6 +29,7 @@ class Options:
     move_non_tensor_nodes_on_boundary: bool = False
     non_acc_submodule_name: str = "_run_on_cpu_"
     on_error: Literal["fallback", "raise"] = "fallback"
+    on_miss: Literal["compile", "eager", "raise"] = "compile"
     require_full: bool = False
     verify: bool = True
     freeze_weights: bool = True

@@ -24,8 +24,9 @@ _DESCRIPTION = ("val", "type", "tensor_meta")
 Anchors = Mapping[Any, tuple[Node, int]]
 
 
-def cut(plan: Plan, *, return_tuple: bool = False) -> GraphModule:
-    """A piece with one result returns it bare, unless `return_tuple` is set.
+def cut(plan: Plan, *, return_tuple: bool = False, deferred: bool = False) -> GraphModule:
+    """A piece with one result returns it bare, unless `return_tuple` is set. `deferred` puts off
+    generating the code of the root and of the acc pieces.
 
     A plan that is cut is one that will run, so this is where the event tracker hears of it.
     """
@@ -48,7 +49,8 @@ def cut(plan: Plan, *, return_tuple: bool = False) -> GraphModule:
     for piece, excerpt in zip(plan.pieces, excerpts, strict=True):
         results = [node for node in piece.nodes if node in needed]
         bare = len(results) == 1 and not return_tuple
-        pieces[piece.name] = excerpt.finish(plan.graph, results[0] if bare else tuple(results))
+        result, on_acc = results[0] if bare else tuple(results), piece.target is not None
+        pieces[piece.name] = excerpt.finish(plan.graph, result, deferred=deferred and on_acc)
         call = root.call_module(piece.name, tuple(copies[node] for node in excerpt.inputs))
         for index, node in enumerate(results):
             copies[node] = call if bare else root.call_function(operator.getitem, (call, index))
@@ -62,7 +64,8 @@ def cut(plan: Plan, *, return_tuple: bool = False) -> GraphModule:
     root.node_copy(output, copies.__getitem__)
     fx.adopt_calling_convention(root, source)
     # The pieces join afterwards: a new GraphModule generates its children's code all over again.
-    module = GraphModule({**attributes, **dict.fromkeys(pieces, torch.nn.Module())}, root)
+    kind = fx.DeferredModule if deferred else GraphModule
+    module = kind({**attributes, **dict.fromkeys(pieces, torch.nn.Module())}, root)
     for name, submodule in pieces.items():
         setattr(module, name, submodule)
     module.training = plan.graph.training
@@ -109,10 +112,10 @@ class Excerpt:
             copy = self._copies[node] = self._graph.node_copy(node, self._copy_of)
             copy.meta.setdefault(ORIGINAL, node.name)
 
-    def finish(self, owner: GraphModule, result: Any) -> GraphModule:
+    def finish(self, owner: GraphModule, result: Any, *, deferred: bool = False) -> GraphModule:
         """The module that returns `result`, a node or a tuple of nodes of `owner`'s graph."""
         self._graph.output(torch.fx.map_arg(result, self._copy_of))
-        return GraphModule(owner, self._graph)
+        return (fx.DeferredModule if deferred else GraphModule)(owner, self._graph)
 
     def _copy_of(self, wanted: Node) -> Node:
         pending = [wanted]  # An explicit stack: a chain of sizes may be of any length.

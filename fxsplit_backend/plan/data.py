@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from torch.fx import GraphModule, Node
 
@@ -83,6 +83,9 @@ class Piece:
     def identity(self) -> Hashable:
         """Equal for a piece that a new plan leaves as it was, whatever its new number."""
         return id(self.target), frozenset(self.nodes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Piece, (self.name, self.target, self.nodes)
 
     @property
     def has_own_threads(self) -> bool:

@@ -38,7 +38,7 @@ class Boundary:
         effects = [n for n in nodes if not n.users and n is not output and not free(n)]
         core = reachable(results + effects, lambda node: node not in before)
         excerpt = Excerpt([n for n in nodes if n in core and is_call(n) and n not in before])
-        self.core = excerpt.finish(piece, tuple(results))
+        self.core = excerpt.finish(piece, tuple(results), deferred=True)
 
         placeholders = piece.graph.find_nodes(op="placeholder")
         self.enter = function_between(piece, placeholders, excerpt.inputs)

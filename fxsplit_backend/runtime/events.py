@@ -35,6 +35,9 @@ class Listener:
         """Asked on every call of a graph. If not, it has no events from that call."""
         return True
 
+    def call_arrives(self, graph: Any, args: Sequence[Any]) -> None:
+        """`graph` is the `CompiledGraph` itself."""
+
     def graph_runs(self, graph: GraphNotes, plan: Plan) -> Span:
         return contextlib.nullcontext()
 

@@ -1,44 +1,101 @@
 """A planned graph as the callable that AOTAutograd runs."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch.fx import GraphModule
 
+from fxsplit_backend._torch.state import RandomState
 from fxsplit_backend.capture import CapturedGraph
 from fxsplit_backend.engines import autotune
 from fxsplit_backend.errors import WarnOnce, warn
+from fxsplit_backend.graph.values import acts_on_the_world
 from fxsplit_backend.locks import ForkSafeLock
 from fxsplit_backend.plan import Piece, Plan
 from fxsplit_backend.runtime.events import GraphNotes, Listener, audience, inside
 from fxsplit_backend.runtime.moves import Move, plan_after
-from fxsplit_backend.runtime.piece import PLANNED_FOR_HOST, AccPiece, HostPiece
+from fxsplit_backend.runtime.piece import PLANNED_FOR_HOST, AccPiece, HostPiece, StoredSlot
 from fxsplit_backend.runtime.steps import Runner, Schedule, schedule_of
 from fxsplit_backend.runtime.tuning import Tuner
 from fxsplit_backend.target import Target
 from fxsplit_backend.targets.gpu import check_machine
+from fxsplit_backend.verify.check import generators_of
+
+#: A call can bring out a fault, whose move makes new pieces, and so on.
+_MOST_REPEATS = 4
+
+
+@dataclass(frozen=True)
+class StoredGraph:
+    """All that a graph has worked out. Without a `plan`, only its trace is still valid.
+
+    `engines` is by the names of the acc pieces.
+    """
+
+    notes: GraphNotes
+    plan: Plan | None = None
+    moves: Sequence[Move] = ()
+    engines: Mapping[str, dict[Hashable, StoredSlot]] = field(default_factory=dict)
 
 
 class CompiledGraph:
     """Plans at once, and again at the end of any call in which a piece has asked for a move."""
 
     def __init__(
-        self, captured: CapturedGraph, targets: Sequence[Target], listeners: Sequence[Listener] = ()
+        self,
+        captured: CapturedGraph,
+        targets: Sequence[Target],
+        listeners: Sequence[Listener] = (),
+        stored: StoredGraph | None = None,
     ) -> None:
         check_machine(targets)
-        self._captured, self._targets, self._listeners = captured, targets, listeners
+        stored = stored or StoredGraph(GraphNotes(captured))
+        self.captured, self.targets, self._listeners = captured, targets, listeners
         self._to_time = autotune.targets_to_time(captured, targets)
-        self._notes = GraphNotes(captured)
+        self._notes = stored.notes
         self._warn = WarnOnce()
         self._lock = ForkSafeLock()
-        self._moves: list[Move] = []
-        self._schedule = self._arrange([], [])
+        self._moves = list(stored.moves)
+        self._schedule = self._arrange(self._moves, [], stored.plan)
+        for acc in self._acc_pieces():
+            acc.stored = stored.engines.get(acc.piece.name, {})
+
+    def store(self) -> StoredGraph:
+        with self._lock():
+            plan, moves, pieces = self._schedule.plan, list(self._moves), self._acc_pieces()
+        stored = {acc.piece.name: acc.store() for acc in pieces}
+        return StoredGraph(
+            GraphNotes(self.captured, breaks=self._notes.breaks), plan, moves, stored
+        )
+
+    def target_names(self) -> set[str]:
+        return {target.name for target in self._schedule.plan.targets}
+
+    def _acc_pieces(self) -> list[AccPiece]:
+        return _acc_pieces([step.runner for step in self._schedule.steps])
+
+    def settle(self, args: Sequence[Any]) -> None:
+        """Repeat a call that it has served, unseen, until no piece is left to build or to tune."""
+        if any(map(acts_on_the_world, self.captured.graph.graph.nodes)):
+            return
+        for _ in range(_MOST_REPEATS):
+            runners = [step.runner for step in self._schedule.steps]
+            if all(
+                isinstance(r, HostPiece) or (isinstance(r, AccPiece) and r.is_ready())
+                for r in runners
+            ):
+                return
+            with RandomState(generators_of(self.captured.graph)):
+                self._run(self._schedule, list(args), (), [])
 
     def __call__(self, args: list[Any]) -> Any:
         schedule, listeners = self._schedule, audience(self._listeners)
         if not listeners:
             return self._run(schedule, args, listeners, [])
         reasons: list[str | None] = []
+        for listener in listeners:
+            listener.call_arrives(self, args)
         with inside(listener.graph_runs(self._notes, schedule.plan) for listener in listeners):
             now = audience(self._listeners) or listeners  # A profiler may just have started.
             results = self._run(schedule, args, now, reasons)
@@ -86,12 +143,16 @@ class CompiledGraph:
             if move.warning is not None:
                 warn(move.warning)
 
-    def _arrange(self, moves: list[Move], earlier: list[Runner]) -> Schedule:
+    def _arrange(
+        self, moves: list[Move], earlier: list[Runner], plan: Plan | None = None
+    ) -> Schedule:
         """An acc piece that the new plan leaves as it was keeps its engines."""
-        plan, options = plan_after(moves, self._captured, self._targets), self._captured.options
+        plan, options = (
+            plan or plan_after(moves, self.captured, self.targets),
+            self.captured.options,
+        )
         acc_count = sum(piece.target is not None for piece in plan.pieces)
-        serving = (runner.best if isinstance(runner, Tuner) else runner for runner in earlier)
-        kept = {_key(acc.piece, acc.module): acc for acc in serving if isinstance(acc, AccPiece)}
+        kept = {_key(acc.piece, acc.module): acc for acc in _acc_pieces(earlier)}
         tuned = {frozenset(move.piece.nodes) for move in moves if move.timings}
 
         def runner_for(piece: Piece, module: GraphModule) -> Runner:
@@ -113,6 +174,11 @@ class CompiledGraph:
                 notes = self._notes.pieces.setdefault(piece.identity, {})
                 notes["autotune"] = found if found[1:] else found[0]
         return schedule
+
+
+def _acc_pieces(runners: Sequence[Runner]) -> list[AccPiece]:
+    serving = (runner.best if isinstance(runner, Tuner) else runner for runner in runners)
+    return [acc for acc in serving if isinstance(acc, AccPiece)]
 
 
 def _carried_over(reasons: list[str | None], old: Plan, new: Plan) -> list[str | None]:

@@ -2,25 +2,30 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
+from fxsplit_backend import _torch
 from fxsplit_backend._torch.memory import version
 from fxsplit_backend._torch.state import RandomState, without_modes
 from fxsplit_backend.engines.build import Engine, Example, Fault, Results, build
 from fxsplit_backend.engines.precision import choose_precision
+from fxsplit_backend.engines.stored import StoredEngine
 from fxsplit_backend.engines.table import EngineTable, Footprint, Slot, State, make_room
 from fxsplit_backend.errors import Declined, FxsplitError, Unsuited
-from fxsplit_backend.graph.values import acts_on_the_world, is_weight
+from fxsplit_backend.graph.sizes import ChangingSizes
+from fxsplit_backend.graph.values import acts_on_the_world, is_weight, value_of
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Piece
 from fxsplit_backend.runtime.boundary import Boundary
+from fxsplit_backend.runtime.hot_shapes import faster_engine
 from fxsplit_backend.runtime.moves import Move
 from fxsplit_backend.target import Spec
-from fxsplit_backend.targets.extras import BorrowsWeights, Lowered
+from fxsplit_backend.targets.extras import BorrowsWeights, Lowered, StoresEngines
 from fxsplit_backend.verify.check import check, differs, generators_of, run_on_host
 from fxsplit_backend.verify.measures import precision_error
 from fxsplit_backend.verify.occasions import DOUBT, Occasions
@@ -36,6 +41,7 @@ _MOVED = "it has moved to the host"
 _EARLIER = "Earlier results may have been wrong."
 _WRITTEN = "a weight was written while the piece was being lowered or checked"
 _BYPASSED = f"a frozen weight was stale, perhaps on earlier calls too: {BYPASSED}"
+_LASTING_NOTES = ("precision", "rebuilt", "fixed shapes")
 
 #: All that a piece tells its graph: the results; why the host computed them, or None if an engine
 #: did; and any change that it needs in the plan.
@@ -50,8 +56,20 @@ class HostPiece:
         return self._forward(*args), self._reason, None
 
 
+@dataclass(frozen=True)
+class StoredSlot:
+    """The general engine comes first. The piece's `notes` are as they were."""
+
+    engines: list[StoredEngine]
+    occasions: Occasions | None
+    notes: dict[str, Any]
+
+
 class AccPiece:
-    """`share` is its share of the `tolerance` option. `notes` has facts for the report."""
+    """`share` is its share of the `tolerance` option. `notes` has facts for the report.
+
+    `stored` has what an earlier process built and checked, by the contents of the weights.
+    """
 
     def __init__(
         self,
@@ -65,10 +83,13 @@ class AccPiece:
         self.piece, self.module, self.options, self.share = piece, module, options, share
         self.warn = warn
         self.notes: dict[str, Any] = {}
+        self.stored: dict[Hashable, StoredSlot] = {}
         self._target = piece.target
         self._boundary = Boundary(module, piece.target)
         self._core = self._boundary.core
+        self.sizes = ChangingSizes(self._core.graph)
         self._is_repeatable = not any(map(acts_on_the_world, self._core.graph.nodes))
+        self._verifies = options.verify and self._is_repeatable
         self._generators = generators_of(self._core)
         placeholders = self._core.graph.find_nodes(op="placeholder")
         self._weights = [i for i, node in enumerate(placeholders) if is_weight(node)]
@@ -96,6 +117,7 @@ class AccPiece:
         if isinstance(results, (Declined, Fault)):
             if isinstance(results, Unsuited) and "rebuilt" not in self.notes:
                 self.notes["rebuilt"] = f"because {results}"
+                self.stored = {}
                 self._table.clear()
                 return self.run(args)
             return self._fall_back(results, args)
@@ -107,6 +129,61 @@ class AccPiece:
         frozen = {i: inputs[i].detach() for i in self._watch.bind(inputs)[0].frozen}
         return Example(self._core, inputs, frozen)
 
+    def sizes_of(self, args: Sequence[Any]) -> tuple[int, ...]:
+        return self.sizes.of(self._boundary.enter(args))
+
+    def is_ready(self) -> bool:
+        """Whether it has an engine for all the weights that it has seen, and has seen some."""
+        states = {slot.state for slot in self._table.slots().values()}
+        return states == {State.SERVING}
+
+    @without_modes()
+    def specialise(self, args: Sequence[Any]) -> None:
+        """Try an engine for this call's shape alone."""
+        inputs = self._boundary.enter(args)
+        (binding, _held), sizes = self._watch.bind(inputs), self.sizes.of(inputs)
+        slot = self._table.serving(binding)
+        if slot is None or slot.engine is None or sizes in slot.fixed or self._generators:
+            return
+        if slot.engine.spec.precision is None and isinstance(self._target, StoresEngines):
+            stamps = binding.stamps(inputs)
+            engine = faster_engine(slot.engine, self._example(binding, inputs), sizes)
+            if engine is not None and not binding.was_touched(inputs, stamps):
+                slot.fixed = {**slot.fixed, sizes: engine}
+                self.notes["fixed shapes"] = list(map(list, slot.fixed))
+
+    def store(self) -> dict[Hashable, StoredSlot]:
+        found, slots = {}, self._table.slots()
+        placeholders = self._core.graph.find_nodes(op="placeholder")
+        args = [_stand_in(value_of(node)) for node in placeholders]
+        notes = {key: note for key, note in self.notes.items() if key in _LASTING_NOTES}
+        for binding, slot in slots.items():
+            if (
+                slot.state is State.SERVING
+                and slot.engine
+                and (_held := binding.hold()) is not None
+            ):
+                example = Example(self._core, args, binding.frozen)
+                engines = [
+                    StoredEngine.of(e.spec, example) for e in (slot.engine, *slot.fixed.values())
+                ]
+                occasions = slot.occasions and slot.occasions.carried_over()
+                if binding.is_intact():
+                    found[binding.contents] = StoredSlot(engines, occasions, notes)
+        return found if slots else self.stored
+
+    def _restore(self, slot: Slot, stored: StoredSlot, example: Example) -> None:
+        """If that fails, the slot stays as it is, to be built."""
+        engines = [engine.engine(example) for engine in stored.engines]
+        if fault := next((engine for engine in engines if isinstance(engine, Fault)), None):
+            return self.warn(f"{self} is compiled again, since its saved engine {fault}.")
+        slot.engine, *fixed = (engine for engine in engines if isinstance(engine, Engine))
+        slot.fixed = {engine.spec.sizes: engine for engine in fixed}
+        self.notes.update(stored.notes, cache="loaded")
+        if stored.engines[0].contents is not None and (stored.occasions or not self._verifies):
+            slot.occasions = stored.occasions.carried_over() if self._verifies else None
+            slot.state, self._has_served = State.SERVING, True
+
     def _example(self, binding: WeightBinding, inputs: Sequence[Any]) -> Example:
         return Example(self._core, binding.with_own_weights(inputs), binding.frozen)
 
@@ -115,6 +192,8 @@ class AccPiece:
     ) -> Results | Declined | Fault:
         engine, occasions = slot.engine, slot.occasions
         assert engine is not None
+        if slot.fixed:
+            engine = slot.fixed.get(self.sizes.of(inputs), engine)
         if occasions is None:
             return engine.run(binding.inputs(inputs))
         before = RandomState(self._generators) if self._generators else None
@@ -150,6 +229,7 @@ class AccPiece:
         if is_reduced:
             return Declined(f"in its lower precision it {wrong}")
         slot.occasions.doubt()
+        slot.fixed = {}
         with slot.lock():
             slot.state = State.CHECKING if slot.state is State.SERVING else slot.state
         binding, _held = self._watch.bind(inputs)
@@ -175,6 +255,8 @@ class AccPiece:
         with without_modes():
             slot = self._table.slot(binding)
             with slot.lock():
+                if slot.engine is None and (stored := self.stored.get(binding.contents)):
+                    self._restore(slot, stored, self._example(binding, inputs))
                 if slot.state in (State.UNBUILT, State.CHECKING):
                     return self._build_and_check(slot, binding, inputs)
         if slot.state is State.ON_HOST:
@@ -194,8 +276,7 @@ class AccPiece:
         if isinstance(engine, Fault):
             return self._move_to_host(engine, example)
         slot.engine, slot.state = engine, State.CHECKING
-        verify = self.options.verify and self._is_repeatable
-        compare = verify and engine.spec.precision is None
+        compare = self._verifies and engine.spec.precision is None
         results = check(engine, example, compare=compare)
         if isinstance(results, Fault):
             if not self._is_repeatable and results.cause is not None:
@@ -209,7 +290,7 @@ class AccPiece:
             return self._move_to_host(results, example)
         if isinstance(results, Declined):
             return results
-        if verify:
+        if self._verifies:
             why = None if slot.occasions is None else DOUBT
             slot.occasions = slot.occasions or Occasions(self._core, routine=not self._generators)
             if compare:
@@ -242,8 +323,7 @@ class AccPiece:
     def _move_to_host(self, fault: Fault, example: Example) -> Declined:
         if self._is_repeatable and fault.stage != "compare":
             run_on_host(example)  # A bad input raises what eager raises.
-        search = self.options.verify and self._is_repeatable
-        verdict = judge(self.piece, example, fault, self.options.repro_dir, search)
+        verdict = judge(self.piece, example, fault, self.options.repro_dir, self._verifies)
         is_late = self._has_served and fault.stage == "compare"
         finding = f"{verdict.finding} {_EARLIER}" if is_late else verdict.finding
         if self.options.on_error == "raise":
@@ -269,3 +349,10 @@ class AccPiece:
             "engine stays on; fxsplit_backend.record() counts such calls."
         )
         return results, reason, None
+
+
+def _stand_in(traced: Any) -> Any:
+    """An argument with the sizes of the first call, and no data."""
+    if isinstance(traced, torch.Tensor):
+        return torch.empty(list(map(_torch.hint, traced.shape)), dtype=traced.dtype, device="meta")
+    return _torch.hint(traced) if isinstance(traced, torch.SymInt) else traced

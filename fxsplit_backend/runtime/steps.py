@@ -40,7 +40,7 @@ class Schedule:
 
 
 def schedule_of(plan: Plan, runner_for: Callable[[Piece, GraphModule], Runner]) -> Schedule:
-    root = cut(plan, return_tuple=True)
+    root = cut(plan, return_tuple=True, deferred=True)
     calls = root.graph.find_nodes(op="call_module")
     values = [*root.graph.find_nodes(op="placeholder"), *(n for call in calls for n in call.users)]
     position = {node: index for index, node in enumerate(values)}

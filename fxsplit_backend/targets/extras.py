@@ -1,6 +1,9 @@
 """What the built-in engines can do beyond `Target`."""
 
+from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
+
+import torch
 
 from fxsplit_backend.target import Precision, Region
 
@@ -12,6 +15,9 @@ class Lowered:
     notes: dict[str, Any]
     #: Whether it holds enough weights of its own to be worth freeing once it has been replaced.
     copies_weights: bool = False
+
+    def __call__(self, *args: Any) -> Any:
+        raise NotImplementedError
 
 
 class BorrowsWeights:
@@ -38,3 +44,14 @@ class ReducesPrecision(Protocol):
 
     def parts_of_layers(self, region: Region) -> list[int]:
         """For each layer whose precision can be lowered, the part that it falls into."""
+
+
+@runtime_checkable
+class StoresEngines(Protocol):
+    """A target whose engines `save` can keep. Any other lowers its regions again after `load`."""
+
+    def store(self, region: Region) -> Any:
+        """Lowers the region into data that can be pickled. Returns None if it cannot."""
+
+    def restore(self, stored: Any, weights: Mapping[str, torch.Tensor]) -> Lowered:
+        """`weights` are the frozen ones of the region, by name, and hold what they did."""

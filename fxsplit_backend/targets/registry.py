@@ -1,8 +1,11 @@
 """Finds a target by name, and chooses one when the user has not."""
 
+import ast
 import importlib.metadata
 import importlib.util
+import inspect
 from collections.abc import Callable
+from typing import Any
 
 from torch.fx import GraphModule
 
@@ -52,3 +55,20 @@ def targets_for(graph: GraphModule, kind: str, options: Options) -> tuple[Target
     if kind == "inference" and devices <= {"cpu", "meta"} and importlib.util.find_spec("openvino"):
         return (OpenVINO(),)
     return (Inductor(),)
+
+
+def constructor_of(target: Target) -> dict[str, Any] | None:
+    """How to build the target again, if it can be imported and keeps its arguments as literals."""
+    kind = type(target)
+    if kind.__module__ == "__main__" or not kind.__qualname__.isidentifier():
+        return None
+    settings = {}
+    for name, parameter in inspect.signature(kind).parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        value = getattr(target, name, getattr(target, f"_{name}", parameter.empty))
+        try:
+            settings[name] = ast.literal_eval(repr(value))
+        except (ValueError, SyntaxError):
+            return None
+    return {"module": kind.__module__, "name": kind.__qualname__, "settings": settings}

@@ -1,5 +1,6 @@
 """Decides which of an engine's calls are compared with the host. docs/culprit.md has the rules."""
 
+import copy
 import ctypes
 import itertools
 import math
@@ -12,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.state import on_one_thread
+from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.graph.values import is_tensor, is_weight, value_of
 from fxsplit_backend.ir.memory import dense_view
 
@@ -49,7 +51,7 @@ class Occasions:
         self._inputs = [i for i, n in enumerate(placeholders) if _has_data(n) and not is_weight(n)]
         self._on_cpu = all(value_of(placeholders[i]).is_cpu for i in self._inputs)
         self._results = [i for i, n in enumerate(_results_of(module)) if _is_scanned(n)]
-        self._sizes = _symbolic_sizes(placeholders)
+        self._sizes = ChangingSizes(module.graph)
         self._routine = routine
         self._calls = self._doubts = 0
         self._due_in = 0.0
@@ -67,7 +69,7 @@ class Occasions:
         self._calls += 1
         if self._doubts > 0:
             return DOUBT
-        if self._sizes and self._has_new_shape(args):
+        if self._sizes.places and self._has_new_shape(args):
             return SHAPE
         if self._routine and self._due_in < 0 and self._calls >= _EARLY_CALLS:
             return ROUTINE
@@ -93,12 +95,18 @@ class Occasions:
         if why == ROUTINE:
             self._due_in = seconds / _SHARE
         self._flat &= flat
-        self._shapes |= _traits(self._sizes_of(args))
+        self._shapes |= _traits(self._sizes.of(args))
         self._last_specials = self._specials(results)
         for special in self._last_specials:
             self._agreed[special] = self._agreed.get(special, 0) + 1
         self._doubts -= 1
         return why or kind
+
+    def carried_over(self) -> "Occasions":
+        """For the same engine in another process, which starts its own routine."""
+        kept = copy.deepcopy(self)
+        kept._calls, kept._due_in = 0, 0.0
+        return kept
 
     def doubt(self) -> None:
         self._doubts = _EARLY_CALLS
@@ -120,11 +128,8 @@ class Occasions:
                 found += ((position, str(total)),)
         return found
 
-    def _sizes_of(self, args: Sequence[Any]) -> tuple[int, ...]:
-        return tuple([args[i] if axis is None else args[i].shape[axis] for i, axis in self._sizes])
-
     def _has_new_shape(self, args: Sequence[Any]) -> bool:
-        if (sizes := self._sizes_of(args)) in self._plain_sizes:
+        if (sizes := self._sizes.of(args)) in self._plain_sizes:
             return False
         if not _traits(sizes) <= self._shapes:
             return True
@@ -177,17 +182,6 @@ def _total(tensor: torch.Tensor) -> float:
 
 def _sum(tensor: torch.Tensor) -> float:
     return (tensor.float() if tensor.dtype is torch.float16 else tensor).sum().item()
-
-
-def _symbolic_sizes(placeholders: Sequence[Node]) -> list[tuple[int, int | None]]:
-    """For each size that changes, an argument and its axis, or None if that is the size itself."""
-    found: dict[Any, tuple[int, int | None]] = {}
-    for position, node in enumerate(placeholders):
-        for axis, size in enumerate(value_of(node).shape if _has_data(node) else ()):
-            found.setdefault(_torch.expression(size), (position, axis))
-        if isinstance(value_of(node), torch.SymInt):
-            found.setdefault(_torch.expression(value_of(node)), (position, None))
-    return [place for size, place in found.items() if not isinstance(size, int)]
 
 
 def _traits(sizes: Sequence[int]) -> set[Hashable]:

@@ -16,6 +16,7 @@ from fxsplit_backend._torch.state import RandomState
 from fxsplit_backend.graph.values import SYMBOLIC, is_opaque, op_name, tensors_of, value_of
 from fxsplit_backend.plan import Refusal
 from fxsplit_backend.target import Target
+from fxsplit_backend.targets.registry import constructor_of
 from fxsplit_backend.verify.check import generators_of
 from fxsplit_backend.verify.compare import tolerance_of
 from fxsplit_backend.verify.culprit import Failure
@@ -50,7 +51,7 @@ def write_repro(folder: Path, target: Target, refusal: Refusal, failure: Failure
         tolerance=tolerance_of(module),
         ignored=list(arbitrary),
         tracing_mode="symbolic" if _is_dynamic(module) else "fake",
-        engine=_constructor(target),
+        engine=constructor_of(target),
     )
     constants = {
         n.target: getattr(module, n.target) for n in module.graph.find_nodes(op="get_attr")
@@ -79,23 +80,6 @@ def _is_dynamic(module: GraphModule) -> bool:
     inputs = module.graph.find_nodes(op="placeholder")
     sizes = [size for node in inputs for tensor in tensors_of(node) for size in tensor.shape]
     return any(isinstance(value, SYMBOLIC) for value in (*sizes, *map(value_of, inputs)))
-
-
-def _constructor(target: Target) -> dict[str, Any] | None:
-    """How to build the target again, if it can be imported and keeps its arguments as literals."""
-    kind = type(target)
-    if kind.__module__ == "__main__" or not kind.__qualname__.isidentifier():
-        return None
-    settings = {}
-    for name, parameter in inspect.signature(kind).parameters.items():
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            continue
-        value = getattr(target, name, getattr(target, f"_{name}", parameter.empty))
-        try:
-            settings[name] = ast.literal_eval(repr(value))
-        except (ValueError, SyntaxError):
-            return None
-    return {"module": kind.__module__, "name": kind.__qualname__, "settings": settings}
 
 
 def _portable(value: Any) -> Any:

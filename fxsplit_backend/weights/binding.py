@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from fxsplit_backend import _torch
@@ -57,6 +57,11 @@ class WeightBinding:
         self._references = tuple(self.storages.values())
         self._callbacks = [weakref.ref(storage, died) for storage in alive if storage is not None]
 
+    @property
+    def contents(self) -> Hashable:
+        """Equal for bindings of equal weights, in any process."""
+        return tuple((i, snapshot.digest) for i, snapshot in self._snapshots.items())
+
     def hold(self) -> list[Any] | None:
         """The storages, to keep during a call, since another thread may assign `weight.data`.
 
@@ -105,6 +110,10 @@ class WeightBinding:
         doubts = ((i, snapshot.doubt) for i, snapshot in self._trust.others.items())
         self.doubts = {i: doubt for i, doubt in doubts if doubt and doubt is not SETTLING}
         return self.stale
+
+    def is_intact(self) -> bool:
+        """Whether the frozen memory holds what it did, for someone who has no call's weights."""
+        return not self.stale and all(snapshot.is_intact() for snapshot in self._snapshots.values())
 
     def stamps(self, args: Sequence[Any]) -> dict[int, Stamp]:
         return {i: snapshot.stamp(args[i]) for i, snapshot in self._snapshots.items()}

@@ -55,7 +55,7 @@ class Snapshot:
         #: How many holders it had when a search found an alias among them.
         self._aliased_with: int | None = None
         self.stamp(weight)
-        self._digest = _digest(self.value) if self._is_of(weight) else None
+        self.digest = _digest(self.value) if self._is_of(weight) else None
 
     def _is_of(self, weight: Tensor) -> bool:
         same_storage = weight.untyped_storage() is self.storage()
@@ -64,7 +64,10 @@ class Snapshot:
     def equals(self, weight: Tensor) -> bool:
         """This reads all of it."""
         _held = self.storage()
-        return self._is_of(weight) and _digest(self.value) == self._digest
+        return self._is_of(weight) and self.is_intact()
+
+    def is_intact(self) -> bool:
+        return _digest(self.value) == self.digest
 
     def stamp(self, weight: Tensor) -> Stamp:
         """Puts the mark on, where that is safe and of use."""

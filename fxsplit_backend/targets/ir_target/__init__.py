@@ -1,10 +1,11 @@
 """What the targets that go through the IR have in common."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
+import torch
 from torch.fx import Node
 
 from fxsplit_backend.ir.eligibility import require_eligible
@@ -22,6 +23,7 @@ from fxsplit_backend.targets.extras import BorrowsWeights
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Call, Session
 from fxsplit_backend.targets.ir_target.process import trim_heap
+from fxsplit_backend.targets.ir_target.stored import OwnEntry, StoredProgram, outline_of
 
 #: An engine is not worth freeing if its own weights are below this share of its shared ones.
 _NOTABLE = 1 / 8
@@ -61,16 +63,33 @@ class IrTarget(Target, BorrowsWeights):
         return None
 
     def lower(self, region: Region) -> Callable[..., Any]:
+        return self._lower(region, Entry(region.spec and region.spec.cache))[0]
+
+    def _lower(self, region: Region, entry: Entry) -> tuple[Call, Program]:
         program, ports = self.program_for(region)
         if not program.results:
-            return Call(program, ports, _Idle())
-        spec = region.spec or Spec(self)
-        self.adapt(program, region.example_inputs, spec)
-        call = Call(program, ports, self.compile(program, entry := Entry(spec.cache)))
+            return Call(program, ports, _Idle()), program
+        self.adapt(program, region.example_inputs, region.spec or Spec(self))
+        call = Call(program, ports, self.compile(program, entry))
         own, shared = program.size_of("constant"), program.size_of("shared")
         call.notes, call.copies_weights = entry.notes, own > _NOTABLE * shared
         if own > _WORTH_TRIMMING:
             trim_heap()
+        return call, program
+
+    def store(self, region: Region) -> StoredProgram | None:
+        if type(self).lower is not IrTarget.lower:  # A subclass's function is not ours to make.
+            return None
+        call, program = self._lower(region, entry := OwnEntry())
+        if not entry.contents:
+            return None
+        outline = outline_of(program, dict(region.module.named_buffers()))
+        return StoredProgram(outline, call.ports, entry.contents[0], call.copies_weights)
+
+    def restore(self, stored: StoredProgram, weights: Mapping[str, torch.Tensor]) -> Call:
+        program, entry = stored.program(weights), OwnEntry(contents=[stored.export])
+        call = Call(program, stored.ports, self.compile(program, entry))
+        call.copies_weights = stored.copies_weights
         return call
 
     def program_for(self, region: Region) -> tuple[Program, list[Port]]:

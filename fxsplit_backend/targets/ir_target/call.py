@@ -30,7 +30,7 @@ class Call(Lowered):
 
     def __init__(self, program: Program, ports: list[Port], session: Session) -> None:
         """`ports` are those of the region's results."""
-        self._session, self._ports, self._reasons = session, ports, program.reasons
+        self._session, self.ports, self._reasons = session, ports, program.reasons
         self._avoidable = program.avoidable
         self.notes = {}
         self._weights = program.weights
@@ -70,7 +70,7 @@ class Call(Lowered):
         return tuple(tensors)
 
     def _insert_empty(self, tensors: list[Any], shapes: Iterator[Any]) -> None:
-        for index, port in enumerate(self._ports):
+        for index, port in enumerate(self.ports):
             if 0 in port.sizes:
                 shape = next(shapes)
                 if shape is None:

@@ -33,15 +33,19 @@ def writing(path: Path, options: Any) -> Iterator[None]:
         graph.unlink(missing_ok=True)
 
 
-def read(stored: np.memmap, options: Any) -> bytes:
-    """The model, for a session with `options`."""
-    path, end = Path(str(stored.filename)).resolve(), len(stored) - _LENGTH.size
+def read(stored: np.ndarray, options: Any) -> bytes:
+    """The model, for a session with `options`. If `stored` is not a file, the weights are copied."""
+    path = Path(str(getattr(stored, "filename", "weights"))).resolve()
+    end = len(stored) - _LENGTH.size
     [length] = _LENGTH.unpack(stored[end:].tobytes())
     model = onnx.ModelProto.FromString(stored[end - length : end].tobytes())
     for weight in model.graph.initializer:
         for field in weight.external_data:
             if field.key == "location":
                 field.value = path.name
-    folder = "session.model_external_initializers_file_folder_path"
-    options.add_session_config_entry(folder, str(path.parent))
+    if isinstance(stored, np.memmap):
+        folder = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(folder, str(path.parent))
+    else:
+        options.add_external_initializers_from_files_in_memory([path.name], [stored], [end])
     return bytes(model.SerializeToString())

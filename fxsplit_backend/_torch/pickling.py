@@ -1,0 +1,210 @@
+"""Pickles what a trace leaves behind: graphs, their traced values, operators and bytecode.
+
+It is read back only by the same versions of Python, torch and fxsplit.
+"""
+
+import builtins
+import functools
+import importlib
+import io
+import marshal
+import operator
+import pickle
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from fxsplit_backend._torch.fx import DeferredModule
+from fxsplit_backend._torch.state import without_modes
+from fxsplit_backend._torch.symbolic import expression, fake_tensor
+
+_SYMBOLIC = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
+
+
+def dumps(thing: Any, outside: Callable[[Any], Any] = lambda thing: None) -> bytes:
+    """`outside` gives a key for each object that is to be left out, and None for the others."""
+    file = io.BytesIO()
+    pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL)
+    pickler.persistent_id = outside  # type: ignore[method-assign]
+    with without_modes():
+        pickler.dump(thing)
+    return file.getvalue()
+
+
+def loads(
+    data: bytes,
+    outside: Callable[[Any], Any] = lambda key: None,
+    renamed: Mapping[str, str] | None = None,
+) -> Any:
+    """`renamed` has the names that Python modules go by now, as a script's does once imported."""
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.renamed, unpickler.persistent_load = renamed or {}, outside  # type: ignore[method-assign]
+    with without_modes(), torch.inference_mode(False):
+        return unpickler.load()
+
+
+class _Pickler(pickle.Pickler):
+    def persistent_id(self, thing: Any) -> Any:
+        return None
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, FakeTensor):
+            if thing.layout is not torch.strided or thing.is_nested:
+                raise pickle.PicklingError("a sparse or nested tensor cannot be stored")
+            numbers = (*thing.shape, *thing.stride(), thing.storage_offset())
+            terms = tuple(map(expression, numbers))
+            return _fake, (thing.fake_mode.shape_env, thing.dtype, thing.device, terms)
+        if type(thing) in _SYMBOLIC:
+            return _symbolic, (thing.node.shape_env, _SYMBOLIC[type(thing)], thing.node.expr)
+        if isinstance(thing, ShapeEnv):
+            return _shape_env, (dict(thing.backed_var_to_val), dict(thing.var_to_range))
+        if isinstance(thing, GraphModule):
+            return _graph_module, _rows_of(thing)
+        if isinstance(thing, Node):
+            return _node, (thing.graph.owning_module, thing.name)
+        if isinstance(thing, OpOverload):
+            return _operator, (str(thing),)
+        if isinstance(thing, HigherOrderOperator):
+            return _operator, (f"higher_order.{thing.name()}",)
+        if isinstance(thing, ModuleType):
+            return _module, (thing.__name__,)
+        if isinstance(thing, CodeType):  # Dynamo's constants need not be ones that marshal takes.
+            return _code, (marshal.dumps(thing.replace(co_consts=())), thing.co_consts)
+        return NotImplemented
+
+
+def module_with(names: Any) -> ModuleType | None:
+    """The Python module whose globals these are."""
+    module = sys.modules.get(names.get("__name__", "")) if type(names) is dict else None
+    return next((m for m in (module, builtins) if m is not None and vars(m) is names), None)
+
+
+class _Unpickler(pickle.Unpickler):
+    renamed: Mapping[str, str]
+
+    def persistent_load(self, key: Any) -> Any:
+        return None
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _module.__name__):
+            return lambda stored: _module(self.renamed.get(stored, stored))
+        return super().find_class(self.renamed.get(module, module), name)
+
+
+def _module(name: str) -> ModuleType:
+    return sys.modules.get(name) or importlib.import_module(name)
+
+
+def _code(bare: bytes, constants: tuple[Any, ...]) -> CodeType:
+    code: CodeType = marshal.loads(bare)
+    return code.replace(co_consts=constants)
+
+
+def _operator(name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), torch.ops)
+
+
+def _shape_env(hints: Mapping[Any, Any], ranges: Mapping[Any, Any]) -> ShapeEnv:
+    env = ShapeEnv()
+    for symbol, bounds in ranges.items():
+        env.var_to_range[symbol] = bounds
+        env.var_to_sources[symbol] = [torch._dynamo.source.ConstantSource(symbol.name)]
+    env.backed_var_to_val.update(hints)
+    mode = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
+    env.fxsplit_values = mode, {}  # type: ignore[attr-defined]
+    return env
+
+
+def _symbolic(env: Any, kind: str, term: Any) -> Any:
+    if isinstance(term, int):
+        return term
+    if (kind, term) not in (made := env.fxsplit_values[1]):
+        value = term.xreplace(env.backed_var_to_val)
+        hint = None if getattr(value, "free_symbols", None) else getattr(builtins, kind)(value)
+        node = torch.fx.experimental.sym_node.SymNode(term, env, getattr(builtins, kind), hint)
+        made[kind, term] = next(k for k, name in _SYMBOLIC.items() if name == kind)(node)
+    return made[kind, term]
+
+
+def _fake(env: Any, dtype: torch.dtype, device: torch.device, terms: tuple[Any, ...]) -> Any:
+    """Like values are one object: making one takes far longer than making a node."""
+    mode, made = env.fxsplit_values
+    if (key := (dtype, device, terms)) not in made:
+        made[key] = fake_tensor(mode, dtype, device, [_symbolic(env, "int", t) for t in terms])
+    return made[key]
+
+
+class _Earlier:
+    """Stands for a node in the arguments of a later one."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+class _Row(NamedTuple):
+    op: str
+    target: Any
+    arguments: Any
+    name: str
+    meta: dict[str, Any]
+
+
+def _rows_of(module: GraphModule) -> tuple[list[_Row], dict[str, Any]]:
+    nodes, texts = module.graph.nodes, dict[Any, Any]()
+    earlier: Any = {node: _Earlier(node.name) for node in nodes}.__getitem__
+    rows = [
+        _Row(n.op, n.target, torch.fx.map_arg((n.args, n.kwargs), earlier), n.name, _meta(n, texts))
+        for n in nodes
+    ]
+    names = [node.target for node in nodes if node.op in ("get_attr", "call_module")]
+    return rows, {name: operator.attrgetter(name)(module) for name in names}
+
+
+def _meta(node: Node, texts: dict[Any, Any]) -> dict[str, Any]:
+    """Classes and functions go by their names, as after `torch.export`. `texts` keeps one of each."""
+    meta = {k: v for k, v in node.meta.items() if k == "val" or k.startswith("fxsplit_")}
+    modules = node.meta.get("nn_module_stack", {})
+    named = {
+        "stack_trace": node.stack_trace,
+        "nn_module_stack": {key: (path, _name(kind)) for key, (path, kind) in modules.items()},
+        "source_fn_stack": [
+            (name, type if isinstance(f, type) else getattr(f, "__name__", str(f)))
+            for name, f in node.meta.get("source_fn_stack", [])[-1:]
+        ],
+    }
+    return meta | {key: texts.setdefault(repr(text), text) for key, text in named.items() if text}
+
+
+def _name(kind: type | str) -> str:
+    return kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__qualname__}"
+
+
+_nodes: weakref.WeakKeyDictionary[GraphModule, dict[str, weakref.ref[Node]]]
+_nodes = weakref.WeakKeyDictionary()
+
+
+def _graph_module(rows: Sequence[_Row], attributes: dict[str, Any]) -> GraphModule:
+    graph, nodes = Graph(), dict[str, Node]()
+
+    def resolve(item: Any) -> Any:
+        return nodes[item.name] if type(item) is _Earlier else item
+
+    for row in rows:
+        args, kwargs = torch.fx.node.map_aggregate(row.arguments, resolve)
+        nodes[row.name] = graph.create_node(row.op, row.target, args, kwargs, row.name)
+        nodes[row.name].meta = row.meta
+    module = DeferredModule(attributes, graph)
+    _nodes[module] = {name: weakref.ref(node) for name, node in nodes.items()}
+    return module
+
+
+def _node(module: GraphModule, name: str) -> Node | None:
+    return _nodes[module][name]()

@@ -1,0 +1,36 @@
+"""An engine as data, for another process with the same weights on the same kind of machine."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from fxsplit_backend.engines.build import Engine, Example, Fault, build, for_target
+from fxsplit_backend.target import Spec, Target
+from fxsplit_backend.targets.extras import StoresEngines
+
+
+@dataclass(frozen=True)
+class StoredEngine:
+    """`contents` is None if the target has to lower the region again."""
+
+    spec: Spec
+    contents: Any
+
+    @staticmethod
+    def of(spec: Spec, example: Example) -> "StoredEngine":
+        """This lowers it once more, since not every engine can export what it has compiled."""
+        spec, contents = dataclasses.replace(spec, cache=None), None
+        target: Target = spec.target
+        if isinstance(spec.target, StoresEngines):
+            region = for_target(example.region(spec.sizes), target)
+            contents = spec.target.store(dataclasses.replace(region, spec=spec))
+        return StoredEngine(spec, contents)
+
+    def engine(self, example: Example) -> Engine | Fault:
+        target = self.spec.target
+        if self.contents is None or not isinstance(target, StoresEngines):
+            return build(example.region(self.spec.sizes), self.spec)
+        try:
+            return Engine(self.spec, target.restore(self.contents, example.weights))
+        except Exception as error:
+            return Fault.raised("lower", error)

@@ -1,0 +1,105 @@
+"""`torch.compile` for one model, with a say in what happens when no graph fits a call."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fxsplit_backend._torch import frames
+from fxsplit_backend.assembly import assemble
+from fxsplit_backend.capture import CapturedGraph, for_each_aten_graph
+from fxsplit_backend.errors import FxsplitError, warn
+from fxsplit_backend.option_parser import parse_options
+from fxsplit_backend.options import Options
+from fxsplit_backend.runtime.graph import CompiledGraph
+from fxsplit_backend.serving.shapes import settle_small_sizes, trace_for_all_shapes
+from fxsplit_backend.serving.traces import FrameKey, LoadedTrace, NewTrace, key_of
+from fxsplit_backend.serving.warming import is_warming_up
+
+_CONSEQUENCES = {
+    "eager": "It runs in eager. To compile for it, make such a call inside warm_up().",
+    "raise": "on_miss='raise' forbids compiling it. Make such a call inside warm_up().",
+    "compile": "It is traced now. To spare that, make such a call before save().",
+}
+
+
+class Accelerator:
+    """`compile` is its decorator. `skipped` has the frames that Dynamo leaves to eager."""
+
+    def __init__(self, name: str, given: Mapping[str, Any]) -> None:
+        self.name, self.options, self.given = name, parse_options(given), dict(given)
+        self.traces: dict[FrameKey, list[NewTrace | LoadedTrace]] = defaultdict(list)
+        self.skipped: dict[FrameKey, tuple[int, int]] = {}
+        self._backend = _Backend(self.options)
+        self._kinds_of_miss: set[str] = set()
+        self.compile = frames.intercepted(self._backend, self._on_miss)
+
+    def _on_miss(self, frame: frames.Frame, trace: Callable[[], frames.Answer]) -> frames.Answer:
+        key = key_of(frame)
+        if key in self.skipped:
+            return frames.skipped(self.skipped[key])
+        earlier = self.traces.get(key, [])
+        loaded = [known for known in earlier if isinstance(known, LoadedTrace)]
+        for known in loaded:
+            if (answer := known.answer(frame)) is not None:
+                return answer
+        if not frames.has_work(frame):
+            return trace()
+        on_miss = self.options.on_miss
+        if not is_warming_up() and (on_miss != "compile" or loaded):
+            self._tell([known.why_not(frame) for known in earlier], frame)
+            if on_miss == "eager":
+                return frames.in_eager()
+        self._backend.graph = None
+        answer = trace_for_all_shapes(frame, trace)
+        graph, self._backend.graph = self._backend.graph, None
+        if (traced := frames.Traced.of(answer)) is not None:
+            self.traces[key].append(NewTrace(traced, frame, graph))
+        elif (actions := frames.skipping(answer)) is not None:
+            self.skipped[key] = actions
+        return answer
+
+    def _tell(self, reasons: list[str], frame: frames.Frame) -> None:
+        """Misses of one kind differ only in their numbers."""
+        where = frame.f_code.co_qualname.removeprefix("torch_dynamo_resume_in_")
+        how = "; ".join(dict.fromkeys(map(_plainly, reasons))) or "no warm-up has reached it"
+        message = f"No graph of {self.name} fits a call of {where}: {how}."
+        message += f" {_CONSEQUENCES[self.options.on_miss]}"
+        if self.options.on_miss == "raise":
+            raise FxsplitError(message)
+        if (kind := re.sub(r"(?<![\w\[])\d+|(?<= \[)\d+", "", message)) not in self._kinds_of_miss:
+            self._kinds_of_miss.add(kind)
+            warn(message)
+
+
+def _plainly(reason: str) -> str:
+    """Paths as their owner would write them."""
+    for _ in range(reason.count("(")):
+        reason = re.sub(r"(?<![\w)\]])\(([LG]\[[^() ]*(?:\(\)[^() ]*)*)\)", r"\1", reason)
+    reason = re.sub(
+        r"\.(?:__dict__\[')?_(?:modules|parameters|buffers)(?:'\])?\['(\w+)'\]", r".\1", reason
+    )
+    reason = re.sub(r"G\['__import_(\w+)'\]", lambda m: m[1].replace("_dot_", "."), reason)
+    return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", reason).rstrip(".")
+
+
+class _Backend:
+    """Dynamo keeps it for good, so it holds a `graph` only until that is fetched."""
+
+    __name__ = "fxsplit"
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.graph: CompiledGraph | None = None
+
+    def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        def compile_aten(captured: CapturedGraph) -> CompiledGraph:
+            settle_small_sizes(captured.graph)
+            return assemble(captured)
+
+        def keep(compiled: CompiledGraph) -> None:
+            self.graph = compiled
+
+        return for_each_aten_graph(graph, inputs, self._options, compile_aten, keep)

@@ -1,0 +1,170 @@
+"""Finds the modules in an object, and leads their calls into an `Accelerator`.
+
+Whichever module is called first in a thread is compiled, with all that it calls. So a method that
+goes past the model's `forward`, to its encoder or its decoder, gets that one compiled.
+"""
+
+import copy
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from fxsplit_backend._torch import frames, hooks
+from fxsplit_backend.errors import warn
+from fxsplit_backend.serving.accelerator import Accelerator
+
+#: How many attributes and containers may lie between an object and its models.
+_DEPTH = 3
+
+
+def models_in(thing: Any) -> list[Module]:
+    """Its outermost modules that can be called. Raises TypeError if it has none."""
+    found = list(dict.fromkeys(_modules_in(thing, _DEPTH, set())))
+    inner = {id(m) for model in found for m in model.modules() if m is not model}
+    if models := [model for model in found if id(model) not in inner]:
+        return models
+    owner = getattr(thing, "__self__", None)
+    hint = f" Pass the {type(owner).__name__} itself, not its method." * isinstance(
+        thing, MethodType
+    )
+    if isinstance(thing, FunctionType):
+        hint = ' For a function, use torch.compile(function, backend="fxsplit").'
+    if isinstance(thing, torch.jit.ScriptModule):
+        hint = " Dynamo cannot trace TorchScript, so pass the module that it was made from."
+    what = f"the class {thing.__name__}" if isinstance(thing, type) else f"a {type(thing).__name__}"
+    raise TypeError(f"fxsplit finds no torch.nn.Module to compile in {what}.{hint}")
+
+
+def _modules_in(thing: Any, depth: int, seen: set[int]) -> Iterator[Module]:
+    if id(thing) in seen or isinstance(thing, type | ModuleType | torch.jit.ScriptModule):
+        return
+    seen.add(id(thing))
+    if isinstance(thing, Module):
+        if _has_forward(thing) and not isinstance(thing, hooks.OptimizedModule):
+            yield thing
+        else:
+            for child in thing.children():
+                yield from _modules_in(child, depth, seen)
+    elif depth:
+        parts: Any = thing.values() if isinstance(thing, Mapping) else thing
+        if not isinstance(thing, Mapping | list | tuple):
+            parts = getattr(thing, "__dict__", {}).values()
+        for part in list(parts):
+            yield from _modules_in(part, depth - 1, seen)
+
+
+def _has_forward(module: Module) -> bool:
+    return type(module).forward is not Module.forward or "forward" in vars(module)
+
+
+def accelerator_of(model: Module) -> Accelerator | None:
+    forward = vars(model).get("forward")
+    return forward.accelerator if isinstance(forward, _Forward) else None
+
+
+def attach(model: Module, accelerator: Accelerator) -> None:
+    """In the place of any earlier one."""
+    own = vars(model).get("forward")
+    own = own.own if isinstance(own, _Forward) else own
+    is_the_classes = getattr(own, "__func__", None) is type(model).forward and own.__self__ is model  # type: ignore[union-attr]
+    vars(model)["forward"] = _Forward(model, accelerator, None if is_the_classes else own)
+    _attach_parts(dict(model.named_modules()), accelerator)
+
+
+def _attach_parts(modules: Mapping[str, Module], accelerator: Accelerator) -> None:
+    """A single layer that is called by itself would gain less than a graph costs."""
+    for path, module in modules.items():
+        has_layers = any(next(child.parameters(), None) is not None for child in module.children())
+        if path and has_layers and _has_forward(module):
+            hooks.replace_call(module, _Entrance(module, accelerator, path, _call))
+
+
+# Dynamo starts in a copy of one of these, so that no two modules share a limit on recompiles.
+
+
+def _call(self: Any, args: Any, kwargs: Any) -> Any:
+    return self._call_impl(*args, **kwargs)
+
+
+def _forward(self: Any, args: Any, kwargs: Any) -> Any:
+    return type(self).forward(self, *args, **kwargs)
+
+
+def _own_forward(self: Any, args: Any, kwargs: Any) -> Any:
+    return self.forward.own(*args, **kwargs)
+
+
+class _Thread(threading.local):
+    is_inside = False
+
+
+_thread = _Thread()
+
+
+class _Entrance:
+    def __init__(
+        self, module: Module, accelerator: Accelerator, path: str, enter: Callable[..., Any]
+    ) -> None:
+        self.module, self.accelerator, self._path, self._enter = module, accelerator, path, enter
+        self._compiled: Callable[..., Any] | None = None
+        self._has_warned = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or _thread.is_inside or frames.is_traced():
+            return self._enter(self.module, args, kwargs)
+        _thread.is_inside = True
+        try:
+            if torch.is_grad_enabled() and self._learns():
+                return self._enter(self.module, args, kwargs)
+            return (self._compiled or self._compile())(self.module, args, kwargs)
+        finally:
+            _thread.is_inside = False
+
+    def _compile(self) -> Callable[..., Any]:
+        name = self._path or "forward"
+        code = self._enter.__code__.replace(co_name=self.accelerator.name, co_qualname=name)
+        self._compiled = self.accelerator.compile(FunctionType(code, globals()))
+        return self._compiled
+
+    def _learns(self) -> bool:
+        learns = any(parameter.requires_grad for parameter in self.module.parameters())
+        if learns and not self.module.training and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"{type(self.module).__name__} is in eval() but was called with gradients on, so it "
+                "runs in eager. To serve it, call it under torch.no_grad() or torch.inference_mode()."
+            )
+        return learns
+
+
+for _function in (_call, _forward, _own_forward, _Entrance.__call__):
+    frames.pass_over(_function)
+
+
+class _Forward(_Entrance):
+    """Stands for a model's `forward`, whose signature libraries read. `own` is the one that the
+    instance had, if it had one apart from its class."""
+
+    def __init__(self, model: Module, accelerator: Accelerator, own: Any) -> None:
+        super().__init__(model, accelerator, "", _forward if own is None else _own_forward)
+        self.own = own
+        functools.update_wrapper(self, own or MethodType(type(model).forward, model), updated=())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Forward":
+        """The model's copy is still being made, but those of its submodules are finished."""
+        model = copy.deepcopy(self.module, memo)
+        accelerator = Accelerator(self.accelerator.name, self.accelerator.given)
+        parts = {path: memo.get(id(part)) for path, part in self.module.named_modules() if path}
+        _attach_parts({path: part for path, part in parts.items() if part is not None}, accelerator)
+        return _Forward(model, accelerator, copy.deepcopy(self.own, memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled model is a plain one, which loads without fxsplit."""
+        if self.own is None:
+            return getattr, (self.module, "forward")
+        return functools.partial, (self.own,)

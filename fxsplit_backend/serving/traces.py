@@ -1,0 +1,174 @@
+"""A trace: the bytecode that Dynamo made of a frame, the graph that it calls, and when it holds."""
+
+import dis
+import pickle
+import re
+import uuid
+import weakref
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from fxsplit_backend._torch import frames, pickling
+from fxsplit_backend.runtime.graph import CompiledGraph
+from fxsplit_backend.serving.conditions import Conditions, conditions_of
+from fxsplit_backend.serving.fingerprints import digest
+from fxsplit_backend.serving.matcher import Matcher
+from fxsplit_backend.storage.graphs import Shelve, as_dynamo_calls_it, dump_graph
+
+#: The globals that Dynamo adds for its bytecode and its guards.
+_DYNAMOS = re.compile(r"__\w*[^_]|\w*_\d+_c\d.*")
+_GRAPH = "__compiled_fn"
+
+FrameKey = tuple[str, str]
+
+
+def key_of(frame: frames.Frame) -> FrameKey:
+    return frame.f_code.co_qualname, digest(frame.f_code)
+
+
+@dataclass(frozen=True)
+class StoredTrace:
+    """`globals` has those of Dynamo's that the code, its continuations or the conditions use."""
+
+    code: CodeType
+    globals: dict[str, Any]
+    conditions: Conditions
+    graph: bytes | None
+
+
+@dataclass(frozen=True)
+class _Continuation:
+    """The function that goes on after a graph break. One with cells is made anew for each call."""
+
+    code: CodeType
+
+    def function(self, scope: dict[str, Any]) -> Callable[..., Any]:
+        if not self.code.co_freevars:
+            return FunctionType(self.code, scope)
+
+        def make(cells: Any) -> FunctionType:
+            return FunctionType(self.code, scope, None, None, cells)
+
+        frames.pass_over(make)
+        return make
+
+
+@dataclass(frozen=True)
+class _Namespace:
+    module: ModuleType
+
+
+class NewTrace:
+    """One that Dynamo has made in this process, and that its own guards protect."""
+
+    def __init__(self, traced: frames.Traced, frame: frames.Frame, graph: CompiledGraph | None):
+        self.why_not, self.graph = traced.why_not, graph
+        self._code, self._scope = traced.code, frame.f_globals
+        self._conditions: Conditions | str
+        try:
+            self._conditions = conditions_of(traced, frame)
+        except Exception as error:  # A guard is any Python, and the trace serves without this.
+            self._conditions = f"one of its guards cannot be stored ({error!r})"
+
+    def stored(self, shelve: Shelve) -> StoredTrace:
+        """Raises PicklingError, with the reason, if it cannot be stored."""
+        if isinstance(self._conditions, str):
+            raise pickle.PicklingError(self._conditions)
+        roots = (re.fullmatch(r"\(G\['(.*)'\]\)", step.template) for step in self._conditions.steps)
+        pending, found = [*_globals_of(self._code), *(r[1] for r in roots if r)], dict[str, Any]()
+        for name in pending:
+            if _DYNAMOS.fullmatch(name) and name in self._scope and name not in found:
+                found[name] = portable = _portable(name, self._scope[name])
+                pending += _globals_of(portable.code) if isinstance(portable, _Continuation) else ()
+        graph = None
+        if any(name.startswith(_GRAPH) for name in _globals_of(self._code)):
+            if self.graph is None or self.graph.captured.convention is None:
+                raise pickle.PicklingError(
+                    "its graph takes gradients or a tensor subclass, or writes through an alias"
+                )
+            graph = dump_graph(self.graph, shelve)
+        return StoredTrace(self._code, found, self._conditions, graph)
+
+
+def _globals_of(code: CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            yield instruction.argval
+        elif isinstance(instruction.argval, CodeType):
+            yield from _globals_of(instruction.argval)
+
+
+def _portable(name: str, value: Any) -> Any:
+    if name.startswith(_GRAPH):
+        return None
+    if name.startswith("__resume_at"):
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return _Continuation(next((c for c in cells if isinstance(c, CodeType)), value.__code__))
+    module = pickling.module_with(value)
+    return value if module is None else _Namespace(module)
+
+
+class LoadedTrace:
+    """One from a file. `load_graph` is called when it first fits a frame."""
+
+    def __init__(self, stored: StoredTrace, load_graph: Callable[[bytes], CompiledGraph]) -> None:
+        self._stored, self._load_graph = stored, load_graph
+        self._matcher: Matcher | None = None
+        self.graph: CompiledGraph | None = None
+
+    def _matcher_for(self, frame: frames.Frame) -> Matcher:
+        if self._matcher is None:
+            added = {name: self._value(name, frame) for name in self._stored.globals}
+            scope = ChainMap(added, frame.f_globals)
+            self._matcher = Matcher(self._stored.conditions, scope, frame.f_globals)
+        return self._matcher
+
+    def _value(self, name: str, frame: frames.Frame) -> Any:
+        value = self._stored.globals[name]
+        if isinstance(value, _Continuation):
+            return value.function(frame.f_globals)
+        return vars(value.module) if isinstance(value, _Namespace) else value
+
+    def why_not(self, frame: frames.Frame) -> str:
+        return self._matcher_for(frame).why_not(frame.f_locals)
+
+    def answer(self, frame: frames.Frame) -> frames.Answer | None:
+        """Its code, if it fits the frame. Dynamo's cache may outlive the model, and so holds
+        nothing of it."""
+        if not self._matcher_for(frame).fits(frame.f_locals):
+            return None
+        stored, scope, suffix = self._stored, frame.f_globals, uuid.uuid4().hex
+        if stored.graph is not None and self.graph is None:
+            self.graph = self._load_graph(stored.graph)
+        renamed = {}
+        for name in stored.globals:
+            value = self._value(name, frame)
+            if name.startswith((_GRAPH, "__resume_at")):  # Other traces have such names too.
+                renamed[name] = f"{name}_{suffix}"
+                is_graph = name.startswith(_GRAPH) and self.graph is not None
+                scope[renamed[name]] = as_dynamo_calls_it(self.graph) if is_graph else value  # type: ignore[arg-type]
+                weakref.finalize(self, scope.pop, renamed[name], None).atexit = False
+            else:
+                scope.setdefault(name, value)
+        matcher = weakref.ref(self._matcher_for(frame))
+
+        def fits(arguments: dict[str, Any]) -> bool:
+            alive = matcher()
+            return alive is not None and alive.fits(arguments)
+
+        return frames.with_code(_renamed(stored.code, renamed), fits)
+
+    def stored(self, shelve: Shelve) -> StoredTrace:
+        stored = self._stored
+        if stored.graph is None:
+            return stored
+        self.graph = self.graph or self._load_graph(stored.graph)
+        graph = dump_graph(self.graph, shelve)
+        return StoredTrace(stored.code, stored.globals, stored.conditions, graph)
+
+
+def _renamed(code: CodeType, names: Mapping[str, str]) -> CodeType:
+    return code.replace(co_names=tuple(names.get(name, name) for name in code.co_names))

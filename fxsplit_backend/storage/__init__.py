@@ -1,0 +1,1 @@
+"""Compiled graphs and their options as bytes, for `save` and for torch's own ways to store them."""

@@ -1,0 +1,107 @@
+"""A compiled graph as bytes, and how much of it still holds in another process."""
+
+import enum
+import functools
+import hashlib
+import importlib.metadata
+import platform
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fxsplit_backend._torch import frames, pickling
+from fxsplit_backend.assembly import assemble
+from fxsplit_backend.cache import key_of
+from fxsplit_backend.options import Options
+from fxsplit_backend.runtime.graph import CompiledGraph, StoredGraph
+from fxsplit_backend.target import Target
+from fxsplit_backend.targets.registry import target_named
+
+#: Keeps an array outside the bytes, and returns the key for it.
+Shelve = Callable[[np.ndarray], Any]
+
+
+class Valid(enum.IntEnum):
+    """Each includes those before it."""
+
+    OPTIONS = enum.auto()
+    TRACES = enum.auto()
+    PLANS = enum.auto()
+    ENGINES = enum.auto()
+
+
+#: What is left after a change of each part of `surroundings`.
+_LEFT = {
+    **dict.fromkeys(("fxsplit", "torch", "Python"), Valid.OPTIONS),
+    **dict.fromkeys(("openvino", "onnxruntime"), Valid.TRACES),
+    "the CPU": Valid.PLANS,
+}
+
+
+def surroundings(engines: set[str]) -> dict[str, str]:
+    """`engines` are the names of the targets in use."""
+    found = {"fxsplit": _sources(), "torch": torch.__version__, "the CPU": key_of([])[:12]}
+    found["Python"] = ".".join(platform.python_version_tuple()[:2])
+    for name in sorted(engines & _LEFT.keys()):
+        installed = importlib.metadata.distributions(name=name)
+        found[name] = next((distribution.version for distribution in installed), "another build")
+    return found
+
+
+def still_valid(then: Mapping[str, str]) -> tuple[Valid, list[str]]:
+    """From earlier `surroundings`. The list names what has changed."""
+    now = surroundings(set(then))
+    changed = [name for name in {**then, **now} if then.get(name) != now.get(name)]
+    left = (_LEFT.get(name, Valid.OPTIONS) for name in changed)
+    return min(left, default=Valid.ENGINES), changed
+
+
+@functools.cache
+def _sources() -> str:
+    """Pickles follow the code more closely than a version number does."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+
+
+def dump_graph(graph: CompiledGraph, shelve: Shelve | None = None) -> bytes:
+    listed = graph.captured.options.targets
+
+    def outside(thing: Any) -> Any:
+        if isinstance(thing, Target):
+            places = [i for i, target in enumerate(listed) if target is thing]
+            return "target", places[0] if places else thing.name
+        if type(thing) is np.ndarray and shelve is not None:
+            return "array", shelve(thing)
+        return ("options", None) if isinstance(thing, Options) else None
+
+    return pickling.dumps((graph.store(), list(graph.targets)), outside)
+
+
+def load_graph(
+    data: bytes,
+    options: Options,
+    valid: Valid,
+    unshelve: Callable[[Any], np.ndarray] | None = None,
+    renamed: Mapping[str, str] | None = None,
+) -> CompiledGraph:
+    @functools.cache
+    def target(key: int | str) -> Any:
+        if valid < Valid.PLANS:
+            return None
+        return target_named(key) if isinstance(key, str) else options.targets[key]
+
+    finders: dict[str, Any] = {"target": target, "array": unshelve, "options": lambda _: options}
+    stored, targets = pickling.loads(data, lambda key: finders[key[0]](key[1]), renamed)
+    if valid < Valid.PLANS:
+        stored, targets = StoredGraph(stored.notes), ()
+    elif valid < Valid.ENGINES:
+        stored = StoredGraph(stored.notes, stored.plan, stored.moves)
+    return assemble(stored.notes.captured, stored, targets)
+
+
+def as_dynamo_calls_it(graph: CompiledGraph) -> Callable[..., Any]:
+    assert graph.captured.convention is not None
+    return frames.unhooked(graph.captured.convention.around(graph))

@@ -1,0 +1,73 @@
+"""A compiled program as data, from which its function is made again with nothing translated."""
+
+import dataclasses
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fxsplit_backend import _torch
+from fxsplit_backend.ir.memory import dense_view
+from fxsplit_backend.ir.program import Port, Program
+from fxsplit_backend.ir.value import Value
+from fxsplit_backend.targets.ir_target.cache_entry import Compiled, Entry
+
+
+@dataclass(frozen=True)
+class OwnEntry(Entry):
+    """Stands where an entry of the cache would. `contents` has the engine's export, once made."""
+
+    contents: list[np.ndarray] = field(default_factory=list)
+
+    def load_or_make(
+        self,
+        program: Program,
+        engine: Any,
+        load: Callable[[np.ndarray], Compiled],
+        make: Callable[[Path | None], Compiled],
+    ) -> Compiled:
+        if self.contents:
+            return load(self.contents[0])
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "engine")).touch()
+            compiled = make(path)
+            self.contents.append(np.fromfile(path, np.uint8))
+        return compiled
+
+
+@dataclass(frozen=True)
+class StoredProgram:
+    """`outline` computes nothing. Its results are the program's inputs and shared weights."""
+
+    outline: Program
+    ports: list[Port]
+    export: np.ndarray
+    copies_weights: bool
+
+    def program(self, weights: Mapping[str, torch.Tensor]) -> Program:
+        def bound(value: Value) -> Value:
+            if "name" not in value.attrs:
+                return value
+            shape: Any = value.shape
+            return _like(value, array=dense_view(weights[value.attrs["name"]], shape))
+
+        results = list(map(bound, self.outline.results))
+        return dataclasses.replace(self.outline, results=results, weights=[*weights.values()])
+
+
+def outline_of(program: Program, weights: Mapping[str, torch.Tensor]) -> Program:
+    """A table that is read in place goes by its name among `weights`."""
+    names = {(_torch.address(tensor), tensor.nbytes): name for name, tensor in weights.items()}
+    ends = [_like(value, **value.attrs) for value, _ in program.inputs()]
+    for value in program.shared():
+        name = names.get((value.attrs["array"].ctypes.data, value.attrs["array"].nbytes))
+        ends.append(_like(value, **value.attrs if name is None else {"name": name}))
+    return dataclasses.replace(program, results=ends, weights=[])
+
+
+def _like(value: Value, **attrs: Any) -> Value:
+    return Value(value.op, (), value.kind, value.shape if value.op == "shared" else (), **attrs)
