@@ -1,11 +1,12 @@
 """Stands between Dynamo's hook on Python's frames and its tracer.
 
-The hook finds a frame's compiled code in a cache, and on a miss it asks the tracer. We answer first,
-with code that was stored, with "run it as it is", or with a trace of our own settings.
+The hook finds a frame's compiled code in a cache, and on a miss it asks the tracer. We answer
+first: with code that was stored, with "run it as it is", or with a trace of our own settings.
 """
 
 import contextlib
 import inspect
+import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -48,7 +49,7 @@ def intercepted(backend: Callable[..., Any], on_miss: OnMiss) -> Callable[[Any],
     if hasattr(context, "callback"):  # Otherwise TORCHDYNAMO_DISABLE is set.
         tracer = context.callback._torchdynamo_orig_backend
         context.callback._torchdynamo_orig_backend = _Interceptor(tracer, on_miss)
-    return context  # type: ignore[no-any-return]
+    return context
 
 
 class _Interceptor:
@@ -66,7 +67,7 @@ class _Interceptor:
 def has_work(frame: Frame) -> bool:
     """Dynamo passes over any other frame without tracing it."""
     is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
-    return not is_generator and convert_frame.has_tensor_in_frame(frame)  # type: ignore[arg-type]
+    return not is_generator and convert_frame.has_tensor_in_frame(frame)
 
 
 def is_traced() -> bool:
@@ -101,7 +102,8 @@ def with_code(code: CodeType, fits: Callable[[dict[str, Any]], bool]) -> Answer:
         manager.root.add_lambda_guard(fits, reason)  # type: ignore[call-arg]
     manager.diff_guard_root = manager.root
     manager.global_scope, manager.closure_vars = {}, {}
-    return wrap_guarded_code(GuardedCode(code, manager, CompileId(0, 0)))  # type: ignore[arg-type]
+    number = CompileId(frame_id=0, frame_compile_id=0)
+    return wrap_guarded_code(GuardedCode(code, manager, number))
 
 
 def pass_over(function: Callable[..., Any]) -> None:
@@ -211,7 +213,7 @@ def _guards_under(manager: Any) -> Iterator[Guard]:
     children = list(manager.get_child_managers())
     if isinstance(manager, native_guards.DictGuardManager):
         yield Guard("length", source)
-        children += filter(None, sum(map(list, manager.get_key_value_managers().values()), []))
+        children += [m for pair in manager.get_key_value_managers().values() for m in pair if m]
     for leaf in leaves:
         yield from _guards_of(leaf, source)
     if not leaves and not children and "[" in source:
@@ -228,8 +230,8 @@ def _guards_of(leaf: Any, source: str) -> Iterator[Guard]:
         elif layout := re.search(r"^check_tensor\(.* size=\[(.*)\], stride=\[(.*)\]\)$", text):
             numbers = re.findall(r"\w+", " ".join(layout.groups()))
             yield Guard("layout", source, tuple(number == "None" for number in numbers))
-        elif not _IGNORED.search(f"{kind} {text}"):
-            yield Guard("truth", text)
+        elif not _IGNORED.search(f"{kind} {text}"):  # It says "set" of a frozenset too.
+            yield Guard("truth", text.replace("set.__contains__(", "operator.contains("))
 
 
 def _without_comment(text: str) -> str:
@@ -240,4 +242,4 @@ def guard_functions() -> Mapping[str, Any]:
     """What a guard's source may use."""
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-    return {**SYMPY_INTERP, **guards._get_closure_vars()}
+    return {**SYMPY_INTERP, **guards._get_closure_vars(), "operator": operator}

@@ -32,8 +32,8 @@ _SYMBOLIC = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"
 def dumps(thing: Any, outside: Callable[[Any], Any] = lambda thing: None) -> bytes:
     """`outside` gives a key for each object that is to be left out, and None for the others."""
     file = io.BytesIO()
-    pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL)
-    pickler.persistent_id = outside  # type: ignore[method-assign]
+    pickler: Any = _Pickler(file, pickle.HIGHEST_PROTOCOL)
+    pickler.persistent_id = outside
     with without_modes():
         pickler.dump(thing)
     return file.getvalue()
@@ -45,8 +45,8 @@ def loads(
     renamed: Mapping[str, str] | None = None,
 ) -> Any:
     """`renamed` has the names that Python modules go by now, as a script's does once imported."""
-    unpickler = _Unpickler(io.BytesIO(data))
-    unpickler.renamed, unpickler.persistent_load = renamed or {}, outside  # type: ignore[method-assign]
+    unpickler: Any = _Unpickler(io.BytesIO(data))
+    unpickler.renamed, unpickler.persistent_load = renamed or {}, outside
     with without_modes(), torch.inference_mode(False):
         return unpickler.load()
 
@@ -169,7 +169,7 @@ def _rows_of(module: GraphModule) -> tuple[list[_Row], dict[str, Any]]:
 
 
 def _meta(node: Node, texts: dict[Any, Any]) -> dict[str, Any]:
-    """Classes and functions go by their names, as after `torch.export`. `texts` keeps one of each."""
+    """Classes and functions go by their names, as after `torch.export`. `texts` has one each."""
     meta = {k: v for k, v in node.meta.items() if k == "val" or k.startswith("fxsplit_")}
     modules = node.meta.get("nn_module_stack", {})
     named = {

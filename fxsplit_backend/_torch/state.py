@@ -169,7 +169,7 @@ _TRACES = _Traces()
 @contextlib.contextmanager
 def sizes_from_one() -> Iterator[None]:
     """Dynamo's graphs for symbolic sizes hold from 2 up. Those of a trace inside hold for 1 too."""
-    with shapes_config.patch(backed_size_oblivious=True):
+    with shapes_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         yield
 
 

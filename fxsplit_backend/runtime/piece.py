@@ -181,7 +181,8 @@ class AccPiece:
         slot.fixed = {engine.spec.sizes: engine for engine in fixed}
         self.notes.update(stored.notes, cache="loaded")
         if stored.engines[0].contents is not None and (stored.occasions or not self._verifies):
-            slot.occasions = stored.occasions.carried_over() if self._verifies else None
+            slot.occasions = stored.occasions if self._verifies else None
+            slot.occasions = slot.occasions and slot.occasions.carried_over()
             slot.state, self._has_served = State.SERVING, True
 
     def _example(self, binding: WeightBinding, inputs: Sequence[Any]) -> Example:

@@ -66,7 +66,8 @@ def _slot(place: int) -> str:
 @functools.cache
 def names() -> dict[str, Any]:
     """What a template may use."""
-    return {**frames.guard_functions(), "kind": kind, "fingerprint": fingerprint, "layout": layout}
+    ours = {"kind": kind, "fingerprint": fingerprint, "layout": layout}
+    return {**frames.guard_functions(), **ours}
 
 
 @functools.lru_cache(maxsize=8192)

@@ -48,7 +48,7 @@ def layout(tensor: torch.Tensor, changing: tuple[bool, ...]) -> tuple[Any, ...]:
     """`changing` marks the sizes, and then the strides, to leave out."""
     numbers = (*tensor.shape, *tensor.stride())
     if len(numbers) == len(changing):
-        numbers = tuple([None if skip else n for skip, n in zip(changing, numbers, strict=True)])  # type: ignore[misc]
+        numbers = tuple([None if skip else n for skip, n in zip(changing, numbers, strict=True)])
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     takes_gradient = tensor.requires_grad and torch.is_grad_enabled()
     oddity = not is_plain or takes_gradient or tensor.is_conj() or tensor.is_neg()

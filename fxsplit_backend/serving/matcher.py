@@ -103,7 +103,7 @@ class _Watch:
         self.holds = all(values[index] == tests[index] for index in steady if index in tests)
         dicts, readers = {}, defaultdict(list)
         for index in steady:
-            template, operands, _ = steps[index]
+            operands = steps[index].operands
             owners = [values[i] for i in operands if not steps[i].template.startswith("(dict(")]
             for read in filter(
                 _is_dict, map(_dict_of, owners if operands else [matcher._own_globals])

@@ -136,8 +136,9 @@ class _Entrance:
         if learns and not self.module.training and not self._has_warned:
             self._has_warned = True
             warn(
-                f"{type(self.module).__name__} is in eval() but was called with gradients on, so it "
-                "runs in eager. To serve it, call it under torch.no_grad() or torch.inference_mode()."
+                f"{type(self.module).__name__} is in eval() but was called with gradients on, so "
+                "it runs in eager. To serve it, call it under torch.no_grad() or "
+                "torch.inference_mode()."
             )
         return learns
 

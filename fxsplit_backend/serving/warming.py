@@ -65,7 +65,7 @@ class _WarmUp(Listener):
         return super().piece_runs(step, args)
 
     def _hot(self, piece: AccPiece) -> list[tuple[int, ...]]:
-        """One call says little about lengths, so it counts only if nothing but the batch changes."""
+        """One call says little about lengths, so it counts only if just the batch changes."""
         counts = self._counts[piece]
         often = [(s, n) for s, n in counts.most_common(2) if n > _HOT_SHARE * counts.total()]
         return [sizes for sizes, count in often if count > 1 or len(sizes) == 1]
@@ -83,7 +83,8 @@ class _WarmUp(Listener):
                 piece.specialise(args)
 
     def summary(self, doing: str) -> str:
-        return f"fxsplit: {doing}: {len(self._graphs)} graph(s), {time.monotonic() - self._start:.0f} s"
+        seconds = time.monotonic() - self._start
+        return f"fxsplit: {doing}: {len(self._graphs)} graph(s), {seconds:.0f} s"
 
     def __rich__(self) -> str:
         return self.summary(self._doing)

@@ -63,7 +63,7 @@ class IrTarget(Target, BorrowsWeights):
         return None
 
     def lower(self, region: Region) -> Callable[..., Any]:
-        return self._lower(region, Entry(region.spec and region.spec.cache))[0]
+        return self._lower(region, Entry(region.spec.cache if region.spec else None))[0]
 
     def _lower(self, region: Region, entry: Entry) -> tuple[Call, Program]:
         program, ports = self.program_for(region)
