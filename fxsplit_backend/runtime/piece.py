@@ -233,9 +233,9 @@ class AccPiece:
         slot.fixed = {}
         with slot.lock():
             slot.state = State.CHECKING if slot.state is State.SERVING else slot.state
-        binding, _held = self._watch.bind(inputs)
-        again = self._checked_call(binding, inputs)
-        if not isinstance(again, Declined | Fault) and slot.state is State.SERVING:
+        now, _held = self._watch.bind(inputs)
+        again = self._checked_call(now, inputs)
+        if not isinstance(again, Declined | Fault) and now is binding and not binding.stale:
             self.warn(
                 f"{self} was wrong on one call, and right on a second try: it {wrong}. Either "
                 f"another thread wrote to an input, or the engine is unreliable. {_EARLIER}"

@@ -33,10 +33,11 @@ class Valid(enum.IntEnum):
     ENGINES = enum.auto()
 
 
+_ENGINES = ("openvino", "onnxruntime")
 #: What is left after a change of each part of `surroundings`.
 _LEFT = {
     **dict.fromkeys(("fxsplit", "torch", "Python"), Valid.OPTIONS),
-    **dict.fromkeys(("openvino", "onnxruntime"), Valid.TRACES),
+    **dict.fromkeys(_ENGINES, Valid.TRACES),
     "the CPU": Valid.PLANS,
 }
 
@@ -45,7 +46,7 @@ def surroundings(engines: set[str]) -> dict[str, str]:
     """`engines` are the names of the targets in use."""
     found = {"fxsplit": _sources(), "torch": torch.__version__, "the CPU": key_of([])[:12]}
     found["Python"] = ".".join(platform.python_version_tuple()[:2])
-    for name in sorted(engines & _LEFT.keys()):
+    for name in sorted(engines.intersection(_ENGINES)):
         installed = importlib.metadata.distributions(name=name)
         found[name] = next((distribution.version for distribution in installed), "another build")
     return found

@@ -11,6 +11,7 @@ from fxsplit_backend.ir.program import Port, Program
 from fxsplit_backend.ir.schema import SCHEMAS
 from fxsplit_backend.ir.value import BOOL, FLOAT, INT, Value, constant, within
 from fxsplit_backend.ir.verifier import InvalidProgram, verify
+from fxsplit_backend.targets import OnnxRuntime
 from fxsplit_backend.targets.onnxruntime import emit as onnx_emit
 from fxsplit_backend.targets.openvino import emit as openvino_emit
 
@@ -75,7 +76,7 @@ def test_a_size_that_changes_fits_any_other():
 
 def test_each_engine_emits_every_operation_that_can_reach_it():
     final = {op for op, schema in SCHEMAS.items() if schema.final} - {"input", "shared", "empty"}
-    assert onnx_emit._EMITTERS.keys() == final
+    assert onnx_emit._EMITTERS.keys() == final - {"hidden", *OnnxRuntime.loses_tails}
     assert {*openvino_emit._EMITTERS, "constant", "matmul"} == final
 
 
@@ -87,4 +88,4 @@ def test_the_verifier_sees_each_stage_of_a_real_lowering(target):
             torch.ones(2, 4)
         )
     assert {"the rule for aten.addmm.default", "translate", "keep_nans"} < set(stages)
-    assert ("barriers_after_attention" in stages) == (target == "openvino")
+    assert ("allow_listed_fusions" in stages) == (target == "openvino")

@@ -130,7 +130,7 @@ def test_eager_code_counts_marked_calls_and_iteration_blocks(tmp_path):
 
 @pytest.mark.parametrize("ignore_frontend", [False, True])
 def test_ignore_frontend_leaves_out_what_runs_between_graphs(tmp_path, ignore_frontend):
-    fast = compiled(TwoGraphs())
+    fast = compiled(TwoGraphs(), verify=False)  # A check would run the piece once more.
     fast(X)
     with ProfilerConfig("torch", tmp_path, ignore_frontend=ignore_frontend):
         fast(fast(X).tanh())

@@ -34,7 +34,7 @@ def writing(path: Path, options: Any) -> Iterator[None]:
 
 
 def read(stored: np.ndarray, options: Any) -> bytes:
-    """The model, for a session with `options`. If `stored` is not a file, the weights are copied."""
+    """The model, for a session with `options`. Unless `stored` is a file, weights are copied."""
     path = Path(str(getattr(stored, "filename", "weights"))).resolve()
     end = len(stored) - _LENGTH.size
     [length] = _LENGTH.unpack(stored[end:].tobytes())
