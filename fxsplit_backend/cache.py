@@ -23,6 +23,7 @@ import platformdirs
 import torch
 import xxhash
 
+from fxsplit_backend._torch.precompile import artifact_kind
 from fxsplit_backend.errors import warn
 
 DEFAULT_MAX_BYTES = 4 << 30
@@ -35,6 +36,19 @@ _CHUNK = 1 << 16
 _ABANDONED_SECONDS = 3600
 
 _warned_of: set[tuple[Path, str]] = set()
+#: The entries for `torch.compiler.save_cache_artifacts`, and the contents that its counterpart has
+#: brought. Those wait for the first cache that is asked for them, since no folder is known before.
+_used: dict[str, Path] = {}
+_brought: dict[str, bytes] = {}
+
+
+def _contents(key: str) -> bytes:
+    with contextlib.suppress(OSError):  # It may have been evicted since.
+        return _used[key].read_bytes()[: -_TRAILER.size]
+    return b""
+
+
+_record_artifact = artifact_kind("fxsplit", _contents, _brought.__setitem__)
 
 
 def default_folder() -> Path:
@@ -76,6 +90,8 @@ class Cache:
     def get(self, key: str) -> np.ndarray | None:
         """The entry's bytes, mapped into memory."""
         path = self.folder / (key + _ENTRY)
+        if (contents := _brought.pop(key, None)) and not path.exists():
+            self.put(key, lambda draft: draft.write_bytes(contents))
         try:
             with path.open("rb") as file:
                 data = np.memmap(file, np.uint8, "c")
@@ -88,6 +104,7 @@ class Cache:
             return None
         with contextlib.suppress(OSError):
             os.utime(path)
+        self._offer(key)
         return data[: -_TRAILER.size]
 
     def reject(self, key: str, error: Exception) -> None:
@@ -111,6 +128,7 @@ class Cache:
                 file.write(_trailer(file, path.stat().st_size))
             if path.stat().st_size <= self.max_bytes:
                 path.replace(self.folder / (key + _ENTRY))
+                self._offer(key)
                 self._trim()
         except OSError as error:
             self._warn(
@@ -122,6 +140,10 @@ class Cache:
             if path is not None:
                 with contextlib.suppress(OSError):
                     path.unlink()
+
+    def _offer(self, key: str) -> None:
+        _used[key] = self.folder / (key + _ENTRY)
+        _record_artifact(key)
 
     def entries(self, suffix: str = _ENTRY) -> list[tuple[Path, os.stat_result]]:
         """The most recently used first. Other files in the folder are never touched."""

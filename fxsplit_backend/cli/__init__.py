@@ -9,13 +9,13 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from fxsplit_backend.cli import bench, cache, place, preview, profile, run, targets
+from fxsplit_backend.cli import bench, build, cache, place, preview, profile, run, targets
 from fxsplit_backend.cli.errors import USER_ERRORS, Parser, one_line, show_warning
 from fxsplit_backend.errors import FxsplitError
 
 __all__ = ["main"]
 
-_COMMANDS = (preview, bench, run, profile, place, targets, cache)
+_COMMANDS = (preview, bench, build, run, profile, place, targets, cache)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

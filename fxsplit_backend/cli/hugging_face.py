@@ -1,21 +1,25 @@
 """Models by their Hugging Face names, and the inputs that their configurations imply."""
 
 import dataclasses
+import importlib.util
 import inspect
+import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from fxsplit_backend.cli.errors import blamed_on
 from fxsplit_backend.cli.inputs import InputSpec
+from fxsplit_backend.errors import nearest
 
+_SENTENCE_CLASSES = ("SentenceTransformer", "CrossEncoder", "SparseEncoder")
 _TOKENS = 32
 _DECODER_TOKENS = 8
 
 
-def load(name: str, device: str | None) -> torch.nn.Module:
-    """The class that the checkpoint was saved from, in float32. No code of the hub's is run."""
+def _transformers(name: str) -> Any:
     try:
         import transformers
     except ImportError:
@@ -24,6 +28,12 @@ def load(name: str, device: str | None) -> torch.nn.Module:
             "name needs transformers: pip install 'fxsplit[transformers]'"
         ) from None
     transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def load(name: str, device: str | None, dtype: torch.dtype | str = torch.float32) -> Any:
+    """The class that the checkpoint was saved from. No code of the hub's is run."""
+    transformers = _transformers(name)
     with blamed_on(f"cannot load {name!r} as a Hugging Face model"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         saved_as: Any = getattr(transformers, (config.architectures or [""])[0], None)
@@ -31,8 +41,40 @@ def load(name: str, device: str | None) -> torch.nn.Module:
             config.dtype = torch.float32
             with torch.device("meta"):
                 return (saved_as or transformers.AutoModel.from_config)(config).eval()
-        model = (saved_as or transformers.AutoModel).from_pretrained(name, dtype=torch.float32)
+        model = (saved_as or transformers.AutoModel).from_pretrained(name, dtype=dtype)
         return model.eval().to(device)
+
+
+def load_as_served(name: str, kind: str | None, device: str | None) -> Any:
+    """As the class named `kind` loads it by default, in the checkpoint's own dtype."""
+    transformers = _transformers(name)
+    if kind is None and importlib.util.find_spec("sentence_transformers"):
+        with blamed_on(f"cannot load {name!r} as a Hugging Face model"):
+            kind = _sentence_class(name, transformers)
+    if kind is None:
+        return load(name, device, "auto")
+    if kind in _SENTENCE_CLASSES:
+        make = getattr(importlib.import_module("sentence_transformers"), kind)
+    elif (make := getattr(getattr(transformers, kind, None), "from_pretrained", None)) is None:
+        hint = nearest(kind, [*_SENTENCE_CLASSES, *dir(transformers)])
+        raise ValueError(f"neither transformers nor sentence-transformers has a {kind}.{hint}")
+    with blamed_on(f"cannot load {name!r} as a {kind}"):
+        return make(name).eval().to(device)
+
+
+def _sentence_class(name: str, transformers: Any) -> str | None:
+    """sentence-transformers saves this file with each model, and lately its class in it."""
+    lenient = {"_raise_exceptions_for_missing_entries": False}
+    path = transformers.utils.cached_file(name, "config_sentence_transformers.json", **lenient)
+    return path and json.loads(Path(path).read_bytes()).get("model_type", _SENTENCE_CLASSES[0])
+
+
+def tokenizer_of(name: str, *, pads_left: bool) -> Any:
+    with blamed_on(f"cannot load the tokenizer of {name!r} (or give the inputs with --input)"):
+        side = {"padding_side": "left"} if pads_left else {}
+        tokenizer = _transformers(name).AutoTokenizer.from_pretrained(name, **side)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tokenizer
 
 
 def complete_inputs(model: Any, given: Sequence[InputSpec]) -> list[InputSpec]:

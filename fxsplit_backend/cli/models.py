@@ -52,31 +52,44 @@ def load_model(namespace: argparse.Namespace) -> Call:
 
     Raises ValueError or ImportError, with the cause in one line.
     """
+    model, args, kwargs = with_inputs(namespace)
+    if namespace.device == "meta":  # Many models read a value in eager, and not when traced.
+        return model, args, kwargs
+    call = describe_call(args, kwargs) + ("" if args or kwargs else " (give them with --input)")
+    with blamed_on(f"{namespace.model} fails on {call}"), torch.no_grad():
+        model(*args, **kwargs)
+    return model, args, kwargs
+
+
+def is_hugging_face(name: str) -> bool:
+    path = Path(name).expanduser()
+    is_file = path.is_file() or path.suffix.lower() in (".pt2", *_OTHER_FILES)
+    return not is_file and (":" not in name or path.exists())
+
+
+def with_inputs(namespace: argparse.Namespace) -> Call:
     name, device = namespace.model, namespace.device
     if device is not None:
         with blamed_on(f"cannot use device {device!r}"):
             torch.empty(0, device=device)
     specs = [InputSpec.parse(text) for text in namespace.inputs]
     path = Path(name).expanduser()
-    if path.suffix.lower() == ".pt2":
-        model, args, kwargs = _exported(path, device)
+    call: Call
+    if is_hugging_face(name):
+        call = hugging_face.load(name, device), (), {}
+        specs = hugging_face.complete_inputs(call[0], specs)
+    elif path.suffix.lower() == ".pt2":
+        call = _exported(path, device)
     elif ":" in name and not path.exists():
-        model, args, kwargs = _from_factory(name, device)
-    elif path.is_file() or path.suffix.lower() in _OTHER_FILES:
-        raise ValueError(f"cannot load {name!r}: {_FORMS}")
+        call = _from_factory(name, device)
     else:
-        model, args, kwargs = hugging_face.load(name, device), (), {}
-        specs = hugging_face.complete_inputs(model, specs)
+        raise ValueError(f"cannot load {name!r}: {_FORMS}")
+    model, args, kwargs = call
     if specs:
         with blamed_on("cannot make the inputs"):
-            args, kwargs = _tensors(specs, (model, args, kwargs), device)
+            args, kwargs = tensors_for(specs, call, device)
     elif device is not None:
         args, kwargs = _torch.tree_map_only(torch.Tensor, lambda x: x.to(device), (args, kwargs))
-    if device == "meta":  # Many models read a value in eager, and do not when they are traced.
-        return model, args, kwargs
-    call = describe_call(args, kwargs) + ("" if args or kwargs else " (give them with --input)")
-    with blamed_on(f"{name} fails on {call}"), torch.no_grad():
-        model(*args, **kwargs)
     return model, args, kwargs
 
 
@@ -139,7 +152,7 @@ def _find(name: str) -> Callable[[], Any]:
     return found
 
 
-def _tensors(
+def tensors_for(
     specs: Sequence[InputSpec], call: Call, device: str | None
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Inputs in place of the model's own examples, whose dtypes they take."""

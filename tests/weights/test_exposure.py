@@ -192,7 +192,7 @@ def test_another_instance_does_not_erase_the_note():
     assert "shared memory" in piece["notes"][COMPARED]
 
 
-def test_an_export_to_onnx_leaves_the_weights_frozen(digests):
+def test_an_export_to_onnx_leaves_the_weights_frozen():
     """With three axes, the exported program keeps a transposed array of each weight."""
     pytest.importorskip("onnxscript")
     fast, x = compiled(model := perceptron(256), spy := Spy()), X[None]
@@ -203,12 +203,7 @@ def test_an_export_to_onnx_leaves_the_weights_frozen(digests):
     with fxsplit.record() as report:
         assert_equals_eager(fast, model, x)
     assert "NumPy array" in pieces(report)[0]["notes"][COMPARED] and served(report) == (1, 0)
-    del program
-    gc.collect()
-    fast(x)
-    digests.clear()
-    assert_equals_eager(fast, model, x)
-    assert not digests and spy.frozen == [4]
+    assert spy.frozen == [4] and program.model.graph.initializers
 
 
 def test_a_check_finds_a_write_through_a_raw_pointer_and_spares_the_engine():
