@@ -94,12 +94,12 @@ def skipped(actions: tuple[int, int]) -> Answer:
 
 def with_code(code: CodeType, fits: Callable[[dict[str, Any]], bool]) -> Answer:
     """`code` stands in for each frame whose locals fit."""
-    manager = guards.GuardManagerWrapper()
+    manager: Any = guards.GuardManagerWrapper()
     reason = ["the conditions of a loaded trace"]
     try:
         manager.root.add_lambda_guard(fits, reason, None)
     except TypeError:  # Up to torch 2.11.
-        manager.root.add_lambda_guard(fits, reason)  # type: ignore[call-arg]
+        manager.root.add_lambda_guard(fits, reason)
     manager.diff_guard_root = manager.root
     manager.global_scope, manager.closure_vars = {}, {}
     number = CompileId(frame_id=0, frame_compile_id=0)

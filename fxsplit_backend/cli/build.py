@@ -55,7 +55,6 @@ def run(arguments: argparse.Namespace) -> None:
             call()
     save(model, output)
     graphs, seconds = len(report.to_dict()["graphs"]), time.perf_counter() - start
-    print(
-        f"Wrote {output}: {graphs} graph(s), {output.stat().st_size / 1e6:,.0f} MB, {seconds:.0f} s."
-    )
+    megabytes = output.stat().st_size / 1e6
+    print(f"Wrote {output}: {graphs} graph(s), {megabytes:,.0f} MB, {seconds:.0f} s.")
     print(f"Pass a {type(model).__name__} to fxsplit_backend.load(model, {str(output)!r}).")

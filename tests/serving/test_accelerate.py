@@ -1,0 +1,305 @@
+import copy
+import gc
+import inspect
+import io
+import threading
+import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+import fxsplit_backend as fxsplit
+from tests.spies import Spy, perceptron, pieces, served
+
+
+def pair(model, **options):
+    """The model accelerated, and a plain copy."""
+    plain = copy.deepcopy(model)
+    return fxsplit.accelerate(model, options), plain
+
+
+def assert_same(fast, plain, *args, **kwargs):
+    torch.testing.assert_close(fast(*args, **kwargs), plain(*args, **kwargs), rtol=1e-4, atol=1e-5)
+
+
+class Searcher(nn.Module):
+    """Its method goes past `forward`."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = perceptron()
+
+    def forward(self, x, scale=1.0):
+        return self.encoder(x) * scale
+
+    def best(self, x):
+        return int(self.encoder(x).sum(1).argmax())
+
+
+def test_one_graph_serves_every_batch_and_length(work):
+    fast, plain = pair(perceptron())
+    assert_same(fast, plain, torch.randn(1, 5, 8))
+    with work() as done:
+        for shape in [(3, 2, 8), (1, 1, 8), (8, 8, 8), (2, 1, 8)]:
+            assert_same(fast, plain, torch.randn(shape))
+    assert not done
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.squeeze() * 2,
+        lambda x: x.squeeze(0).sum(0),
+        lambda x: x + 1 if x.shape[0] == 1 else x - 1,
+        lambda x: x[1:].sum(0),
+        lambda x: x.t().contiguous().view(-1) * 2,
+        lambda x: x @ x.t() + x[:, :1],
+        lambda x: (x * 2).t().reshape(-1, x.shape[0]),
+    ],
+)
+@pytest.mark.parametrize("batches", [(1, 3), (3, 1)])
+@pytest.mark.filterwarnings("ignore:.*left a call to the host")
+def test_a_size_of_one_keeps_its_meaning(function, batches):
+    model = perceptron()
+    model.append(type("Last", (nn.Module,), {"forward": lambda self, x: function(x)})())
+    fast, plain = pair(model)
+    for batch in (*batches, 2):
+        assert_same(fast, plain, torch.randn(batch, 8))
+
+
+def test_a_method_that_goes_past_forward_is_compiled(work):
+    fast, plain = pair(Searcher().eval())
+    x = torch.randn(5, 8)
+    with work():
+        assert fast.best(x) == plain.best(x)
+
+
+def test_the_models_of_a_plain_object_are_found(work):
+    holder = SimpleNamespace(stages=[perceptron()], heads={"first": perceptron()}, name="x")
+    assert fxsplit.accelerate(holder) is holder
+    for model in (holder.stages[0], holder.heads["first"]):
+        with work():
+            model(torch.randn(2, 8))
+
+
+@pytest.mark.parametrize(
+    ("thing", "message"),
+    [
+        ("a name", "in a str"),
+        (nn.Linear, "the class Linear"),
+        (lambda x: x, "use torch.compile"),
+        (perceptron().forward, "Pass the Sequential itself"),
+    ],
+)
+def test_a_thing_with_no_module_is_an_error(thing, message):
+    with pytest.raises(TypeError, match=message):
+        fxsplit.accelerate(thing)
+
+
+def test_bad_options_leave_the_model_as_it_was():
+    model = perceptron()
+    with pytest.raises(ValueError, match="on_miss"):
+        fxsplit.accelerate(model, {"on_miss": "skip"})
+    assert "forward" not in vars(model)
+
+
+def test_a_second_call_changes_nothing(work):
+    model = fxsplit.accelerate(perceptron())
+    model(x := torch.randn(2, 8))
+    with work() as done:
+        fxsplit.accelerate(model)(x)
+    assert not done
+
+
+def test_a_second_call_with_other_options_takes_them():
+    model = fxsplit.accelerate(perceptron())
+    model(x := torch.randn(2, 8))
+    with fxsplit.record() as report:
+        fxsplit.accelerate(model, {"targets": ["onnxruntime"]})(x)
+    assert [piece["target"] for piece in pieces(report)] == ["onnxruntime"]
+
+
+def test_it_keeps_its_class_its_keys_and_its_signature():
+    fast, plain = pair(Searcher())
+    assert type(fast) is Searcher and list(fast.state_dict()) == list(plain.state_dict())
+    assert inspect.signature(fast.forward) == inspect.signature(plain.forward)
+
+
+def test_a_copy_is_fast_and_has_its_own_weights(work):
+    fast, plain = pair(Searcher().eval())
+    fast(x := torch.randn(2, 8))
+    twin = copy.deepcopy(fast)
+    twin.encoder[0].weight.mul_(2)
+    assert_same(fast, plain, x)
+    plain.encoder[0].weight.mul_(2)
+    for call in (lambda model: model(x), lambda model: model.encoder(x)):
+        with work():
+            torch.testing.assert_close(call(twin), call(plain))
+
+
+def test_a_pickled_model_is_a_plain_one():
+    fast, plain = pair(Searcher().eval())
+    fast(x := torch.randn(2, 8))
+    torch.save(fast, buffer := io.BytesIO())
+    assert b"fxsplit" not in buffer.getvalue()
+    assert_same(torch.load(io.BytesIO(buffer.getvalue()), weights_only=False), plain, x)
+
+
+def test_it_trains_and_then_serves_the_new_weights(work):
+    models = fast, plain = pair(perceptron())
+    fast(x := torch.randn(4, 8))
+    for model in models:
+        with torch.enable_grad():
+            model.train()(x).square().sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        model.eval()
+    with work():
+        assert_same(fast, plain, x)
+
+
+def test_a_call_with_gradients_in_eval_says_that_it_is_eager():
+    with torch.enable_grad(), pytest.warns(fxsplit.FxsplitWarning, match="under torch.no_grad"):
+        assert fxsplit.accelerate(perceptron())(torch.randn(2, 8)).requires_grad
+
+
+def test_it_can_be_compiled_and_exported_again():
+    fast, plain = pair(Searcher().eval())
+    x = torch.randn(2, 8)
+    assert_same(torch.compile(fast, backend="eager", fullgraph=True), plain, x)
+    assert_same(torch.export.export(fast, (x,)).module(), plain, x)
+
+
+def test_many_models_of_one_class_share_no_limit(work):
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for width in range(5, 9):
+            with work():
+                fxsplit.accelerate(perceptron(width))(torch.randn(2, 8))
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_deleted_model_is_freed(saved, is_loaded):
+    x = torch.randn(2, 8)
+    if is_loaded:
+        model = fxsplit.load(Searcher().eval(), saved(Searcher().eval(), lambda m: m(x)))
+    else:
+        model = fxsplit.accelerate(Searcher().eval())
+    model(x)
+    weight = weakref.ref(model.encoder[0].weight)
+    del model
+    gc.collect()
+    gc.collect()
+    assert weight() is None
+
+
+class TestMisses:
+    @pytest.fixture
+    def warm(self):
+        def make(on_miss):
+            fast, plain = pair(Searcher().eval(), on_miss=on_miss)
+            with fxsplit.warm_up():
+                fast(torch.randn(2, 8))
+            return fast, plain
+
+        return make
+
+    def test_each_kind_is_one_warning_that_says_how_the_call_differs(self, warm):
+        fast, plain = warm("eager")
+        with warnings.catch_warnings(record=True) as caught, fxsplit.record() as report:
+            warnings.simplefilter("always")
+            for size in (3, 4):
+                assert_same(fast, plain, torch.randn(size, 2, 8))
+                assert_same(fast, plain, torch.randn(size, 8), scale=size)
+        messages = [str(warning.message) for warning in caught]
+        assert len(messages) == 2 and "rank" in messages[0] and "scale" in messages[1]
+        assert not pieces(report)
+
+    def test_a_miss_leaves_the_graphs_in_service(self, warm, work):
+        fast, plain = warm("eager")
+        with pytest.warns(fxsplit.FxsplitWarning, match="runs in eager"):
+            fast(torch.randn(3, 2, 8))
+        with work() as done:
+            assert_same(fast, plain, torch.randn(7, 8))
+        assert not done
+
+    def test_a_later_warm_up_compiles_what_missed(self, warm, work):
+        fast, _ = warm("raise")
+        x = torch.randn(3, 2, 8)
+        with pytest.raises(fxsplit.FxsplitError, match="No graph of Searcher fits"):
+            fast(x)
+        with fxsplit.warm_up():
+            fast(x)
+        with work() as done:
+            fast(x)
+        assert not done
+
+    def test_inference_mode_and_other_threads_are_no_miss(self, warm, work):
+        fast, _ = warm("raise")
+        start = threading.Barrier(4)
+
+        @torch.inference_mode()
+        def request(size):
+            start.wait()
+            return fast(torch.randn(size, 8)).shape[0]
+
+        with work() as done, ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(request, range(1, 5))) == [1, 2, 3, 4]
+        assert not done
+
+
+class TestWarmUp:
+    @pytest.mark.parametrize("is_plain", [False, True])
+    def test_nothing_is_left_to_build_after_a_fault(self, work, is_plain):
+        class NoTanh(Spy):
+            def lower(self, region):
+                if "tanh" in region.module.code:
+                    raise RuntimeError("no tanh")
+                return super().lower(region)
+
+        model, x, options = perceptron(), torch.randn(2, 8), {"targets": [NoTanh()]}
+        if is_plain:
+            fast = torch.compile(model, backend="fxsplit", options=options)
+        else:
+            fast = fxsplit.accelerate(model, options)
+        with pytest.warns(fxsplit.FxsplitWarning, match="no tanh"), fxsplit.warm_up():
+            fast(x)
+        with work() as done:
+            fast(x)
+        assert not done
+
+    def test_it_mutates_and_draws_no_more_than_its_calls_do(self):
+        class Counting(nn.Linear):
+            def forward(self, x):
+                self.calls.add_(1)
+                return super().forward(x + torch.rand_like(x)).tanh()
+
+        model = Counting(8, 8)
+        model.register_buffer("calls", torch.zeros(()))
+        states = []
+        for each in pair(model):
+            torch.manual_seed(0)
+            with fxsplit.warm_up():
+                each(torch.ones(2, 8))
+            states.append((each.calls, torch.rand(())))
+        assert states[0] == states[1]
+
+    def test_a_hot_shape_gets_an_engine_if_that_is_faster(self, monkeypatch):
+        monkeypatch.setattr("fxsplit_backend.runtime.hot_shapes._WORTHWHILE", float("inf"))
+        fast, plain = pair(perceptron())
+        with fxsplit.warm_up():
+            for size in (4, 4, 4, 3):
+                fast(torch.randn(size, 8))
+        with fxsplit.record() as report:
+            for size in (4, 5):
+                assert_same(fast, plain, torch.randn(size, 8))
+        assert pieces(report)[0]["notes"]["fixed shapes"] == [[4]] and served(report) == (2, 0)
+
+    @pytest.mark.parametrize("is_terminal", [False, True])
+    def test_it_shows_progress_only_on_a_terminal(self, capsys, monkeypatch, is_terminal):
+        monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
+        with fxsplit.warm_up():
+            fxsplit.accelerate(perceptron())(torch.randn(2, 8))
+        assert ("warmed up: 1 graph" in capsys.readouterr().err) == is_terminal
