@@ -15,7 +15,11 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch._C._dynamo import guards as native_guards
-from torch._C._dynamo.eval_frame import set_code_exec_strategy, set_eval_frame
+from torch._C._dynamo.eval_frame import (
+    get_eval_frame_callback,
+    set_code_exec_strategy,
+    set_eval_frame,
+)
 from torch._dynamo import convert_frame, guards
 from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.types import (
@@ -72,7 +76,8 @@ def has_work(frame: Frame) -> bool:
 
 def is_traced() -> bool:
     """Whether another tracer, or a dispatch mode, wants to see this thread's operators."""
-    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
+    has_hook = get_eval_frame_callback()
+    return bool(has_hook or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
 
 
 def in_eager() -> Answer:
@@ -101,7 +106,7 @@ def with_code(code: CodeType, fits: Callable[[dict[str, Any]], bool]) -> Answer:
     except TypeError:  # Up to torch 2.11.
         manager.root.add_lambda_guard(fits, reason)
     manager.diff_guard_root = manager.root
-    manager.global_scope, manager.closure_vars = {}, {}
+    manager.global_scope, manager.closure_vars = {"G": {}}, {}
     number = CompileId(frame_id=0, frame_compile_id=0)
     return wrap_guarded_code(GuardedCode(code, manager, number))
 
@@ -161,8 +166,8 @@ def _autocast(device: str) -> torch.dtype | None:
 class Guard(NamedTuple):
     """`source` is Python, over `L` and `G`: a frame's locals and globals.
 
-    What has to stay as it was is its "type", its "value", its "length" or its "layout", that it
-    "exists", or its "truth". `changing` marks a tensor's sizes, and then strides, that need not.
+    What has to stay as it was is its "identity", "type", "value", "length", "layout" or "truth",
+    or that it "exists". `changing` marks a tensor's sizes, and then strides, that need not.
     """
 
     aspect: str
@@ -171,11 +176,12 @@ class Guard(NamedTuple):
 
 
 _ASPECTS = {
-    **dict.fromkeys(("ID_MATCH", "EQUALS_MATCH", "DICT_VERSION", "FLOAT_IS_NAN"), "value"),
+    **dict.fromkeys(("EQUALS_MATCH", "DICT_VERSION", "FLOAT_IS_NAN"), "value"),
     **dict.fromkeys(("NONE_MATCH", "TRUE_MATCH", "FALSE_MATCH", "COMPLEX_IS_NAN"), "value"),
     **dict.fromkeys(("LENGTH_CHECK", "DICT_LENGTH"), "length"),
     **dict.fromkeys(("TYPE_MATCH", "FAKE_SCRIPT_TYPE_MATCH"), "type"),
     "MAPPING_KEYS_MATCH": "value",
+    "ID_MATCH": "identity",
 }
 #: `modes` stands for some of these. The others matter only to autograd or to a further trace.
 _IGNORED = re.compile(
@@ -195,11 +201,6 @@ class Traced:
     def of(answer: Answer) -> "Traced | None":
         guarded = answer.guarded_code
         return None if guarded is None else Traced(guarded.code, guarded.guard_manager)
-
-    def why_not(self, frame: Frame) -> str:
-        """In Dynamo's words, a guard that the frame fails."""
-        parts = self._manager.check_verbose(frame.f_locals).verbose_code_parts
-        return _without_comment(parts[0]) if parts else "it used an object that is gone"
 
     def guards(self) -> Iterator[Guard]:
         root = self._manager.root

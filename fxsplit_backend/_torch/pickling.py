@@ -77,14 +77,25 @@ class _Pickler(pickle.Pickler):
         if isinstance(thing, ModuleType):
             return _module, (thing.__name__,)
         if isinstance(thing, CodeType):  # Dynamo's constants need not be ones that marshal takes.
-            return _code, (marshal.dumps(thing.replace(co_consts=())), thing.co_consts)
+            constants = tuple(Namespace.of(constant) for constant in thing.co_consts)
+            return _code, (marshal.dumps(thing.replace(co_consts=())), constants)
         return NotImplemented
 
 
-def module_with(names: Any) -> ModuleType | None:
-    """The Python module whose globals these are."""
-    module = sys.modules.get(names.get("__name__", "")) if type(names) is dict else None
-    return next((m for m in (module, builtins) if m is not None and vars(m) is names), None)
+class Namespace(NamedTuple):
+    """Stands for the globals of a Python module."""
+
+    module: ModuleType
+
+    @staticmethod
+    def of(thing: Any) -> Any:
+        """Anything else stays as it is."""
+        named = sys.modules.get(thing.get("__name__", "")) if type(thing) is dict else None
+        return next((Namespace(m) for m in (named, builtins) if m and vars(m) is thing), thing)
+
+    @staticmethod
+    def resolve(thing: Any) -> Any:
+        return vars(thing.module) if isinstance(thing, Namespace) else thing
 
 
 class _Unpickler(pickle.Unpickler):
@@ -105,7 +116,7 @@ def _module(name: str) -> ModuleType:
 
 def _code(bare: bytes, constants: tuple[Any, ...]) -> CodeType:
     code: CodeType = marshal.loads(bare)
-    return code.replace(co_consts=constants)
+    return code.replace(co_consts=tuple(map(Namespace.resolve, constants)))
 
 
 def _operator(name: str) -> Any:

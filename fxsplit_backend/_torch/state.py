@@ -173,6 +173,11 @@ def sizes_from_one() -> Iterator[None]:
         yield
 
 
+def guards_on_hooks() -> contextlib.AbstractContextManager[None]:
+    """By default Dynamo overlooks a hook that a module gets after the trace."""
+    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+
+
 def trace_again_with_sizes_from_two() -> NoReturn:
     """From a backend, inside `sizes_from_one`."""
     shapes_config.backed_size_oblivious = False

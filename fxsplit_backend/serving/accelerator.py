@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fxsplit_backend._torch import frames
+from fxsplit_backend._torch import frames, state
 from fxsplit_backend.assembly import assemble
 from fxsplit_backend.capture import CapturedGraph, for_each_aten_graph
 from fxsplit_backend.errors import FxsplitError, warn
@@ -15,7 +15,7 @@ from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.options import Options
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.serving.shapes import settle_small_sizes, trace_for_all_shapes
-from fxsplit_backend.serving.traces import FrameKey, LoadedTrace, NewTrace, key_of
+from fxsplit_backend.serving.traces import FrameKey, LoadedTrace, NewTrace, Trace, key_of
 from fxsplit_backend.serving.warming import is_warming_up
 
 _CONSEQUENCES = {
@@ -30,34 +30,41 @@ class Accelerator:
 
     def __init__(self, name: str, given: Mapping[str, Any]) -> None:
         self.name, self.options, self.given = name, parse_options(given), dict(given)
-        self.traces: dict[FrameKey, list[NewTrace | LoadedTrace]] = defaultdict(list)
+        self.traces: dict[FrameKey, list[Trace]] = defaultdict(list)
         self.skipped: dict[FrameKey, tuple[int, int]] = {}
         self._backend = _Backend(self.options)
         self._kinds_of_miss: set[str] = set()
         self.compile = frames.intercepted(self._backend, self._on_miss)
+
+    def for_a_copy(self) -> "Accelerator":
+        twin = Accelerator(self.name, self.given)
+        twin.traces |= {key: [t.for_a_copy() for t in ts] for key, ts in self.traces.items()}
+        twin.skipped |= self.skipped
+        return twin
 
     def _on_miss(self, frame: frames.Frame, trace: Callable[[], frames.Answer]) -> frames.Answer:
         key = key_of(frame)
         if key in self.skipped:
             return frames.skipped(self.skipped[key])
         earlier = self.traces.get(key, [])
-        loaded = [known for known in earlier if isinstance(known, LoadedTrace)]
-        for known in loaded:
+        for known in earlier:
             if (answer := known.answer(frame)) is not None:
                 return answer
         if not frames.has_work(frame):
             return trace()
-        on_miss = self.options.on_miss
-        if not is_warming_up() and (on_miss != "compile" or loaded):
+        on_miss, is_loaded = self.options.on_miss, any(type(t) is LoadedTrace for t in earlier)
+        if not is_warming_up() and (on_miss != "compile" or is_loaded):
             self._tell([known.why_not(frame) for known in earlier], frame)
             if on_miss == "eager":
                 return frames.in_eager()
         self._backend.graph = None
-        answer = trace_for_all_shapes(frame, trace)
+        with state.guards_on_hooks():
+            answer = trace_for_all_shapes(frame, trace)
         graph, self._backend.graph = self._backend.graph, None
         if (traced := frames.Traced.of(answer)) is not None:
-            self.traces[key].append(NewTrace(traced, frame, graph))
-        elif (actions := frames.skipping(answer)) is not None:
+            self.traces[key].append(new := NewTrace(traced, frame, graph))
+            return new.answer(frame) or answer
+        if (actions := frames.skipping(answer)) is not None:
             self.skipped[key] = actions
         return answer
 

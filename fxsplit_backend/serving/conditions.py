@@ -41,12 +41,20 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Conditions:
-    """`tests` has what some steps must give. The `tensors` among the arguments are all distinct."""
+    """`tests` has what some steps must give. The `tensors` among the arguments are all distinct.
+
+    Tests of identity hold only in the process that traced, where `held` keeps their objects alive.
+    """
 
     steps: Sequence[Step]
     tests: Mapping[int, Any]
     tensors: Sequence[int]
     modes: tuple[Any, ...]
+    held: Sequence[Any] = ()
+
+    def portable(self) -> "Conditions":
+        tests = {i: t for i, t in self.tests.items() if self.steps[i].template not in _IDENTITIES}
+        return Conditions(self.steps, tests, self.tensors, self.modes)
 
     def source(self, index: int) -> str:
         step = self.steps[index]
@@ -78,22 +86,23 @@ def function_of(template: str, count: int) -> Callable[..., Any]:
     return function
 
 
+_IDENTITIES = _OWN_ID, _TYPES_ID = f"id({_slot(0)})", f"id(type({_slot(0)}))"
 _TEMPLATES = {
     "type": "kind({})",
+    "identity": "fingerprint({})",
     "value": "fingerprint({})",
     "length": "len({})",
     "exists": "({}, True)[1]",
     "truth": "bool({})",
 }
-#: What is read off these is taken to stay.
+#: What is read off these stays, or is watched in another way than by an instance's dict.
 _CONSTANT = (type, FunctionType, MethodType, CodeType, CellType, tuple, torch.Tensor, property)
-_ANCHORS = (torch.nn.Module, type, FunctionType, ModuleType)
 
 
 def conditions_of(traced: frames.Traced, frame: frames.Frame) -> Conditions:
     """Before the frame runs. Raises for a guard that cannot be put in these terms."""
     reader = _Reader(frame)
-    tests, tensors = {}, []
+    tests, tensors, held = {}, [], []
     reads_by_place = any("keys_getitem" in name for name in traced.code.co_names)
     for guard in dict.fromkeys(traced.guards()):
         index = reader.read(guard.source)
@@ -104,9 +113,13 @@ def conditions_of(traced: frames.Traced, frame: frames.Frame) -> Conditions:
         tests[test] = reader.values[test]
         if guard.aspect == "truth" and not tests[test]:
             raise ValueError(f"the guard {guard.source} does not hold by itself")
+        if guard.aspect in ("identity", "type"):
+            value, is_own = reader.values[index], guard.aspect == "identity"
+            held.append(value if is_own else type(value))
+            tests[reader.add(_OWN_ID if is_own else _TYPES_ID, (index,))] = id(held[-1])
         if guard.aspect == "layout" and reader.steps[index].when is When.ARGUMENT:
             tensors.append(index)
-    return Conditions(reader.steps, tests, tensors, frames.modes())
+    return Conditions(reader.steps, tests, tensors, frames.modes(), held)
 
 
 def _is_about_a_registry(guard: frames.Guard, value: Any) -> bool:
@@ -148,7 +161,7 @@ class _Reader:
             value = function_of(template, len(given))(*self._scopes, *given)
             whens = {self.steps[operand].when for operand in operands}
             if whens == {When.ARGUMENT} or template.startswith("(L["):
-                when = When.ANCHOR if isinstance(value, _ANCHORS) else When.ARGUMENT
+                when = When.ANCHOR if _lasts(value) else When.ARGUMENT
             elif whens <= {When.ANCHOR, When.STEADY} and all(
                 _can_watch(x, attribute) for x in given
             ):
@@ -178,8 +191,15 @@ def _is_root(node: ast.AST) -> bool:
     return isinstance(node, ast.Subscript) and getattr(node.value, "id", None) in ("L", "G")
 
 
+def _lasts(thing: Any) -> bool:
+    """A local function is a new one on each call."""
+    if isinstance(thing, FunctionType):
+        return "<" not in thing.__qualname__
+    return isinstance(thing, torch.nn.Module | type | ModuleType)
+
+
 def _can_watch(thing: Any, attribute: str | None) -> bool:
-    """Only a dict shows cheaply that it has changed. A class's own attributes are taken to stay."""
+    """Only a dict shows cheaply that it has changed."""
     if attribute is None or isinstance(thing, _CONSTANT):
         return not isinstance(thing, list | set | deque)
     if attribute in ("__dict__", "__class__") or attribute in getattr(thing, "__dict__", ()):

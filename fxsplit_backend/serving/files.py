@@ -97,7 +97,7 @@ def load(thing: Any, path: str | os.PathLike[str], options: Mapping[str, Any] | 
             _fill(accelerator, model, section, file, valid if same else Valid.TRACES)
     if changed:
         warn(
-            f"Since {path} was saved, {' and '.join(dict.fromkeys(changed))} changed, so this "
+            f"Since {path} was saved, {', '.join(dict.fromkeys(changed))} changed, so this "
             f"process {_AGAIN[valid]}. Save it anew for a quick start."
         )
     for model, accelerator in zip(models, accelerators, strict=True):

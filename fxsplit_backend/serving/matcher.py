@@ -1,13 +1,16 @@
-"""Tests a frame against stored conditions, at a small part of what Dynamo's guards cost.
+"""Tests a frame against a trace's conditions, at a small part of what Dynamo's guards cost.
 
-Most conditions are about the model. They are tested in full once, and from then on only the dicts
-that they read are watched, by the version that Python keeps for each.
+Most conditions are about the model. They are tested in full once, and from then on only what they
+read is watched: dicts, by the version that Python keeps for each; cells; and tensors' addresses.
 """
 
+import gc
+import operator
 import re
+import reprlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from types import FunctionType, MethodType
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import CellType, MethodType
 from typing import Any
 
 import torch
@@ -19,6 +22,9 @@ from fxsplit_backend.serving.conditions import Conditions, When, fill, function_
 #: One frame serves each instance of a class, such as all the layers of a model.
 _MOST_INSTANCES = 1024
 _FAILED = object()
+_IMMUTABLE_TYPE = 1 << 8
+_PER_CALL = (When.ARGUMENT, When.ANCHOR)
+_contents = operator.attrgetter("cell_contents")
 
 
 class Matcher:
@@ -27,56 +33,73 @@ class Matcher:
     def __init__(
         self, conditions: Conditions, scope: Mapping[str, Any], own: dict[str, Any]
     ) -> None:
-        self._conditions, self._scope, self._own_globals = conditions, scope, own
+        self.conditions, self._scope, self.own_globals = conditions, scope, own
         self._seen: dict[tuple[int, ...], _Watch] = {}
         self._fits = _generate(conditions)
+        self._indices: dict[When, list[int]] = {when: [] for when in When}
+        for index, step in enumerate(conditions.steps):
+            self._indices[step.when].append(index)
 
     def fits(self, arguments: dict[str, Any]) -> bool:
         try:
-            return modes() == self._conditions.modes and self._fits(arguments, self._steady)
+            return modes() == self.conditions.modes and self._fits(arguments, self._watch)
         except Exception:  # A path leads through something that these arguments do not have.
             return False
 
-    def _steady(self, arguments: dict[str, Any], *anchors: Any) -> Sequence[Any] | None:
-        """The values of the steady steps, or None if one of their tests fails."""
+    def _watch(self, arguments: dict[str, Any], *anchors: Any) -> "_Watch":
         key = tuple(map(id, anchors))
         watch = self._seen.get(key)
         if watch is None or not watch.is_current():
             if len(self._seen) >= _MOST_INSTANCES:
                 self._seen.clear()
             watch = self._seen[key] = _Watch(self, arguments)
-        return watch.values if watch.holds else None
+        return watch
+
+    def indices(self, *whens: When) -> list[int]:
+        return sorted(index for when in whens for index in self._indices[when])
 
     def take(self, index: int, values: Sequence[Any], arguments: dict[str, Any]) -> Any:
-        template, operands, _ = self._conditions.steps[index]
+        template, operands, _ = self.conditions.steps[index]
         try:
             given = [values[operand] for operand in operands]
             return function_of(template, len(given))(arguments, self._scope, *given)
         except Exception:  # As in `fits`.
             return _FAILED
 
-    def take_all(self, arguments: dict[str, Any]) -> list[Any]:
-        values: list[Any] = []
-        for index in range(len(self._conditions.steps)):
-            values.append(self.take(index, values, arguments))
-        return values
+    def fill(self, values: list[Any], arguments: dict[str, Any], *whens: When) -> str | None:
+        """Takes these steps, up to the first that fails its test, and says how that one fails."""
+        tests = self.conditions.tests
+        for index in self.indices(*whens):
+            values[index] = self.take(index, values, arguments)
+            if index in tests and values[index] != tests[index]:
+                return _difference(self.conditions, index, values)
+        return None
 
     def why_not(self, arguments: dict[str, Any]) -> str:
-        conditions, values = self._conditions, self.take_all(arguments)
-        if modes() != conditions.modes:
+        if modes() != self.conditions.modes:
             return "grad mode, autocast, the default dtype or a torch function mode differs"
-        for index, expected in conditions.tests.items():
-            if values[index] != expected:
-                [operand] = conditions.steps[index].operands
-                source, aspect = conditions.source(operand), conditions.steps[index].template
-                if values[operand] is _FAILED:
-                    return f"there is no {source}"
-                if aspect.startswith("bool"):
-                    return f"{source} does not hold"
-                now, then = (_in_words(value, aspect) for value in (values[index], expected))
-                source = f"the length of {source}" if aspect.startswith("len") else source
-                return f"{source} is {now}, and was {then}"
-        return "one tensor is given twice"
+        values: list[Any] = [None] * len(self.conditions.steps)
+        if problem := self.fill(values, arguments, *_PER_CALL):
+            return problem
+        watch = self._watch(arguments, *(values[i] for i in self.indices(When.ANCHOR)))
+        problem = watch.problem or self.fill([*watch.values], arguments, *_PER_CALL, When.MIXED)
+        return problem or "one tensor is given twice"
+
+
+def _difference(conditions: Conditions, index: int, values: Sequence[Any]) -> str:
+    [operand], aspect = conditions.steps[index].operands, conditions.steps[index].template
+    source = conditions.source(operand)
+    if values[operand] is _FAILED:
+        return f"there is no {source}"
+    if aspect.startswith("bool"):
+        return f"{source} does not hold"
+    if aspect.startswith("id("):
+        return f"{source} is another object"
+    if aspect.startswith("len") and isinstance(found := values[operand], Mapping):
+        keys = reprlib.repr(list(found))
+        return f"{source} has the keys {keys}, and had {conditions.tests[index]} key(s)"
+    now, then = (_in_words(value, aspect) for value in (values[index], conditions.tests[index]))
+    return f"{'the length of ' * aspect.startswith('len')}{source} is {now}, and was {then}"
 
 
 def _in_words(value: Any, template: str) -> str:
@@ -91,60 +114,66 @@ def _in_words(value: Any, template: str) -> str:
 
 
 class _Watch:
-    """The steady steps for one set of anchors."""
+    """The `values` of the steady steps for one set of anchors, and the `problem` with them."""
 
     def __init__(self, matcher: Matcher, arguments: dict[str, Any]) -> None:
-        conditions, self._matcher = matcher._conditions, matcher
-        steps, values = conditions.steps, matcher.take_all(arguments)
-        kept = (When.STEADY, When.ANCHOR)
-        self.values = [v if s.when in kept else None for s, v in zip(steps, values, strict=True)]
-        steady = [index for index, step in enumerate(steps) if step.when is When.STEADY]
-        tests = conditions.tests
-        self.holds = all(values[index] == tests[index] for index in steady if index in tests)
-        dicts, readers = {}, defaultdict(list)
-        for index in steady:
-            operands = steps[index].operands
+        steps, self._matcher = matcher.conditions.steps, matcher
+        values: list[Any] = [None] * len(steps)
+        self.problem = matcher.fill(values, arguments, *_PER_CALL, When.STEADY)
+        for index in matcher.indices(When.ARGUMENT):
+            values[index] = None
+        self.values, dicts, readers = values, {}, defaultdict(list)
+        found: dict[int, list[dict[Any, Any]]] = {}
+        for index in matcher.indices(When.STEADY):
+            template, operands, _ = steps[index]
             owners = [values[i] for i in operands if not steps[i].template.startswith("(dict(")]
-            for read in filter(
-                _is_dict, map(_dict_of, owners if operands else [matcher._own_globals])
-            ):
-                dicts[id(read)] = read
-                readers[id(read)].append(index)
+            for owner in owners if operands else [matcher.own_globals]:
+                if isinstance(owner, dict) or template.startswith("("):
+                    if id(owner) not in found:
+                        found[id(owner)] = _dicts_of(owner)
+                    for read in found[id(owner)]:
+                        dicts[id(read)] = read
+                        readers[id(read)].append(index)
         self._dicts, self._readers = list(dicts.values()), list(readers.values())
         self._versions = list(map(dict_version, self._dicts))
         # `to()` and `half()` change a parameter's data, and no dict.
-        self._tensors = [v for v in self.values if isinstance(v, torch.Tensor) and not v.is_sparse]
-        self._addresses = list(map(_torch.address, self._tensors))
+        self._tensors = [v for v in values if isinstance(v, torch.Tensor) and not v.is_sparse]
+        self._cells = [v for v in values if isinstance(v, CellType)]
+        self._addresses = self._addresses_now()
+
+    def _addresses_now(self) -> list[int]:
+        return [*map(_torch.address, self._tensors), *map(id, map(_contents, self._cells))]
 
     def is_current(self) -> bool:
         versions = list(map(dict_version, self._dicts))
         if versions != self._versions:
             rows = zip(self._readers, versions, self._versions, strict=True)
-            if not all(
-                map(self._is_as_it_was, (i for r, new, old in rows if new != old for i in r))
-            ):
+            changed = (i for readers, new, old in rows if new != old for i in readers)
+            if not all(map(self._is_as_it_was, changed)):
                 return False
             self._versions = versions
-        return list(map(_torch.address, self._tensors)) == self._addresses
+        return self._addresses_now() == self._addresses
 
     def _is_as_it_was(self, index: int) -> bool:
         now, before = self._matcher.take(index, self.values, {}), self.values[index]
-        is_made_anew = index in self._matcher._conditions.tests or isinstance(now, MethodType)
+        is_made_anew = index in self._matcher.conditions.tests or isinstance(now, MethodType)
         return now is before or (is_made_anew and bool(now == before))
 
 
-def _dict_of(thing: Any) -> Any:
-    if isinstance(thing, type | FunctionType | torch.Tensor):
-        return None
-    return thing if isinstance(thing, dict) else getattr(thing, "__dict__", None)
-
-
-def _is_dict(thing: Any) -> bool:
-    return isinstance(thing, dict)
+def _dicts_of(thing: Any) -> list[dict[Any, Any]]:
+    """Those that its items or attributes come from. A class shows its own only to the collector."""
+    if isinstance(thing, dict):
+        return [thing]
+    if isinstance(thing, torch.Tensor):
+        return []
+    kinds: Iterable[type] = (thing if isinstance(thing, type) else type(thing)).__mro__
+    own = getattr(thing, "__dict__", None)
+    classes = gc.get_referents(*(vars(k) for k in kinds if not k.__flags__ & _IMMUTABLE_TYPE))
+    return [own, *classes] if isinstance(own, dict) else classes
 
 
 def _generate(conditions: Conditions) -> Callable[..., bool]:
-    """A function of the frame's locals and of `Matcher._steady`, which takes all other steps."""
+    """A function of the frame's locals and of `Matcher._watch`, which takes all other steps."""
     steps, tests = conditions.steps, conditions.tests
 
     def name(index: int) -> str:
@@ -161,9 +190,10 @@ def _generate(conditions: Conditions) -> Callable[..., bool]:
     anchors = [f"v{index}" for index, step in enumerate(steps) if step.when is When.ANCHOR]
     identities = "".join(f"id(v{index}), " for index in conditions.tensors)
     lines = [
-        "def fits(L, steady_values):",
+        "def fits(L, watch_for):",
         *lines_for(When.ARGUMENT, When.ANCHOR),
-        f"if (steady := steady_values(L, {', '.join(anchors)})) is None: return False",
+        f"if (watch := watch_for(L, {', '.join(anchors)})).problem: return False",
+        "steady = watch.values",
         *lines_for(When.MIXED),
         f"return len(set(({identities}))) == {len(conditions.tensors)}",
     ]

@@ -154,12 +154,13 @@ class _Forward(_Entrance):
     def __init__(self, model: Module, accelerator: Accelerator, own: Any) -> None:
         super().__init__(model, accelerator, "", _forward if own is None else _own_forward)
         self.own = own
-        functools.update_wrapper(self, own or MethodType(type(model).forward, model), updated=())
+        wrapped = own or MethodType(type(model).forward, model)
+        functools.update_wrapper(self, wrapped, (*functools.WRAPPER_ASSIGNMENTS, "__code__"), ())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Forward":
         """The model's copy is still being made, but those of its submodules are finished."""
         model = copy.deepcopy(self.module, memo)
-        accelerator = Accelerator(self.accelerator.name, self.accelerator.given)
+        accelerator = self.accelerator.for_a_copy()
         parts = {path: memo.get(id(part)) for path, part in self.module.named_modules() if path}
         _attach_parts({path: part for path, part in parts.items() if part is not None}, accelerator)
         return _Forward(model, accelerator, copy.deepcopy(self.own, memo))

@@ -1,5 +1,7 @@
 """A trace: the bytecode that Dynamo made of a frame, the graph that it calls, and when it holds."""
 
+import abc
+import copy
 import dis
 import pickle
 import re
@@ -8,7 +10,7 @@ import weakref
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 
 from fxsplit_backend._torch import frames, pickling
@@ -56,25 +58,73 @@ class _Continuation:
         return make
 
 
-@dataclass(frozen=True)
-class _Namespace:
-    module: ModuleType
+class Trace(abc.ABC):
+    """`graph` is None if it has none, or has not needed it yet."""
+
+    graph: CompiledGraph | None = None
+    _matcher: Matcher | None = None
+
+    @abc.abstractmethod
+    def stored(self, shelve: Shelve) -> StoredTrace:
+        """Raises PicklingError, with the reason, if it cannot be stored."""
+
+    @abc.abstractmethod
+    def _new_matcher(self, frame: frames.Frame) -> Matcher | None: ...
+
+    @abc.abstractmethod
+    def _code_for(self, frame: frames.Frame) -> CodeType: ...
+
+    def _matcher_for(self, frame: frames.Frame) -> Matcher | None:
+        self._matcher = self._matcher or self._new_matcher(frame)
+        return self._matcher
+
+    def why_not(self, frame: frames.Frame) -> str:
+        matcher = self._matcher_for(frame)
+        return matcher.why_not(frame.f_locals) if matcher else "one of Dynamo's guards fails"
+
+    def answer(self, frame: frames.Frame) -> frames.Answer | None:
+        """Its code, if it fits the frame. Dynamo's cache may outlive the model, and so holds
+        nothing of it."""
+        if (own := self._matcher_for(frame)) is None or not own.fits(frame.f_locals):
+            return None
+        matcher = weakref.ref(own)
+
+        def fits(arguments: dict[str, Any]) -> bool:
+            alive = matcher()
+            return alive is not None and alive.fits(arguments)
+
+        return frames.with_code(self._code_for(frame), fits)
+
+    def for_a_copy(self) -> "Trace":
+        """A matcher keeps alive the models that it has seen."""
+        twin = copy.copy(self)
+        twin._matcher = None
+        return twin
 
 
-class NewTrace:
-    """One that Dynamo has made in this process, and that its own guards protect."""
+class NewTrace(Trace):
+    """One that Dynamo has made in this process. If it has no conditions, Dynamo's guards serve."""
 
     def __init__(self, traced: frames.Traced, frame: frames.Frame, graph: CompiledGraph | None):
-        self.why_not, self.graph = traced.why_not, graph
-        self._code, self._scope = traced.code, frame.f_globals
+        self.graph, self._code, self._scope = graph, traced.code, frame.f_globals
         self._conditions: Conditions | str
         try:
             self._conditions = conditions_of(traced, frame)
+            if self.answer(frame) is None:
+                raise ValueError(self.why_not(frame))
         except Exception as error:  # A guard is any Python, and the trace serves without this.
             self._conditions = f"one of its guards cannot be stored ({error!r})"
+            self._matcher = None
+
+    def _new_matcher(self, frame: frames.Frame) -> Matcher | None:
+        if isinstance(self._conditions, str):
+            return None
+        return Matcher(self._conditions, self._scope, self._scope)
+
+    def _code_for(self, frame: frames.Frame) -> CodeType:
+        return self._code
 
     def stored(self, shelve: Shelve) -> StoredTrace:
-        """Raises PicklingError, with the reason, if it cannot be stored."""
         if isinstance(self._conditions, str):
             raise pickle.PicklingError(self._conditions)
         roots = (re.fullmatch(r"\(G\['(.*)'\]\)", step.template) for step in self._conditions.steps)
@@ -90,7 +140,7 @@ class NewTrace:
                     "its graph takes gradients or a tensor subclass, or writes through an alias"
                 )
             graph = dump_graph(self.graph, shelve)
-        return StoredTrace(self._code, found, self._conditions, graph)
+        return StoredTrace(self._code, found, self._conditions.portable(), graph)
 
 
 def _globals_of(code: CodeType) -> Iterator[str]:
@@ -107,39 +157,26 @@ def _portable(name: str, value: Any) -> Any:
     if name.startswith("__resume_at"):
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         return _Continuation(next((c for c in cells if isinstance(c, CodeType)), value.__code__))
-    module = pickling.module_with(value)
-    return value if module is None else _Namespace(module)
+    return pickling.Namespace.of(value)
 
 
-class LoadedTrace:
+class LoadedTrace(Trace):
     """One from a file. `load_graph` is called when it first fits a frame."""
 
     def __init__(self, stored: StoredTrace, load_graph: Callable[[bytes], CompiledGraph]) -> None:
         self._stored, self._load_graph = stored, load_graph
-        self._matcher: Matcher | None = None
-        self.graph: CompiledGraph | None = None
 
-    def _matcher_for(self, frame: frames.Frame) -> Matcher:
-        if self._matcher is None:
-            added = {name: self._value(name, frame) for name in self._stored.globals}
-            scope = ChainMap(added, frame.f_globals)
-            self._matcher = Matcher(self._stored.conditions, scope, frame.f_globals)
-        return self._matcher
+    def _new_matcher(self, frame: frames.Frame) -> Matcher:
+        added = {name: self._value(name, frame) for name in self._stored.globals}
+        return Matcher(self._stored.conditions, ChainMap(added, frame.f_globals), frame.f_globals)
 
     def _value(self, name: str, frame: frames.Frame) -> Any:
         value = self._stored.globals[name]
         if isinstance(value, _Continuation):
             return value.function(frame.f_globals)
-        return vars(value.module) if isinstance(value, _Namespace) else value
+        return pickling.Namespace.resolve(value)
 
-    def why_not(self, frame: frames.Frame) -> str:
-        return self._matcher_for(frame).why_not(frame.f_locals)
-
-    def answer(self, frame: frames.Frame) -> frames.Answer | None:
-        """Its code, if it fits the frame. Dynamo's cache may outlive the model, and so holds
-        nothing of it."""
-        if not self._matcher_for(frame).fits(frame.f_locals):
-            return None
+    def _code_for(self, frame: frames.Frame) -> CodeType:
         stored, scope, suffix = self._stored, frame.f_globals, uuid.uuid4().hex
         if stored.graph is not None and self.graph is None:
             self.graph = self._load_graph(stored.graph)
@@ -153,13 +190,7 @@ class LoadedTrace:
                 weakref.finalize(self, scope.pop, renamed[name], None).atexit = False
             else:
                 scope.setdefault(name, value)
-        matcher = weakref.ref(self._matcher_for(frame))
-
-        def fits(arguments: dict[str, Any]) -> bool:
-            alive = matcher()
-            return alive is not None and alive.fits(arguments)
-
-        return frames.with_code(_renamed(stored.code, renamed), fits)
+        return _renamed(stored.code, renamed)
 
     def stored(self, shelve: Shelve) -> StoredTrace:
         stored = self._stored

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend.ir import passes
 from fxsplit_backend.runtime import graph
+from fxsplit_backend.targets import ir_target
 from tests.spies import served
 
 
@@ -40,10 +40,10 @@ def work(monkeypatch):
     @contextlib.contextmanager
     def watch():
         done, frames = set(), torch._dynamo.utils.counters["stats"]["unique_graphs"]
-        plan_after = graph.plan_after
+        plan_after, translate = graph.plan_after, ir_target.translate
         with monkeypatch.context() as patch, fxsplit.record() as report:
             patch.setattr(graph, "plan_after", lambda *a: done.add("plan") or plan_after(*a))
-            patch.setattr(passes, "OBSERVERS", [lambda *_: done.add("translate")])
+            patch.setattr(ir_target, "translate", lambda m: done.add("translate") or translate(m))
             yield done
         if torch._dynamo.utils.counters["stats"]["unique_graphs"] > frames:
             done.add("trace")

@@ -195,6 +195,17 @@ def test_a_deleted_model_is_freed(saved, is_loaded):
     assert weight() is None
 
 
+def test_a_change_to_a_closure_is_noticed():
+    def hook(module, args, result):
+        return result * factor
+
+    factor, (fast, plain) = 2, pair(Searcher().eval())
+    for model in (fast, plain):
+        model.encoder.register_forward_hook(hook)
+    for factor in (2, 3, 4):  # noqa: B007
+        assert_same(fast, plain, torch.randn(2, 8))
+
+
 class TestMisses:
     @pytest.fixture
     def warm(self):
@@ -214,7 +225,7 @@ class TestMisses:
                 assert_same(fast, plain, torch.randn(size, 2, 8))
                 assert_same(fast, plain, torch.randn(size, 8), scale=size)
         messages = [str(warning.message) for warning in caught]
-        assert len(messages) == 2 and "rank" in messages[0] and "scale" in messages[1]
+        assert len(messages) == 2 and "[3, 2, 8]" in messages[0] and "scale" in messages[1]
         assert not pieces(report)
 
     def test_a_miss_leaves_the_graphs_in_service(self, warm, work):

@@ -20,6 +20,8 @@ SETTINGS = {"offset": 1.0}
 
 
 class Model(nn.Module):
+    power = 1
+
     def __init__(self, width=8):
         super().__init__()
         torch.manual_seed(0)
@@ -27,7 +29,7 @@ class Model(nn.Module):
         self.eval()
 
     def forward(self, ids, negate=False):
-        result = self.layers(self.table(ids)) * self.scale + SETTINGS["offset"]
+        result = self.layers(self.table(ids)) * self.scale**self.power + SETTINGS["offset"]
         return -result if negate else result
 
 
@@ -163,6 +165,7 @@ class TestWeights:
 CHANGES = {
     "an attribute": lambda model, patch: setattr(model, "scale", 3),
     "a global": lambda model, patch: patch.setitem(SETTINGS, "offset", 2.0),
+    "a class's attribute": lambda model, patch: patch.setattr(Model, "power", 2),
     "a layer": lambda model, patch: model.layers.__setitem__(1, nn.Sigmoid()),
     "a further layer": lambda model, patch: model.layers.append(nn.Sigmoid()),
     "a layer's setting": lambda model, patch: setattr(model.table, "max_norm", 0.5),
@@ -174,11 +177,11 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("has_served", [False, True])
-def test_a_change_to_the_model_is_noticed(saved, monkeypatch, change, has_served):
-    fast = fxsplit.load(Model(), saved(Model(), call), {"on_miss": "eager"})
-    plain = Model()
-    if has_served:
+@pytest.mark.parametrize("state", ["traced", "loaded", "loaded and called"])
+def test_a_change_to_the_model_is_noticed(saved, monkeypatch, change, state):
+    file, plain = saved(fast := Model(), call, on_miss="eager"), Model()
+    fast = fast if state == "traced" else fxsplit.load(Model(), file)
+    if state != "loaded":
         call(fast)
     for model in (fast, plain):
         CHANGES[change](model, monkeypatch)
