@@ -136,11 +136,13 @@ def unhooked(function: Callable[[list[Any]], Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def changing(axes: Iterable[tuple[torch.Tensor, Sequence[int]]]) -> Iterator[None]:
-    """A trace inside makes these sizes symbolic, as far as the model allows."""
+    """A trace inside makes these sizes symbolic, as far as the model allows, and no other 1."""
     marked = [(tensor, dims, dict(vars(tensor))) for tensor, dims in axes]
     for tensor, dims, before in marked:
         if not any(name.startswith("_dynamo_") for name in before):  # The user's marks stay.
             torch._dynamo.maybe_mark_dynamic(tensor, list(dims))
+            ones = [i for i, size in enumerate(tensor.shape) if size == 1 and i not in dims]
+            torch._dynamo.mark_static(tensor, ones)
     try:
         yield
     finally:

@@ -168,9 +168,26 @@ _TRACES = _Traces()
 
 @contextlib.contextmanager
 def sizes_from_one() -> Iterator[None]:
-    """Dynamo's graphs for symbolic sizes hold from 2 up. Those of a trace inside hold for 1 too."""
-    with shapes_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        yield
+    """Dynamo's graphs for symbolic sizes hold from 2 up. Those of a trace inside hold for 1 too.
+
+    Nor do they end at the batch size where torch would pick another kernel for a convolution. Up to
+    two spatial axes, the CPU's kernels all give the same layout.
+    """
+    select = torch._C._select_conv_backend
+
+    def select_unguarded(x: Any, *args: Any, **kwargs: Any) -> Any:
+        env = getattr(getattr(x, "fake_mode", None), "shape_env", None)
+        if env is None or x.dim() > 4 or x.fake_device.type != "cpu":
+            return select(x, *args, **kwargs)
+        with env.suppress_guards():
+            return select(x, *args, **kwargs)
+
+    torch._C._select_conv_backend = select_unguarded
+    try:
+        with shapes_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            yield
+    finally:
+        torch._C._select_conv_backend = select
 
 
 def guards_on_hooks() -> contextlib.AbstractContextManager[None]:

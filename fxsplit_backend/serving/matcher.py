@@ -18,6 +18,7 @@ import torch
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.frames import dict_version, modes
 from fxsplit_backend.serving.conditions import Conditions, When, fill, function_of, names
+from fxsplit_backend.serving.fingerprints import layout
 
 #: One frame serves each instance of a class, such as all the layers of a model.
 _MOST_INSTANCES = 1024
@@ -98,7 +99,9 @@ def _difference(conditions: Conditions, index: int, values: Sequence[Any]) -> st
     if aspect.startswith("len") and isinstance(found := values[operand], Mapping):
         keys = reprlib.repr(list(found))
         return f"{source} has the keys {keys}, and had {conditions.tests[index]} key(s)"
-    now, then = (_in_words(value, aspect) for value in (values[index], conditions.tests[index]))
+    is_tensor = aspect.startswith("layout") and values[index] is not _FAILED
+    now = _in_words(layout(values[operand], ()) if is_tensor else values[index], aspect)
+    then = _in_words(conditions.tests[index], aspect)
     return f"{'the length of ' * aspect.startswith('len')}{source} is {now}, and was {then}"
 
 

@@ -49,6 +49,17 @@ def test_one_graph_serves_every_batch_and_length(work):
     assert not done
 
 
+@pytest.mark.parametrize("first", [1, 4])
+def test_one_graph_serves_every_batch_of_images(work, first):
+    layers = nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 1), nn.MaxPool2d(2)
+    fast, plain = pair(nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval())
+    fast(torch.randn(first, 3, 8, 8))
+    with work() as done:
+        for batch in (1, 2, 17):
+            assert_same(fast, plain, torch.randn(batch, 3, 8, 8))
+    assert not done
+
+
 @pytest.mark.parametrize(
     "function",
     [
