@@ -173,21 +173,22 @@ def sizes_from_one() -> Iterator[None]:
     Nor do they end at the batch size where torch would pick another kernel for a convolution. Up to
     two spatial axes, the CPU's kernels all give the same layout.
     """
-    select = torch._C._select_conv_backend
 
-    def select_unguarded(x: Any, *args: Any, **kwargs: Any) -> Any:
-        env = getattr(getattr(x, "fake_mode", None), "shape_env", None)
-        if env is None or x.dim() > 4 or x.fake_device.type != "cpu":
-            return select(x, *args, **kwargs)
-        with env.suppress_guards():
-            return select(x, *args, **kwargs)
+    def unguarded(choose: Callable[..., Any]) -> Callable[..., Any]:
+        def call(x: Any, *args: Any, **kwargs: Any) -> Any:
+            env = getattr(getattr(x, "fake_mode", None), "shape_env", None)
+            if env is None or x.dim() > 4 or x.fake_device.type != "cpu":
+                return choose(x, *args, **kwargs)
+            with env.suppress_guards():
+                return choose(x, *args, **kwargs)
 
-    torch._C._select_conv_backend = select_unguarded
-    try:
-        with shapes_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-            yield
-    finally:
-        torch._C._select_conv_backend = select
+        return call
+
+    names = "_select_conv_backend", "_conv_determine_backend_memory_format"
+    choosers: dict[str, Any] = {name: unguarded(getattr(torch._C, name)) for name in names}
+    from_one = shapes_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    with from_one, mock.patch.multiple(torch._C, **choosers):
+        yield
 
 
 def guards_on_hooks() -> contextlib.AbstractContextManager[None]:
