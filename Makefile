@@ -7,7 +7,7 @@ READY = $(VENV)/ready
 # One test process a core, so each keeps to one thread.
 PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: setup demo test lint bench hunt sweep model-sweep test-slow test-install test-versions test-cudnn gpu-kit
+.PHONY: setup demo test lint bench bench-encode hunt sweep model-sweep test-slow test-install test-versions test-cudnn gpu-kit
 
 setup: $(READY)
 
@@ -63,6 +63,15 @@ build/cudnn: | $(READY)
 test-cudnn: build/cudnn
 	PYTHONPATH=build/cudnn LD_LIBRARY_PATH=build/cudnn/nvidia/cudnn/lib \
 		$(PYTHON) -m pytest -q tests/targets/gpu/test_cudnn_frontend.py
+
+# sentence-transformers' own back ends need optimum, which needs an older transformers.
+build/optimum: | $(READY)
+	$(PYTHON) -m pip install -q --no-deps --target $@ optimum==2.1.0 optimum-intel==1.27.0 \
+		optimum-onnx==0.1.0 transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.2 \
+		sentence-transformers==5.2.0
+
+bench-encode: build/optimum
+	$(PYTHON) -m benchmarks.encode build/optimum
 
 gpu-kit: $(READY)
 	$(PYTHON) -m pip install -q --upgrade --no-deps --target build/gpu-kit \

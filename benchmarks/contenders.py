@@ -4,6 +4,7 @@ Each imports its engine itself, so the import counts towards its first call, as 
 runs in a process of its own, and may change global settings.
 """
 
+import copy
 import importlib
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -59,6 +60,23 @@ def _eager(job: Job) -> Runner:
 def _fxsplit(job: Job, **settings: Any) -> Runner:
     compiled = torch.compile(job.model, backend="fxsplit", **settings)
     return Runner(compiled, partial(_fxsplit_work, compiled, job))
+
+
+def save_fxsplit(job: Job) -> Path:
+    import fxsplit_backend as fxsplit
+
+    model = fxsplit.accelerate(copy.deepcopy(job.model), {"on_miss": "raise", "cache_dir": None})
+    with fxsplit.warm_up():
+        for inputs in job.inputs if job.dynamic else [*job.inputs] * 2:
+            model(*inputs)
+    fxsplit.save(model, path := job.scratch / "model.fxsplit")
+    return path
+
+
+def load_fxsplit(job: Job, path: Path) -> Runner:
+    import fxsplit_backend as fxsplit
+
+    return Runner(fxsplit.load(job.model, path), partial(_fxsplit_work, job.model, job))
 
 
 def _fxsplit_work(compiled: Callable[..., Tensor], job: Job) -> Work:
@@ -134,7 +152,7 @@ def _flops(module: nn.Module, args: Sequence[Any]) -> int:
     return counter.get_total_flops()
 
 
-def _openvino_export(job: Job, precision: str = "f32") -> Runner:
+def _converted(job: Job) -> Any:
     import openvino
 
     example = job.inputs[0]
@@ -142,7 +160,19 @@ def _openvino_export(job: Job, precision: str = "f32") -> Runner:
         openvino.PartialShape([-1, -1, *tensor.shape[2:]] if job.dynamic else list(tensor.shape))
         for tensor in example
     ]
-    converted = openvino.convert_model(job.model, example_input=example, input=shapes)
+    return openvino.convert_model(job.model, example_input=example, input=shapes)
+
+
+def save_openvino(job: Job) -> Path:
+    import openvino
+
+    openvino.save_model(_converted(job), path := job.scratch / "model.xml", compress_to_fp16=False)
+    return path
+
+
+def load_openvino(job: Job, converted: Any, precision: str = "f32") -> Runner:
+    import openvino
+
     settings = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
     request = openvino.Core().compile_model(converted, "CPU", settings).create_infer_request()
 
@@ -153,13 +183,17 @@ def _openvino_export(job: Job, precision: str = "f32") -> Runner:
     return Runner(call)
 
 
-def _onnxruntime_export(job: Job) -> Runner:
-    import onnxruntime
-
+def save_onnx(job: Job) -> Path:
     example = job.inputs[0]
     axes = tuple({0: "batch", 1: "length"} for _ in example) if job.dynamic else None
     path = job.scratch / "model.onnx"
     torch.onnx.export(job.model, example, path, dynamic_shapes=axes, dynamo=True, verbose=False)
+    return path
+
+
+def load_onnx(job: Job, path: Path) -> Runner:
+    import onnxruntime
+
     settings = onnxruntime.SessionOptions()
     # Its default counts the machine's cores, even where the process may use only some.
     settings.intra_op_num_threads = torch.get_num_threads()
@@ -179,18 +213,20 @@ CONTENDERS: dict[str, Callable[[Job], Runner]] = {
     "inductor": partial(_inductor, freezing=False),
     "inductor-freezing": partial(_inductor, freezing=True),
     "openvino-backend": _openvino_backend,
-    "openvino-export": _openvino_export,
-    "onnxruntime-export": _onnxruntime_export,
+    "openvino-export": lambda job: load_openvino(job, _converted(job)),
+    "onnxruntime-export": lambda job: load_onnx(job, save_onnx(job)),
 }
 DEFAULT_CONTENDERS = tuple(CONTENDERS)
 CONTENDERS |= {
     "fxsplit-autotune": partial(_fxsplit, mode="max-autotune"),
     "fxsplit-onnxruntime": partial(_fxsplit, options={"targets": ["onnxruntime"]}),
     "fxsplit-bf16": partial(_fxsplit, options={"precision": "bf16", "tolerance": 0.2}),
-    "openvino-export-bf16": partial(_openvino_export, precision="bf16"),
+    "openvino-export-bf16": lambda job: load_openvino(job, _converted(job), "bf16"),
+    "fxsplit-loaded": lambda job: load_fxsplit(job, save_fxsplit(job)),
 }
 #: For each variant of fxsplit, the exports of which it is compared with the faster.
 RIVALS = {
+    "fxsplit-loaded": ("openvino-export", "onnxruntime-export"),
     "fxsplit-autotune": ("openvino-export", "onnxruntime-export"),
     "fxsplit-onnxruntime": ("onnxruntime-export",),
     "fxsplit-bf16": ("openvino-export-bf16",),

@@ -8,10 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import (
+    BertForSequenceClassification,
     BertModel,
     Dinov2Model,
     DistilBertModel,
     GPT2LMHeadModel,
+    MobileNetV2Config,
+    MobileNetV2ForImageClassification,
     PreTrainedModel,
     ResNetForImageClassification,
     ViTForImageClassification,
@@ -90,6 +93,14 @@ def _minilm_with_custom_op() -> nn.Module:
     return model
 
 
+def _bert_tiny() -> nn.Module:
+    return _Text(_pretrained(BertModel, "google/bert_uncased_L-2_H-128_A-2"))
+
+
+def _reranker() -> nn.Module:
+    return _Text(_pretrained(BertForSequenceClassification, "cross-encoder/ms-marco-MiniLM-L6-v2"))
+
+
 def _distilbert() -> nn.Module:
     return _Text(_pretrained(DistilBertModel, "distilbert/distilbert-base-uncased"))
 
@@ -98,8 +109,17 @@ def _distilgpt2() -> nn.Module:
     return _Text(_pretrained(GPT2LMHeadModel, "distilbert/distilgpt2"), use_cache=False)
 
 
-def _resnet() -> nn.Module:
-    return _Signal(_pretrained(ResNetForImageClassification, "microsoft/resnet-50"))
+def _resnet(depth: int = 50) -> nn.Module:
+    return _Signal(_pretrained(ResNetForImageClassification, f"microsoft/resnet-{depth}"))
+
+
+def _mobilenet() -> nn.Module:
+    """Random weights. One batch sets the norms' statistics, so that values keep a usual size."""
+    torch.manual_seed(0)
+    model = MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=1001))
+    with torch.no_grad():
+        torch.optim.swa_utils.update_bn([torch.randn(4, 3, 224, 224)], model)
+    return _Signal(model)
 
 
 def _dinov2() -> nn.Module:
@@ -165,5 +185,9 @@ CASES |= {
         Case("whisper-encoder", _whisper_encoder, partial(_noise, 1, 80, 3000)),
         Case("vit-base", _vit, _image),
         Case("wav2vec2", _wav2vec2, partial(_noise, 1, 48000)),
+        Case("bert-tiny", _bert_tiny, partial(_tokens, (1, 64))),
+        Case("reranker", _reranker, partial(_tokens, (8, 64))),
+        Case("resnet-18", partial(_resnet, 18), _image),
+        Case("mobilenet-v2", _mobilenet, _image),
     )
 }

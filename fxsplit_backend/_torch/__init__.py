@@ -5,7 +5,6 @@ needs is imported by that feature.
 """
 
 from torch._ops import HigherOrderOperator, OpOverload
-from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fxsplit_backend._torch.dynamo import (
@@ -28,7 +27,7 @@ from fxsplit_backend._torch.operators import (
     operator_name,
     operator_names,
 )
-from fxsplit_backend._torch.symbolic import evaluate, expression, hint
+from fxsplit_backend._torch.symbolic import evaluate, expression, hint, is_dense
 
 __all__ = [
     "HigherOrderOperator",

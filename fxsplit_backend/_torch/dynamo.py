@@ -10,8 +10,6 @@ from types import FrameType
 from typing import Any
 
 import torch
-from functorch.compile import min_cut_rematerialization_partition
-from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
@@ -24,6 +22,10 @@ def through_aot_autograd(
     graph: GraphModule, inputs: Sequence[Any], compiler: Callable[[GraphModule, str], Any]
 ) -> Callable[..., Any]:
     """Have `compiler(graph, kind)` compile each functional ATen graph that `graph` becomes."""
+    # These take half a second to import, which a process that traces nothing is spared.
+    from functorch.compile import min_cut_rematerialization_partition
+    from torch._dynamo.backends.common import aot_autograd
+
     subclassed = _has_subclasses(inputs)
 
     def for_kind(kind: str) -> Callable[..., Any]:

@@ -1,9 +1,11 @@
 """Symbolic sizes, read without adding a guard."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 
@@ -34,6 +36,13 @@ def evaluate(term: Any, known: Mapping[Any, int]) -> int | None:
         return known[term]
     value = term.xreplace({key: n for key, n in known.items() if not isinstance(key, int)})
     return None if getattr(value, "free_symbols", None) else int(value)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill their memory, in any order of the axes."""
+    shapes = getattr(getattr(tensor, "fake_mode", None), "shape_env", None)
+    with contextlib.nullcontext() if shapes is None else shapes.suppress_guards():
+        return is_non_overlapping_and_dense_or_false(tensor)
 
 
 def fake_tensor(
