@@ -20,7 +20,6 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._subclasses.fake_tensor import fake_tensor_tls
-from torch.export import _trace as export_trace
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental import proxy_tensor
 from torch.utils import _python_dispatch as dispatch
@@ -135,7 +134,7 @@ class _Traces:
     def watched(self) -> Iterator[None]:
         with self._lock():
             if not self._threads:
-                for owner, name in _TRACERS:
+                for owner, name in _tracers():
                     wrapped = self._wrapped(getattr(owner, name))
                     self._patch.enter_context(mock.patch.object(owner, name, wrapped))
             self._threads.append(threading.get_ident())
@@ -156,13 +155,18 @@ class _Traces:
         return wrapper
 
 
-#: All tracers end in the first. The others change state of the whole process on their way there.
-_TRACERS: tuple[tuple[Any, str], ...] = (
-    (torch.fx.Tracer, "trace"),
-    (proxy_tensor._MakefxTracer, "trace"),
-    (export_trace, "_export"),
-    (torch.export.ExportedProgram, "run_decompositions"),
-)
+def _tracers() -> tuple[tuple[Any, str], ...]:
+    """All end in the first. The others change state of the whole process on their way there."""
+    from torch.export import _trace  # Slow to import, and a loaded model lowers nothing.
+
+    return (
+        (torch.fx.Tracer, "trace"),
+        (proxy_tensor._MakefxTracer, "trace"),
+        (_trace, "_export"),
+        (torch.export.ExportedProgram, "run_decompositions"),
+    )
+
+
 _TRACES = _Traces()
 
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from rich.console import Console
 from torch.fx import GraphModule
 
 from fxsplit_backend.cache import Cache, key_of
@@ -72,6 +71,8 @@ def choose(
     """`prepare` gives a call of a candidate to time, or the reason why it cannot serve."""
     assert piece.target is not None
     planned, title = piece.target.name, f"fxsplit: tuning {piece.name}"
+    from rich.console import Console
+
     console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
     calls: dict[str, Callable[[], object]] = {}
     failures: dict[str, str] = {}

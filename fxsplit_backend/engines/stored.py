@@ -1,6 +1,7 @@
 """An engine as data, for another process with the same weights on the same kind of machine."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,11 +27,15 @@ class StoredEngine:
             contents = spec.target.store(dataclasses.replace(region, spec=spec))
         return StoredEngine(spec, contents)
 
-    def engine(self, example: Example) -> Engine | Fault:
+    def engine(self, example: Example, *, is_due: bool) -> Engine | Fault:
+        """Unless it `is_due`, an export stays in the file until its first call."""
         target = self.spec.target
         if self.contents is None or not isinstance(target, StoresEngines):
             return build(example.region(self.spec.sizes), self.spec)
+        restored = functools.cache(
+            functools.partial(target.restore, self.contents, example.weights)
+        )
         try:
-            return Engine(self.spec, target.restore(self.contents, example.weights))
+            return Engine(self.spec, restored() if is_due else lambda *inputs: restored()(*inputs))
         except Exception as error:
             return Fault.raised("lower", error)

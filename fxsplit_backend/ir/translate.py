@@ -227,9 +227,9 @@ class _Translator:
 
 def _port(traced: torch.Tensor) -> Port:
     sizes = tuple(map(_torch.expression, traced.shape))
-    order = memory_order(traced) if _torch.is_dense(traced) else range(traced.dim())
+    order = memory_order(traced)
     stretched = [axis for axis in order if sizes[axis] != 1]
-    in_place = stretched == sorted(stretched)
+    in_place = stretched == sorted(stretched) or not _torch.is_dense(traced)
     return Port(traced.dtype, sizes, tuple(range(traced.dim()) if in_place else order))
 
 

@@ -16,7 +16,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import fsspec
 import torch
 from torch.autograd import DeviceType
 
@@ -57,6 +56,8 @@ class TorchRecorder:
     def __init__(self, config: ProfilerSettings) -> None:
         self._config = config
         self._only_thread: threading.Thread | None = None
+        import fsspec
+
         try:
             self._files, self._folder = fsspec.url_to_fs(config.torch_profiler_dir)
             self._files.makedirs(self._folder, exist_ok=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fxsplit_backend._torch.breaks import Break, BreakLog
 from fxsplit_backend.options import REPORT_SUFFIXES
-from fxsplit_backend.report import data, dot, html, stored, text
+from fxsplit_backend.report import data, html, stored, text
 from fxsplit_backend.report.nodes import Json
 from fxsplit_backend.report.page import Table
 from fxsplit_backend.report.recording import Recording
@@ -49,6 +49,8 @@ class Report:
 
     def to_dot(self, *, piece: str | None = None, graph: int = 0) -> str:
         """Every graph, coloured by support and with a box round each piece; or one piece."""
+        from fxsplit_backend.report import dot  # Spares other processes importing graphviz.
+
         report = self.to_dict()
         return dot.render(report) if piece is None else dot.render_piece(report, graph, piece)
 

@@ -174,7 +174,9 @@ class AccPiece:
 
     def _restore(self, slot: Slot, stored: StoredSlot, example: Example) -> None:
         """If that fails, the slot stays as it is, to be built."""
-        engines = [engine.engine(example) for engine in stored.engines]
+        general, *others = stored.engines
+        is_hot = self.sizes.of(example.inputs) in [other.spec.sizes for other in others]
+        engines = [e.engine(example, is_due=e is not general or not is_hot) for e in stored.engines]
         if fault := next((engine for engine in engines if isinstance(engine, Fault)), None):
             return self.warn(f"{self} is compiled again, since its saved engine {fault}.")
         slot.engine, *fixed = (engine for engine in engines if isinstance(engine, Engine))

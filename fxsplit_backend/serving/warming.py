@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from rich.console import Console
 
 from fxsplit_backend.runtime.events import Listener, Span, listening_to_all_graphs
 from fxsplit_backend.runtime.graph import CompiledGraph
@@ -30,6 +29,8 @@ def warm_up() -> Iterator[None]:
 
     On leaving it, all that they need is built, checked and tuned.
     """
+    from rich.console import Console
+
     calls, console = _WarmUp(), Console(stderr=True)
     progress: Any = console.status(calls) if console.is_terminal else contextlib.nullcontext()
     with progress:
