@@ -5,6 +5,7 @@ first: with code that was stored, with "run it as it is", or with a trace of our
 """
 
 import contextlib
+import functools
 import inspect
 import operator
 import re
@@ -20,8 +21,9 @@ from torch._C._dynamo.eval_frame import (
     set_code_exec_strategy,
     set_eval_frame,
 )
-from torch._dynamo import convert_frame, guards
+from torch._dynamo import convert_frame, eval_frame, guards
 from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import (
     ConvertFrameReturn,
     FrameAction,
@@ -49,11 +51,11 @@ OnMiss = Callable[[Frame, Callable[[], Answer]], Answer]
 
 def intercepted(backend: Callable[..., Any], on_miss: OnMiss) -> Callable[[Any], Any]:
     """A decorator like `torch.compile`. Dynamo keeps `backend` for good, but not `on_miss`."""
-    context: Any = torch._dynamo.optimize(backend)
-    if hasattr(context, "callback"):  # Otherwise TORCHDYNAMO_DISABLE is set.
-        tracer = context.callback._torchdynamo_orig_backend
-        context.callback._torchdynamo_orig_backend = _Interceptor(tracer, on_miss)
-    return context
+    # `optimize` would also import its debugging tools, and with them all of AOTAutograd.
+    hooks = Hooks()
+    tracer: Any = _Interceptor(convert_frame.convert_frame(backend, hooks), on_miss)
+    again: Any = functools.partial(intercepted, backend, on_miss)
+    return eval_frame._optimize_catch_errors(tracer, hooks, rebuild_ctx=again)
 
 
 class _Interceptor:

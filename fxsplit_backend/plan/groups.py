@@ -2,8 +2,8 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
-import networkx as nx
 from torch.fx import Node
 
 from fxsplit_backend.graph.values import is_tensor, op_name
@@ -24,7 +24,9 @@ def settle_groups(assignment: Assignment, needs: Needs, options: Options) -> Gro
     sparing = True
     while True:
         _apply_boundary_rules(assignment, options)
-        sets = nx.utils.UnionFind()
+        from networkx.utils import UnionFind  # Slow to import, and a loaded model plans nothing.
+
+        sets = UnionFind()
         # A group that is entered at its first node alone, as a tuple and its items are, cannot
         # close a cycle.
         side_entries = []
@@ -86,7 +88,7 @@ def _ties(assignment: Assignment, options: Options) -> Iterator[tuple[Node, Node
 def _absorb_cycles(
     assignment: Assignment,
     needs: Needs,
-    sets: nx.utils.UnionFind,
+    sets: Any,
     side_entries: list[Node],
     sparing: bool,
 ) -> bool:
@@ -97,6 +99,8 @@ def _absorb_cycles(
     target_of = assignment.target_of
     root = {node: sets[node] if node in sets.parents else node for node in target_of}
     suspects = {root[node] for node in side_entries}
+    import networkx as nx
+
     graph = nx.DiGraph((root[need], root[node]) for node in target_of for need in needs[node])
     cycles = [cycle for cycle in nx.strongly_connected_components(graph) if len(cycle) > 1]
     cycle_of = {unit: number for number, cycle in enumerate(cycles) for unit in cycle}

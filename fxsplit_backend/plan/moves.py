@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping
 
-import networkx as nx
 from torch.fx import Node
 
 from fxsplit_backend.graph.values import is_tensor
@@ -77,7 +76,9 @@ def extend_run(
     assert target is not None
     run_of = _run_of(runs)
     earlier = [node for node in assignment.target_of if run_of[node] < number]
-    sets = nx.utils.UnionFind(earlier)
+    from networkx.utils import UnionFind  # Slow to import, and a loaded model plans nothing.
+
+    sets = UnionFind(earlier)
     for node in earlier:
         values = [n for n in node.all_input_nodes if n in run_of and not is_tensor(n)]
         sets.union(groups.get(node, node), node, *(n for n in values if supported[n] is target))

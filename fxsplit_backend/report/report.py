@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fxsplit_backend._torch.breaks import Break, BreakLog
 from fxsplit_backend.options import REPORT_SUFFIXES
-from fxsplit_backend.report import data, html, stored, text
+from fxsplit_backend.report import data, stored
 from fxsplit_backend.report.nodes import Json
 from fxsplit_backend.report.page import Table
 from fxsplit_backend.report.recording import Recording
@@ -23,6 +23,8 @@ DEFAULT_BANDWIDTH = 100 * 2**30
 
 class Report:
     """The plan of each graph, and what its pieces did. Get one from `preview` or `record`."""
+
+    # Each format is imported on first use, since a service that starts has no need of them.
 
     def __init__(self, read: Callable[[], Json]) -> None:
         self._read = read
@@ -42,14 +44,18 @@ class Report:
 
     def to_text(self, *, full: bool = False) -> str:
         """One screen, with repeats folded; or, with `full`, every row and the node support."""
+        from fxsplit_backend.report import text
+
         return text.render(self.to_dict(), full=full)
 
     def to_html(self) -> str:
+        from fxsplit_backend.report import html
+
         return html.render(self.to_dict())
 
     def to_dot(self, *, piece: str | None = None, graph: int = 0) -> str:
         """Every graph, coloured by support and with a box round each piece; or one piece."""
-        from fxsplit_backend.report import dot  # Spares other processes importing graphviz.
+        from fxsplit_backend.report import dot
 
         report = self.to_dict()
         return dot.render(report) if piece is None else dot.render_piece(report, graph, piece)

@@ -172,10 +172,12 @@ class AccPiece:
                     found[binding.contents] = StoredSlot(engines, occasions, notes)
         return found if slots else self.stored
 
-    def _restore(self, slot: Slot, stored: StoredSlot, example: Example) -> None:
+    def _restore(
+        self, slot: Slot, stored: StoredSlot, example: Example, sizes: tuple[int, ...]
+    ) -> None:
         """If that fails, the slot stays as it is, to be built."""
         general, *others = stored.engines
-        is_hot = self.sizes.of(example.inputs) in [other.spec.sizes for other in others]
+        is_hot = sizes in [other.spec.sizes for other in others]
         engines = [e.engine(example, is_due=e is not general or not is_hot) for e in stored.engines]
         if fault := next((engine for engine in engines if isinstance(engine, Fault)), None):
             return self.warn(f"{self} is compiled again, since its saved engine {fault}.")
@@ -259,7 +261,8 @@ class AccPiece:
             slot = self._table.slot(binding)
             with slot.lock():
                 if slot.engine is None and (stored := self.stored.get(binding.contents)):
-                    self._restore(slot, stored, self._example(binding, inputs))
+                    example = self._example(binding, inputs)
+                    self._restore(slot, stored, example, self.sizes.of(inputs))
                 if slot.state in (State.UNBUILT, State.CHECKING):
                     return self._build_and_check(slot, binding, inputs)
         if slot.state is State.ON_HOST:

@@ -111,12 +111,13 @@ def test_another_process_loads_what_a_script_saved(tmp_path):
         """)
     )
     worker = """
-        import app, torch, fxsplit_backend as fxsplit
+        import app, sys, torch, fxsplit_backend as fxsplit
         expected = app.net(x := torch.randn(5, 8))
         with fxsplit.record() as report:
             result = fxsplit.load(app.net, "net.fxsplit")(x)
         torch.testing.assert_close(result.value, expected.value)
         pieces = [p for g in report.to_dict()["graphs"] for p in g["pieces"] if p["target"]]
+        assert not sys.modules.keys() & {"networkx", "functorch.compile", "rich", "graphviz"}
         assert type(result) is app.Result and pieces
         assert all(p["calls"]["engine"] and p["notes"]["cache"] == "loaded" for p in pieces)
     """
@@ -136,6 +137,16 @@ def test_a_loaded_model_can_be_saved_again(saved, work):
         assert_same(fast, plain, ids(3, 3))
         assert_same(fast, plain, ids(3, 3), negate=True)
     assert not done
+
+
+@pytest.mark.parametrize("shapes", [[(2, 5), (3, 4)], [(3, 4), (2, 5)]])
+def test_a_hot_shapes_engine_is_saved_beside_the_general_one(saved, work, monkeypatch, shapes):
+    monkeypatch.setattr("fxsplit_backend.runtime.hot_shapes._WORTHWHILE", float("inf"))
+    fast = fxsplit.load(Model(), saved(Model(), lambda model: [call(model), call(model)]))
+    with work() as done, fxsplit.record() as report:
+        for shape in shapes:
+            assert_same(fast, Model(), ids(*shape))
+    assert not done and pieces(report)[0]["notes"]["fixed shapes"] == [[2, 5]]
 
 
 class TestWeights:
