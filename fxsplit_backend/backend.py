@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fxsplit_backend._torch.precompile import is_precompiling
+from fxsplit_backend._torch.precompile import is_precompiling, without_inductors_cache
 from fxsplit_backend._torch.state import keep_device_guard_alive
 from fxsplit_backend.assembly import assemble
 from fxsplit_backend.capture import for_each_aten_graph
@@ -32,11 +32,12 @@ def backend(
     settings = parse_options(options, mode)
     if settings.on_miss != "compile":
         raise ValueError("fxsplit option 'on_miss' is for fxsplit_backend.accelerate and load")
+    if not is_precompiling():
+        return for_each_aten_graph(graph, inputs, settings, assemble)
     graphs: list[CompiledGraph] = []
-    compiled = for_each_aten_graph(graph, inputs, settings, assemble, graphs.append)
-    if is_precompiling():
-        return Precompiled(compiled, graphs[0] if graphs else None, options or {})
-    return compiled
+    with without_inductors_cache():
+        compiled = for_each_aten_graph(graph, inputs, settings, assemble, graphs.append)
+    return Precompiled(compiled, graphs[0] if graphs else None, options or {})
 
 
 # torch.compiler.reset() calls this. The sessions of the graphs that it drops write their traces.

@@ -1,12 +1,15 @@
 """torch's own two ways to take compiled work to another process."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
+from typing import Any
 
 from torch._dynamo.aot_compile_types import SerializableCallable
+from torch._functorch import config
 from torch.compiler._cache import CacheArtifact, CacheArtifactFactory, CacheArtifactManager
 
-__all__ = ["SerializableCallable", "artifact_kind", "is_precompiling"]
+__all__ = ["SerializableCallable", "artifact_kind", "is_precompiling", "without_inductors_cache"]
 
 
 def is_precompiling() -> bool:
@@ -15,6 +18,11 @@ def is_precompiling() -> bool:
     while frame is not None and frame.f_code.co_name != "aot_compile_fullgraph":
         frame = frame.f_back
     return frame is not None
+
+
+def without_inductors_cache() -> contextlib.AbstractContextManager[Any]:
+    """`aot_compile` has AOTAutograd make an entry of its cache, which only Inductor can fill."""
+    return config.patch(force_autograd_cache=False, bundled_autograd_cache=False)
 
 
 def artifact_kind(

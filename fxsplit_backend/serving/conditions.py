@@ -8,6 +8,7 @@ import ast
 import enum
 import functools
 import inspect
+import re
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fxsplit_backend._torch import frames
-from fxsplit_backend.serving.fingerprints import fingerprint, kind, layout
+from fxsplit_backend.serving.fingerprints import fingerprint, key_like, kind, layout
 
 
 class When(enum.Enum):
@@ -74,7 +75,7 @@ def _slot(place: int) -> str:
 @functools.cache
 def names() -> dict[str, Any]:
     """What a template may use."""
-    ours = {"kind": kind, "fingerprint": fingerprint, "layout": layout}
+    ours = {"kind": kind, "fingerprint": fingerprint, "key_like": key_like, "layout": layout}
     return {**frames.guard_functions(), **ours}
 
 
@@ -103,11 +104,11 @@ def conditions_of(traced: frames.Traced, frame: frames.Frame) -> Conditions:
     """Before the frame runs. Raises for a guard that cannot be put in these terms."""
     reader = _Reader(frame)
     tests, tensors, held = {}, [], []
-    reads_by_place = any("keys_getitem" in name for name in traced.code.co_names)
-    for guard in dict.fromkeys(traced.guards()):
+    guards = list(dict.fromkeys(traced.guards()))
+    if not any("keys_getitem" in name for name in traced.code.co_names):
+        guards = _by_key_in_registries(guards, reader)
+    for guard in guards:
         index = reader.read(guard.source)
-        if not reads_by_place and _is_about_a_registry(guard, reader.values[index]):
-            continue
         template = _TEMPLATES.get(guard.aspect, f"layout({{}}, {guard.changing})")
         test = reader.add(template.format(_slot(0)), (index,))
         tests[test] = reader.values[test]
@@ -122,10 +123,22 @@ def conditions_of(traced: frames.Traced, frame: frames.Frame) -> Conditions:
     return Conditions(reader.steps, tests, tensors, frames.modes(), held)
 
 
-def _is_about_a_registry(guard: frames.Guard, value: Any) -> bool:
-    """The size and order of a global dict depend on what else the process has imported or made."""
-    is_whole_dict = isinstance(value, dict) and bool(value) and guard.aspect in ("length", "value")
-    return "L[" not in guard.source and (is_whole_dict or "dict.keys(" in guard.source)
+def _by_key_in_registries(guards: list[frames.Guard], reader: "_Reader") -> list[frames.Guard]:
+    """The size and order of a global dict of classes depend on what the process has imported."""
+
+    def is_a_class(key: Any) -> bool:
+        return isinstance(key, type) or (isinstance(key, str) and key.startswith("<class '"))
+
+    wholes = {g.source for g in guards if g.aspect in ("length", "value") and "L[" not in g.source}
+    for source in sorted(whole for whole in wholes if "dict.keys(" not in whole):
+        index = reader.read(source)
+        if isinstance(found := reader.values[index], dict) and any(map(is_a_class, found)):
+            by_key = [f"key_like({source}, {fingerprint(key)!r})" for key in found]
+            places = re.compile(re.escape(f"list(dict.keys({source}))") + r"\[(\d+)\]")
+            rewrite = functools.partial(places.sub, lambda m, by_key=by_key: by_key[int(m[1])])
+            kept = (g for g in guards if g.source != source and not places.fullmatch(g.source))
+            guards = [guard._replace(source=rewrite(guard.source)) for guard in kept]
+    return guards
 
 
 class _Reader:
@@ -178,6 +191,10 @@ def _operands(text: bytes, node: ast.expr) -> list[ast.expr]:
     """The parts that depend on the frame. A method goes with its call, and a choice stays whole."""
     if isinstance(node, ast.BoolOp | ast.IfExp | ast.comprehension):
         return [part for part in ast.walk(node) if _is_root(part)]  # type: ignore[misc]
+    if isinstance(node, ast.Subscript) and text.startswith(b"list(dict.keys(", node.col_offset):
+        keys = node.value.args[0] if isinstance(node.value, ast.Call) else None
+        if isinstance(keys, ast.Call):
+            return keys.args  # The dict can be watched, and a list of its keys cannot.
     parts = [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
         parts[0] = node.func.value

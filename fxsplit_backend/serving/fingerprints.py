@@ -37,6 +37,10 @@ def fingerprint(thing: Any) -> Any:
     return repr(thing) if has_a_value and not isinstance(thing, torch.Tensor) else kind(thing)
 
 
+def key_like(mapping: Mapping[Any, Any], wanted: Any) -> Any:
+    return next(key for key in mapping if fingerprint(key) == wanted)
+
+
 @functools.lru_cache(maxsize=4096)
 def digest(code: CodeType) -> str:
     """Of what it does, and not of where it stands."""

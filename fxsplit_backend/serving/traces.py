@@ -180,16 +180,16 @@ class LoadedTrace(Trace):
         stored, scope, suffix = self._stored, frame.f_globals, uuid.uuid4().hex
         if stored.graph is not None and self.graph is None:
             self.graph = self._load_graph(stored.graph)
-        renamed = {}
-        for name in stored.globals:
-            value = self._value(name, frame)
-            if name.startswith((_GRAPH, "__resume_at")):  # Other traces have such names too.
-                renamed[name] = f"{name}_{suffix}"
-                is_graph = name.startswith(_GRAPH) and self.graph is not None
-                scope[renamed[name]] = as_dynamo_calls_it(self.graph) if is_graph else value  # type: ignore[arg-type]
-                weakref.finalize(self, scope.pop, renamed[name], None).atexit = False
-            else:
-                scope.setdefault(name, value)
+        # Other traces have such names too, and Dynamo deletes each with its own.
+        renamed = {n: f"{n}_{suffix}" for n in stored.code.co_names if n in stored.globals}
+        for name, own_name in renamed.items():
+            graph = self.graph if name.startswith(_GRAPH) else None
+            scope[own_name] = as_dynamo_calls_it(graph) if graph else self._value(name, frame)
+            weakref.finalize(self, scope.pop, own_name, None).atexit = False
+        inner = [c for c in stored.code.co_consts if isinstance(c, CodeType)]
+        inner += [v.code for v in stored.globals.values() if isinstance(v, _Continuation)]
+        for name in stored.globals.keys() & {name for code in inner for name in _globals_of(code)}:
+            scope.setdefault(name, self._value(name, frame))
         return _renamed(stored.code, renamed)
 
     def stored(self, shelve: Shelve) -> StoredTrace:

@@ -217,6 +217,38 @@ def test_a_change_to_a_closure_is_noticed():
         assert_same(fast, plain, torch.randn(2, 8))
 
 
+FACTORS, BY_CLASS = {}, {}
+
+
+def test_a_change_to_a_global_dict_that_is_iterated_is_noticed(monkeypatch):
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return sum((x * factor for factor in FACTORS.values()), x)
+
+    fast, plain = pair(Scaled())
+    for key, factor in [("a", 2.0), ("a", 5.0), ("b", 3.0)]:
+        monkeypatch.setitem(FACTORS, key, factor)
+        assert_same(fast, plain, torch.randn(2, 8))
+
+
+def test_other_entries_of_a_registry_of_classes_may_come_and_go(monkeypatch, work):
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return sum((x * factor for factor in BY_CLASS[Scaled].values()), x)
+
+    monkeypatch.setitem(BY_CLASS, str, {})
+    monkeypatch.setitem(BY_CLASS, Scaled, {"a": 2.0})
+    fast, plain = pair(Scaled())
+    fast(torch.randn(2, 8))
+    monkeypatch.delitem(BY_CLASS, str)
+    monkeypatch.setitem(BY_CLASS, int, {})
+    with work() as done:
+        assert_same(fast, plain, torch.randn(2, 8))
+    assert not done
+    BY_CLASS[Scaled]["a"] = 3.0
+    assert_same(fast, plain, torch.randn(2, 8))
+
+
 class TestMisses:
     @pytest.fixture
     def warm(self):
