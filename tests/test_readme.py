@@ -1,15 +1,27 @@
 import re
 from pathlib import Path
 
+import pytest
+
+import fxsplit_backend as fxsplit
 from tests.spies import served
+
+README = (Path(__file__).parents[1] / "README.md").read_text()
+EMBEDDING, GENERATION, *OFFLINE = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
 
 
 def test_the_examples_run_as_they_stand(tmp_path, monkeypatch, capsys):
-    readme = (Path(__file__).parents[1] / "README.md").read_text()
-    first, *later = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
     monkeypatch.chdir(tmp_path)
-    exec(first, scope := {})
-    for example in later:
-        exec(example, scope)
+    exec("\n".join(OFFLINE), scope := {"fxsplit": fxsplit})
     assert served(scope["report"]) == (1, 0)
     assert "_run_on_acc_0" in capsys.readouterr().out and (tmp_path / "plan.html").exists()
+
+
+@pytest.mark.slow
+def test_the_examples_that_download_a_model_run_on_the_engine():
+    scope = {}
+    for example in (EMBEDDING, GENERATION):
+        with fxsplit.record() as report:
+            exec(example, scope)
+        on_engine, on_host = served(report)
+        assert on_engine and not on_host
