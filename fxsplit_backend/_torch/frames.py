@@ -82,6 +82,11 @@ def is_traced() -> bool:
     return bool(has_hook or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
 
 
+def is_switched_off() -> bool:
+    """By `torch.compiler.set_stance`, which Dynamo's own entry then has to see to."""
+    return eval_frame._stance.stance == "force_eager"
+
+
 def in_eager() -> Answer:
     """For this call of the frame alone, and all that it calls."""
     return Answer(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)

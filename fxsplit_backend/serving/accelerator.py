@@ -17,6 +17,7 @@ from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.serving.shapes import settle_small_sizes, trace_for_all_shapes
 from fxsplit_backend.serving.traces import FrameKey, LoadedTrace, NewTrace, Trace, key_of
 from fxsplit_backend.serving.warming import is_warming_up
+from fxsplit_backend.storage.graphs import as_dynamo_calls_it
 
 _CONSEQUENCES = {
     "eager": "It runs in eager. To compile for it, make such a call inside warm_up().",
@@ -43,7 +44,7 @@ class Accelerator:
         return twin
 
     def _on_miss(self, frame: frames.Frame, trace: Callable[[], frames.Answer]) -> frames.Answer:
-        key = key_of(frame)
+        key = key_of(frame.f_code)
         if key in self.skipped:
             return frames.skipped(self.skipped[key])
         earlier = self.traces.get(key, [])
@@ -109,4 +110,6 @@ class _Backend:
         def keep(compiled: CompiledGraph) -> None:
             self.graph = compiled
 
-        return for_each_aten_graph(graph, inputs, self._options, compile_aten, keep)
+        wrapped = for_each_aten_graph(graph, inputs, self._options, compile_aten, keep)
+        is_simple = self.graph is not None and self.graph.captured.convention is not None
+        return as_dynamo_calls_it(self.graph) if self.graph and is_simple else wrapped

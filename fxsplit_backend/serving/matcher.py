@@ -137,7 +137,10 @@ class _Watch:
                     for read in found[id(owner)]:
                         dicts[id(read)] = read
                         readers[id(read)].append(index)
-        self._dicts, self._readers = list(dicts.values()), list(readers.values())
+        # Most are for hooks, and asking whether they are still empty is several times quicker.
+        self._empty = [read for read in dicts.values() if not read]
+        self._dicts = [read for read in dicts.values() if read]
+        self._readers = [readers[id(read)] for read in self._dicts]
         self._versions = list(map(dict_version, self._dicts))
         # `to()` and `half()` change a parameter's data, and no dict.
         self._tensors = [v for v in values if isinstance(v, torch.Tensor) and not v.is_sparse]
@@ -155,7 +158,7 @@ class _Watch:
             if not all(map(self._is_as_it_was, changed)):
                 return False
             self._versions = versions
-        return self._addresses_now() == self._addresses
+        return not any(self._empty) and self._addresses_now() == self._addresses
 
     def _is_as_it_was(self, index: int) -> bool:
         now, before = self._matcher.take(index, self.values, {}), self.values[index]

@@ -17,6 +17,7 @@ from torch.nn import Module
 from fxsplit_backend._torch import frames, hooks
 from fxsplit_backend.errors import warn
 from fxsplit_backend.serving.accelerator import Accelerator
+from fxsplit_backend.serving.traces import key_of
 
 #: How many attributes and containers may lie between an object and its models.
 _DEPTH = 3
@@ -121,13 +122,20 @@ class _Entrance:
         try:
             if torch.is_grad_enabled() and self._learns():
                 return self._enter(self.module, args, kwargs)
-            return (self._compiled or self._compile())(self.module, args, kwargs)
+            compiled = self._compiled or self._compile()
+            if not frames.is_switched_off():
+                arguments = {"self": self.module, "args": args, "kwargs": kwargs}
+                for trace in self.accelerator.traces.get(self._key, ()):
+                    if (shortcut := trace.shortcut) is not None and shortcut[0](arguments):
+                        return shortcut[1](self.module, args, kwargs)
+            return compiled(self.module, args, kwargs)
         finally:
             _thread.is_inside = False
 
     def _compile(self) -> Callable[..., Any]:
         name = self._path or "forward"
         code = self._enter.__code__.replace(co_name=self.accelerator.name, co_qualname=name)
+        self._key = key_of(code)
         self._compiled = self.accelerator.compile(FunctionType(code, globals()))
         return self._compiled
 

@@ -27,8 +27,8 @@ _GRAPH = "__compiled_fn"
 FrameKey = tuple[str, str]
 
 
-def key_of(frame: frames.Frame) -> FrameKey:
-    return frame.f_code.co_qualname, digest(frame.f_code)
+def key_of(code: CodeType) -> FrameKey:
+    return code.co_qualname, digest(code)
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,14 @@ class _Continuation:
 
 
 class Trace(abc.ABC):
-    """`graph` is None if it has none, or has not needed it yet."""
+    """`graph` is None if it has none, or has not needed it yet.
+
+    Code with no graph break needs no hook on frames, so it has a `shortcut` once it has run: a test
+    of its frame's locals, and a function to call in that frame's place.
+    """
 
     graph: CompiledGraph | None = None
+    shortcut: tuple[Callable[[dict[str, Any]], bool], Callable[..., Any]] | None = None
     _matcher: Matcher | None = None
 
     @abc.abstractmethod
@@ -93,12 +98,17 @@ class Trace(abc.ABC):
             alive = matcher()
             return alive is not None and alive.fits(arguments)
 
-        return frames.with_code(self._code_for(frame), fits)
+        code = self._code_for(frame)
+        if self.graph is not None and self.graph.captured.graph_break is None:
+            self.shortcut = (
+                None if code.co_freevars else (fits, FunctionType(code, frame.f_globals))
+            )
+        return frames.with_code(code, fits)
 
     def for_a_copy(self) -> "Trace":
         """A matcher keeps alive the models that it has seen."""
         twin = copy.copy(self)
-        twin._matcher = None
+        twin._matcher = twin.shortcut = None
         return twin
 
 

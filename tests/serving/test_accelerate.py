@@ -357,3 +357,12 @@ class TestWarmUp:
         with fxsplit.warm_up():
             fxsplit.accelerate(perceptron())(torch.randn(2, 8))
         assert ("warmed up: 1 graph" in capsys.readouterr().err) == is_terminal
+
+
+def test_torchs_stance_of_eager_is_obeyed():
+    fast, plain = pair(Searcher().eval())
+    with fxsplit.record() as report:
+        for stance in ("default", "default", "force_eager"):
+            with torch.compiler.set_stance(stance):
+                assert_same(fast, plain, torch.randn(2, 8))
+    assert served(report) == (2, 0)
