@@ -22,6 +22,7 @@ demo: $(READY)
 	$(PYTHON) examples/demo.py
 
 test: $(READY)
+	$(PYTHON) -m compileall -q fxsplit_backend  # For the many tests that start a process.
 	$(PYTEST)
 
 lint: $(READY)

@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -6,6 +7,12 @@ from torch import nn
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.ir import passes, verifier
+
+
+def pytest_collection_finish():
+    """Otherwise the collector keeps going through all that torch and transformers have imported."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

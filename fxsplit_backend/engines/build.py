@@ -60,8 +60,8 @@ class Example:
             attribute.meta = placeholders[position].meta
             placeholders[position].replace_all_uses_with(attribute)
             module.graph.erase_node(placeholders[position])
-        module.recompile()
-        return Region(module, self.inputs)
+        # A plain one, since no tracer can follow a module that generates its code when called.
+        return Region(GraphModule(module, module.graph), self.inputs)
 
 
 def _fix_sizes(module: GraphModule, sizes: Sequence[int]) -> None:

@@ -9,10 +9,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import rich.console
-import rich.table
-import rich.text
-
 from fxsplit_backend.profiling.attribution import ROOT, Kernel, label, shared_path
 from fxsplit_backend.report import Report, words
 from fxsplit_backend.report.page import Table
@@ -44,6 +40,10 @@ class ModuleTimes:
 
     def to_text(self, top: int = 20) -> str:
         """The `top` slowest modules."""
+        import rich.console
+        import rich.table
+        import rich.text
+
         table = self._table()
         grid = rich.table.Table.grid(padding=(0, 2))
         for column in table.columns:

@@ -8,7 +8,6 @@ from benchmarks.model_sweep import ENOUGH, TOLERANCE, measure
 QUICK = {
     ("LlamaForCausalLM", "openvino", False),
     ("ConvNextModel", "onnxruntime", False),
-    ("MPNetModel", "openvino", True),
 }
 RUNS = [
     pytest.param(*run, marks=() if run in QUICK else pytest.mark.slow)

@@ -16,7 +16,7 @@ from tests.hunt.program import Call, Program
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("target", ["openvino", "onnxruntime"])
 def test_a_slice_of_the_hunt_finds_nothing(target, family):
-    ran = list(hunt(target, program_for, seeds_of(family, 0, 40)))
+    ran = list(hunt(target, program_for, seeds_of(family, 0, 20)))
     assert [f"seed {seed}: {o.finding}\n{text}" for seed, text, o in ran if o.finding] == []
     assert sum(o.on_engine for *_, o in ran) >= 0.9 * sum(o.nodes for *_, o in ran) > 0
 

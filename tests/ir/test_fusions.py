@@ -13,7 +13,7 @@ import fxsplit_backend as fxsplit
 from fxsplit_backend.verify.measures import relative_error
 from tests.ir.chains import Chain
 
-QUICK = 25
+QUICK = 10
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,7 @@ def test_on_two_ranks(two, scenario):
 
 
 @pytest.mark.parametrize("scenario", THREE_RANKS)
+@pytest.mark.slow
 def test_on_three_ranks(three, scenario):
     assert_passed(three, scenario)
 

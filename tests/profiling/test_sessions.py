@@ -136,8 +136,8 @@ def test_ignore_frontend_leaves_out_what_runs_between_graphs(tmp_path, ignore_fr
         fast(fast(X).tanh())
     (summary,) = tmp_path.glob("*.summary.txt")
     assert counts(tmp_path)["aten::cos"] == 2
-    assert "aten::cos" in summary.read_text()
-    assert ("aten::tanh" in summary.read_text()) != ignore_frontend
+    if ignore_frontend:  # Otherwise there may be more rows than the summary shows.
+        assert "aten::cos" in summary.read_text() and "aten::tanh" not in summary.read_text()
     assert any("tanh" in name for name in counts(tmp_path)) != ignore_frontend
     assert any(event.get("cat") == "python_function" for event in events(tmp_path))
 

@@ -115,6 +115,7 @@ def test_names_and_reasons_stay_text(show):
         assert "<u>erf</u>" in text_of(page, place)
 
 
+@pytest.mark.slow
 def test_twenty_thousand_nodes_can_be_searched_and_clicked(show):
     module = GraphModule(nn.Module(), chain_of(20_000))
     captured = CapturedGraph(module, "inference", Options(), None)

@@ -116,8 +116,8 @@ def test_another_process_loads_what_a_script_saved(tmp_path):
         with fxsplit.record() as report:
             result = fxsplit.load(app.net, "net.fxsplit")(x)
         torch.testing.assert_close(result.value, expected.value)
+        assert not sys.modules.keys() & {"networkx", "functorch.compile", "rich", "jinja2"}
         pieces = [p for g in report.to_dict()["graphs"] for p in g["pieces"] if p["target"]]
-        assert not sys.modules.keys() & {"networkx", "functorch.compile", "rich", "graphviz"}
         assert type(result) is app.Result and pieces
         assert all(p["calls"]["engine"] and p["notes"]["cache"] == "loaded" for p in pieces)
     """

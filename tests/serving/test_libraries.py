@@ -43,6 +43,7 @@ def test_one_graph_serves_predict(deployed, tmp_path):
     assert deployed(lambda: CrossEncoder(folder), predict) == 1
 
 
+@pytest.mark.slow
 def test_one_graph_serves_a_transformers_pipeline(deployed, tmp_path):
     from transformers import pipeline
 

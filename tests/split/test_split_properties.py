@@ -146,6 +146,7 @@ def generated_code():
     return "".join(lines)
 
 
+@pytest.mark.slow
 def test_the_plan_is_the_same_under_another_hash_seed():
     seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
     environment = {**os.environ, "PYTHONHASHSEED": seed}

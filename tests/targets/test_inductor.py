@@ -49,6 +49,7 @@ def test_an_index_that_has_no_guard_stays_on_the_host():
     assert [piece["target"] for piece in pieces(report)] == [None]
 
 
+@pytest.mark.slow
 def test_code_from_inductors_cache_serves_only_the_sizes_that_it_assumed():
     def halves(x):
         return functional.glu(x, 1)  # Inductor fixes the size that it halves.

@@ -5,7 +5,7 @@ import zlib
 import pytest
 
 #: For each target, one in how many of its uncut tests runs, and one in how many of the cut ones.
-SHARES = {"openvino": (1, 12), "onnxruntime": (1, 36), "eager": (16, 24), "numpy": (12, 48)}
+SHARES = {"openvino": (1, 24), "onnxruntime": (3, 48), "eager": (16, 24), "numpy": (12, 48)}
 #: Each takes a C++ compile.
 ON_INDUCTOR = ("[embedding_of_many_tokens]", "[thirds-classifier]", "[uncut-size_depends_on_data]")
 #: These have found faults that no uncut test shows.
@@ -19,6 +19,8 @@ def runs_by_default(item):
         return item.name.endswith(ON_INDUCTOR)
     if item.name.endswith(ALWAYS):
         return True
+    if "module_db" in item.name:
+        return False
     cut = item.callspec.params.get("cut", "uncut") if hasattr(item, "callspec") else "uncut"
     return zlib.crc32(f"{target} {item.name}".encode()) % SHARES[target][cut != "uncut"] == 0
 

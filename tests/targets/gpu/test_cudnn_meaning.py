@@ -177,6 +177,7 @@ def test_training_through_the_patterns_gives_eagers_gradients():
     assert sum(graph.startswith("matmul") for graph in target.ran) == 5
 
 
+@pytest.mark.slow
 def test_a_llama_has_its_norms_products_and_attention_on_cudnn():
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 64}
     config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)

@@ -93,6 +93,7 @@ requests.join()
     ("when", "engine"),
     [("before the first call", "openvino"), ("before torch is imported", "onnxruntime")],
 )
+@pytest.mark.slow
 def test_an_exit_hook_may_flush_a_queue_through_a_daemon_thread(when, engine):
     command = [sys.executable, "-c", FLUSHES_AT_EXIT, when, engine]
     done = subprocess.run(command, capture_output=True, text=True, timeout=90)

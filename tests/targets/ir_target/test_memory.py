@@ -41,5 +41,6 @@ def test_what_compiling_has_freed_goes_back_to_the_system():
     assert megabytes(LOWERS_57_MB) < 25
 
 
+@pytest.mark.slow
 def test_openvinos_kernels_go_with_their_model():
     assert megabytes(SERVES_MANY_SHAPES) < 25
