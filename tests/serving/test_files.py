@@ -1,4 +1,6 @@
 import copy
+import json
+import struct
 import subprocess
 import sys
 import textwrap
@@ -6,6 +8,7 @@ import warnings
 
 import pytest
 import torch
+import xxhash
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -323,3 +326,32 @@ def test_a_copy_of_a_loaded_model_is_right(saved, work):
     fast = fxsplit.load(Model(), saved(Model(), call, on_miss="raise"))
     with work():
         assert_same(copy.deepcopy(fast), Model(), ids(2, 2))
+
+
+def test_a_file_of_format_1_from_an_earlier_release_opens_with_its_options(file):
+    """Written out here, so that no change of the code changes it too. Its pickles stay closed."""
+    model = {
+        "architecture": [["", "Linear"], ["weight", [4, 8]], ["bias", [4]]],
+        "options": {"kept": {"targets": ["onnxruntime"], "on_miss": "eager"}, "missing": []},
+        "homes": {"Linear": "torch.nn.modules.linear"},
+        "code": {},
+        "traces": [36, "|u1", [9]],
+    }
+    header = {"models": [model], "surroundings": {"fxsplit": "an earlier one"}}
+    body = b"no pickle" + json.dumps(header).encode()
+    numbers = 1, 36 + 9, 36 + len(body), xxhash.xxh3_64_intdigest(body)
+    file.write_bytes(struct.pack("<8sIQQQ", b"\x89fxsplit", *numbers) + body)
+    with pytest.warns(fxsplit.FxsplitWarning, match="with the saved options"):
+        fast = fxsplit.load(copy.deepcopy(plain := nn.Linear(8, 4)), file)
+    with fxsplit.record() as report:
+        assert_same(fast, plain, torch.randn(2, 8))
+    assert [(p["target"], p["calls"]["engine"]) for p in pieces(report)] == [("onnxruntime", 1)]
+
+
+@pytest.mark.slow
+def test_a_target_that_cannot_be_stored_is_lowered_again(saved, work):
+    fast = fxsplit.load(Model(), saved(Model(), call, targets=["inductor"]))
+    with work() as done:
+        for shape in [(2, 5), (1, 9), (7, 3)]:
+            assert_same(fast, Model(), ids(*shape))
+    assert not done
