@@ -59,7 +59,7 @@ def _eager(job: Job) -> Runner:
 
 def _fxsplit(job: Job, **settings: Any) -> Runner:
     compiled = torch.compile(job.model, backend="fxsplit", **settings)
-    return Runner(compiled, partial(_fxsplit_work, compiled, job))
+    return Runner(compiled, partial(fxsplit_work, compiled, job))
 
 
 def save_fxsplit(job: Job) -> Path:
@@ -76,10 +76,10 @@ def save_fxsplit(job: Job) -> Path:
 def load_fxsplit(job: Job, path: Path) -> Runner:
     import fxsplit_backend as fxsplit
 
-    return Runner(fxsplit.load(job.model, path), partial(_fxsplit_work, job.model, job))
+    return Runner(fxsplit.load(job.model, path), partial(fxsplit_work, job.model, job))
 
 
-def _fxsplit_work(compiled: Callable[..., Tensor], job: Job) -> Work:
+def fxsplit_work(compiled: Callable[..., Tensor], job: Job) -> Work:
     import fxsplit_backend
 
     on_engine = on_host = 0
@@ -152,7 +152,7 @@ def _flops(module: nn.Module, args: Sequence[Any]) -> int:
     return counter.get_total_flops()
 
 
-def _converted(job: Job) -> Any:
+def converted(job: Job) -> Any:
     import openvino
 
     example = job.inputs[0]
@@ -166,15 +166,15 @@ def _converted(job: Job) -> Any:
 def save_openvino(job: Job) -> Path:
     import openvino
 
-    openvino.save_model(_converted(job), path := job.scratch / "model.xml", compress_to_fp16=False)
+    openvino.save_model(converted(job), path := job.scratch / "model.xml", compress_to_fp16=False)
     return path
 
 
-def load_openvino(job: Job, converted: Any, precision: str = "f32") -> Runner:
+def load_openvino(job: Job, model: Any, precision: str = "f32", **more: Any) -> Runner:
     import openvino
 
     settings = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
-    request = openvino.Core().compile_model(converted, "CPU", settings).create_infer_request()
+    request = openvino.Core().compile_model(model, "CPU", settings | more).create_infer_request()
 
     def call(*inputs: Tensor) -> Tensor:
         arrays = [tensor.numpy() for tensor in inputs]
@@ -213,7 +213,7 @@ CONTENDERS: dict[str, Callable[[Job], Runner]] = {
     "inductor": partial(_inductor, freezing=False),
     "inductor-freezing": partial(_inductor, freezing=True),
     "openvino-backend": _openvino_backend,
-    "openvino-export": lambda job: load_openvino(job, _converted(job)),
+    "openvino-export": lambda job: load_openvino(job, converted(job)),
     "onnxruntime-export": lambda job: load_onnx(job, save_onnx(job)),
 }
 DEFAULT_CONTENDERS = tuple(CONTENDERS)
@@ -221,7 +221,7 @@ CONTENDERS |= {
     "fxsplit-autotune": partial(_fxsplit, mode="max-autotune"),
     "fxsplit-onnxruntime": partial(_fxsplit, options={"targets": ["onnxruntime"]}),
     "fxsplit-bf16": partial(_fxsplit, options={"precision": "bf16", "tolerance": 0.2}),
-    "openvino-export-bf16": lambda job: load_openvino(job, _converted(job), "bf16"),
+    "openvino-export-bf16": lambda job: load_openvino(job, converted(job), "bf16"),
     "fxsplit-loaded": lambda job: load_fxsplit(job, save_fxsplit(job)),
 }
 #: For each variant of fxsplit, the exports of which it is compared with the faster.

@@ -40,7 +40,7 @@ class Case:
     expected_split: tuple[str, ...] = ("acc",)
 
 
-class _Text(nn.Module):
+class Text(nn.Module):
     """Tensors in and one tensor out, which every exporter takes."""
 
     def __init__(self, model: nn.Module, **settings: object) -> None:
@@ -52,7 +52,7 @@ class _Text(nn.Module):
         return self.model(input_ids=input_ids, attention_mask=attention_mask, **self.settings)[0]
 
 
-class _Signal(nn.Module):
+class Signal(nn.Module):
     """A model of one image or sound."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -83,7 +83,7 @@ def _pretrained(architecture: type[PreTrainedModel], name: str) -> PreTrainedMod
 
 
 def _minilm() -> nn.Module:
-    return _Text(_pretrained(BertModel, "sentence-transformers/all-MiniLM-L6-v2"))
+    return Text(_pretrained(BertModel, "sentence-transformers/all-MiniLM-L6-v2"))
 
 
 def _minilm_with_custom_op() -> nn.Module:
@@ -94,23 +94,23 @@ def _minilm_with_custom_op() -> nn.Module:
 
 
 def _bert_tiny() -> nn.Module:
-    return _Text(_pretrained(BertModel, "google/bert_uncased_L-2_H-128_A-2"))
+    return Text(_pretrained(BertModel, "google/bert_uncased_L-2_H-128_A-2"))
 
 
 def _reranker() -> nn.Module:
-    return _Text(_pretrained(BertForSequenceClassification, "cross-encoder/ms-marco-MiniLM-L6-v2"))
+    return Text(_pretrained(BertForSequenceClassification, "cross-encoder/ms-marco-MiniLM-L6-v2"))
 
 
 def _distilbert() -> nn.Module:
-    return _Text(_pretrained(DistilBertModel, "distilbert/distilbert-base-uncased"))
+    return Text(_pretrained(DistilBertModel, "distilbert/distilbert-base-uncased"))
 
 
 def _distilgpt2() -> nn.Module:
-    return _Text(_pretrained(GPT2LMHeadModel, "distilbert/distilgpt2"), use_cache=False)
+    return Text(_pretrained(GPT2LMHeadModel, "distilbert/distilgpt2"), use_cache=False)
 
 
 def _resnet(depth: int = 50) -> nn.Module:
-    return _Signal(_pretrained(ResNetForImageClassification, f"microsoft/resnet-{depth}"))
+    return Signal(_pretrained(ResNetForImageClassification, f"microsoft/resnet-{depth}"))
 
 
 def _mobilenet() -> nn.Module:
@@ -119,23 +119,23 @@ def _mobilenet() -> nn.Module:
     model = MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=1001))
     with torch.no_grad():
         torch.optim.swa_utils.update_bn([torch.randn(4, 3, 224, 224)], model)
-    return _Signal(model)
+    return Signal(model)
 
 
 def _dinov2() -> nn.Module:
-    return _Signal(_pretrained(Dinov2Model, "facebook/dinov2-small"))
+    return Signal(_pretrained(Dinov2Model, "facebook/dinov2-small"))
 
 
 def _vit() -> nn.Module:
-    return _Signal(_pretrained(ViTForImageClassification, "google/vit-base-patch16-224"))
+    return Signal(_pretrained(ViTForImageClassification, "google/vit-base-patch16-224"))
 
 
 def _wav2vec2() -> nn.Module:
-    return _Signal(_pretrained(Wav2Vec2ForCTC, "facebook/wav2vec2-base-960h"))
+    return Signal(_pretrained(Wav2Vec2ForCTC, "facebook/wav2vec2-base-960h"))
 
 
 def _whisper_encoder() -> nn.Module:
-    return _Signal(_pretrained(WhisperModel, "openai/whisper-tiny").encoder)
+    return Signal(_pretrained(WhisperModel, "openai/whisper-tiny").encoder)
 
 
 def _tokens(*shapes: tuple[int, int]) -> list[Inputs]:

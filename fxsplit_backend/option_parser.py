@@ -38,6 +38,8 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
             raise ValueError(f"fxsplit option {key!r}: {error}") from None
     if "tolerance" in values and values.get("precision") is None:
         raise ValueError("fxsplit option 'tolerance' has no effect without 'precision'")
+    if values.get("precision") is not None:
+        values.setdefault("tolerance", TOLERANCES[values["precision"]])
     if "profiler" not in values:
         values["profiler"] = from_environment()
     return Options(**values, mode=mode or "default")
@@ -121,9 +123,8 @@ def _report_path(value: Any) -> Path | None:
 def _precision(value: Any) -> str | None:
     name = str(value).removeprefix("torch.").lower()
     if name not in _PRECISIONS:
-        raise ValueError(
-            f"expected 'bf16' or 'f16', got {value!r}.{nearest(name, ('bf16', 'f16'))}"
-        )
+        hint = nearest(name, TOLERANCES)
+        raise ValueError(f"expected 'bf16', 'f16', 'int8' or 'int4', got {value!r}.{hint}")
     return _PRECISIONS[name]
 
 
@@ -136,8 +137,12 @@ def _tolerance(value: Any) -> float:
 _PRECISIONS = {
     **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
     **dict.fromkeys(("f16", "fp16", "float16"), "f16"),
+    **dict.fromkeys(("int8", "qint8"), "int8"),
+    "int4": "int4",
     **dict.fromkeys(("none", "f32", "fp32", "float32")),
 }
+#: The default `tolerance` of each precision, at which ordinary models gain.
+TOLERANCES = {"bf16": 2e-2, "f16": 2e-2, "int8": 0.1, "int4": 0.3}
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {

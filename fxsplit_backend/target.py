@@ -9,7 +9,8 @@ from torch.fx import GraphModule, Node
 
 from fxsplit_backend.cache import Cache
 
-Precision = Literal["bf16", "f16"]
+Precision = Literal["bf16", "f16", "int8", "int4"]
+INTEGER_BITS = {"int8": 8, "int4": 4}
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Spec:
     #: The precision to compute in, and the parts of the region's layers to compute in it.
     precision: Precision | None = None
     reduced: frozenset[int] = frozenset()
+    #: For an integer precision, the `Mix` of its layers' recipes instead.
+    mix: Any = None
     #: How many other engines of the target hold the same weights.
     copies: int = 0
     #: Whether to do without the faster methods that suit only some values.

@@ -35,10 +35,10 @@ def choose_precision(
     target, precision = spec.target, options.precision
     assert precision is not None
     if not isinstance(target, ReducesPrecision):
-        return _unused(precision, f"the {target.name} target cannot lower its precision")
+        return unused(precision, f"the {target.name} target cannot lower its precision")
     try:
         if obstacle := target.precision_obstacle(precision):
-            return _unused(precision, obstacle)
+            return unused(precision, obstacle)
         region = for_target(example.region(), spec.target)
         layers = target.parts_of_layers(region)  # The part that each belongs to.
     except Exception as error:
@@ -69,9 +69,9 @@ def _search(
     if isinstance(engine, Fault):
         return engine
     if isinstance(engine, Declined):
-        return _stays(f"the call that would measure its error is left to the host ({engine})")
+        return stays(f"the call that would measure its error is left to the host ({engine})")
     if (whole_error := error) < _LEAST_ERROR:
-        return _stays("its first call cannot show the error, as with zeros in or integers out")
+        return stays("its first call cannot show the error, as with zeros in or integers out")
     if error > tolerance and len(parts) > 1:
         alone = {part: attempt(frozenset([part]), keep=False)[1] for part in sorted(parts)}
         for parts in _shrinking(alone, tolerance):
@@ -80,7 +80,7 @@ def _search(
                 break
     if error > tolerance:
         whose = "the" if share == 1 else "this piece's share of the"
-        return _stays(
+        return stays(
             f"{spec.precision} gives an error of {whole_error:.2e}, and {whose} tolerance is "
             f"{tolerance:.2e}"
             if whole_error < math.inf
@@ -98,12 +98,12 @@ def _shrinking(alone: dict[int, float], tolerance: float) -> list[frozenset[int]
     return [s for s in sets if math.hypot(*(alone[part] for part in s)) <= 1.5 * tolerance]
 
 
-def _unused(precision: Precision, because: str) -> Choice:
+def unused(precision: Precision, because: str) -> Choice:
     warning = f"precision={precision!r} is not used, and float32 stays float32: {because}."
     return Choice(None, {"used": "unchanged", "because": because}, warning)
 
 
-def _stays(because: str) -> Choice:
+def stays(because: str) -> Choice:
     warning = (
         f"A piece stays in float32: {because}. fxsplit_backend.record() shows each piece's "
         "precision."

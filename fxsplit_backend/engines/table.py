@@ -68,6 +68,8 @@ class Slot:
     #: Engines for single shapes, by `Spec.sizes`, which are faster there.
     fixed: dict[tuple[int, ...], Engine] = field(default_factory=dict)
     footprint: Footprint | None = None
+    #: Whether the engine is in float32 only until there are calls to quantize it by.
+    is_provisional: bool = False
     #: The spec of an engine that was freed here. If that is needed again, it then stays.
     freed: Spec | None = None
     lock: ForkSafeLock = field(default_factory=ForkSafeLock)
@@ -94,6 +96,10 @@ class EngineTable:
     def slot(self, key: object) -> Slot:
         with _lock():
             return Slot(State.ON_HOST) if self._is_closed else self._slots.setdefault(key, Slot())
+
+    def discard(self, key: object) -> None:
+        with _lock():
+            self._slots.pop(key, None)
 
     def clear(self) -> None:
         """Free every engine, so that the next calls build others."""

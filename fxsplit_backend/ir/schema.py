@@ -145,9 +145,9 @@ _POOL = ("kernel", "stride", "padding", "after", "dilation")
 
 #: Any float operation may also have "precision", which allows an engine to compute it so.
 SCHEMAS: dict[str, Schema] = {
-    # Sources. `half` is the dtype of a constant whose array is not float32.
+    # Sources. `stored` is the dtype of a constant whose array is not float32.
     "input": Schema((), _ANY, _declared, ("position",)),
-    "constant": Schema((), _ANY, lambda v: v.attrs["array"].shape, ("array",), ("half",)),
+    "constant": Schema((), _ANY, lambda v: v.attrs["array"].shape, ("array",), ("stored",)),
     # A weight that the engine reads in place: an `array`, or a `weight` and how to `pack` it.
     "shared": Schema((), _F, _declared, (), ("array", "weight", "pack")),
     # A constant, in a form that the engine's optimizer cannot read.
@@ -188,11 +188,17 @@ SCHEMAS: dict[str, Schema] = {
     "cumsum": Schema((SAME,), _NUMBER, _along_axis, _AXIS),
     "largest": Schema((_NUMBER,), _I, _resized_along_axis, _AXIS),
     # Layers. `padding` is on both sides, unless there is an `after`.
-    "matmul": Schema((_F, _F), _F, _product),
+    # With a `group`, each run of so many elements of the first input is rounded to bytes.
+    "matmul": Schema((_F, _F), _F, _product, (), ("group",)),
     "conv": Schema((_F, _F), _F, _windowed, (*_CONVOLUTION, "after")),
     "conv_transpose": Schema((_F, _F), _F, _windowed, (*_CONVOLUTION, "extra")),
     "max_pool": Schema((_F,), _F, _windowed, _POOL),
     "avg_pool": Schema((_F,), _F, _windowed, (*_POOL, "count_padding")),
+    # The nearest of 256 values that are `step` apart, with 0 at place `zero`.
+    "quantize": Schema((_F,), _F, _first, ("step", "zero")),
+    # (codes - zero) * scale, from the constants codes, scale and zero. An element of the last two
+    # serves a block of codes, which is all or one of each axis but the first.
+    "dequantize": Schema((_F, _F, _F), _F, _first, ("bits",), optional_inputs=1),
     # Input, weight and bias.
     "normalize": Schema((_F, _F, _F), _F, _first, ("axes", "eps"), optional_inputs=2),
     "rms_norm": Schema((_F, _F), _F, _first, ("axes", "eps"), optional_inputs=1),

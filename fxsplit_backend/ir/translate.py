@@ -221,7 +221,7 @@ class _Translator:
         self.program.weights.append(tensor)
         if half:
             array = strided_view(tensor)
-            return Value("constant", (), FLOAT, array.shape, array=array, half=tensor.dtype)
+            return Value("constant", (), FLOAT, array.shape, array=array, stored=tensor.dtype)
         return constant(strided_view(tensor), kind)
 
 

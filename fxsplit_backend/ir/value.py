@@ -97,8 +97,8 @@ def constant(data: Any, kind: Kind | None = None) -> Value:
 
 
 def array_of(value: Value) -> np.ndarray | None:
-    """The contents of a constant, unless it is kept in half precision."""
-    return value.attrs["array"] if value.op == "constant" and "half" not in value.attrs else None
+    """The contents of a constant, unless it is stored in fewer bits."""
+    return value.attrs["array"] if value.op == "constant" and "stored" not in value.attrs else None
 
 
 def as_value(operand: Operand) -> Value:

@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 from fxsplit_backend._torch.state import RandomState
 from fxsplit_backend.capture import CapturedGraph
 from fxsplit_backend.engines import autotune
+from fxsplit_backend.engines.calibration import Calibration
 from fxsplit_backend.errors import WarnOnce, warn
 from fxsplit_backend.graph.values import acts_on_the_world
 from fxsplit_backend.locks import ForkSafeLock
@@ -30,13 +31,14 @@ _MOST_REPEATS = 4
 class StoredGraph:
     """All that a graph has worked out. Without a `plan`, only its trace is still valid.
 
-    `engines` is by the names of the acc pieces.
+    `engines` and `calibrations` are by the names of the acc pieces.
     """
 
     notes: GraphNotes
     plan: Plan | None = None
     moves: Sequence[Move] = ()
     engines: Mapping[str, dict[Hashable, StoredSlot]] = field(default_factory=dict)
+    calibrations: Mapping[str, Calibration | None] = field(default_factory=dict)
 
 
 class CompiledGraph:
@@ -60,14 +62,16 @@ class CompiledGraph:
         self._schedule = self._arrange(self._moves, [], stored.plan)
         for acc in self._acc_pieces():
             acc.stored = stored.engines.get(acc.piece.name, {})
+            if acc.quantizer is not None:
+                acc.quantizer.latest = stored.calibrations.get(acc.piece.name)
 
     def store(self) -> StoredGraph:
         with self._lock():
             plan, moves, pieces = self._schedule.plan, list(self._moves), self._acc_pieces()
         stored = {acc.piece.name: acc.store() for acc in pieces}
-        return StoredGraph(
-            GraphNotes(self.captured, breaks=self._notes.breaks), plan, moves, stored
-        )
+        learnt = {acc.piece.name: acc.quantizer.latest for acc in pieces if acc.quantizer}
+        notes = GraphNotes(self.captured, breaks=self._notes.breaks)
+        return StoredGraph(notes, plan, moves, stored, learnt)
 
     def target_names(self) -> set[str]:
         return {target.name for target in self._schedule.plan.targets}

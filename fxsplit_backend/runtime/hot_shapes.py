@@ -5,6 +5,8 @@ import statistics
 import time
 
 from fxsplit_backend.engines.build import Engine, Example, Fault, build
+from fxsplit_backend.errors import Declined
+from fxsplit_backend.runtime.quantizer import Quantizer
 from fxsplit_backend.verify.check import try_out
 
 #: It costs memory, so it has to take less than this share of the general engine's time.
@@ -12,10 +14,18 @@ _WORTHWHILE = 0.98
 _LEAST_ROUNDS, _SECONDS = 5, 0.5
 
 
-def faster_engine(general: Engine, example: Example, sizes: tuple[int, ...]) -> Engine | None:
+def faster_engine(
+    general: Engine, example: Example, sizes: tuple[int, ...], quantizer: Quantizer | None
+) -> Engine | None:
     spec = dataclasses.replace(general.spec, sizes=sizes)
     fixed = build(example.region(sizes), spec)
-    if isinstance(fixed, Fault) or try_out(fixed, example) is not None:
+    if isinstance(fixed, Fault):
+        return None
+    if quantizer is not None and spec.mix is not None:
+        got = fixed.run(example.inputs)
+        if isinstance(got, Declined | Fault) or quantizer.error_of(example, got) > quantizer.tolerance:
+            return None
+    elif try_out(fixed, example) is not None:
         return None
     inputs, ratios, deadline = example.inputs, list[float](), time.perf_counter() + _SECONDS
 

@@ -1,6 +1,7 @@
 """A piece at run time. An acc piece is built on its first call, and checked then and later."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -24,11 +25,12 @@ from fxsplit_backend.plan import Piece
 from fxsplit_backend.runtime.boundary import Boundary
 from fxsplit_backend.runtime.hot_shapes import faster_engine
 from fxsplit_backend.runtime.moves import Move
-from fxsplit_backend.target import Spec
+from fxsplit_backend.runtime.quantizer import Quantizer
+from fxsplit_backend.target import INTEGER_BITS, Spec
 from fxsplit_backend.targets.extras import BorrowsWeights, Lowered, StoresEngines
 from fxsplit_backend.verify.check import check, differs, generators_of, run_on_host
 from fxsplit_backend.verify.measures import precision_error
-from fxsplit_backend.verify.occasions import DOUBT, Occasions
+from fxsplit_backend.verify.occasions import DOUBT, Occasions, fingerprint
 from fxsplit_backend.verify.verdict import judge
 from fxsplit_backend.weights.binding import WeightBinding
 from fxsplit_backend.weights.notes import WeightNotes
@@ -41,7 +43,8 @@ _MOVED = "it has moved to the host"
 _EARLIER = "Earlier results may have been wrong."
 _WRITTEN = "a weight was written while the piece was being lowered or checked"
 _BYPASSED = f"a frozen weight was stale, perhaps on earlier calls too: {BYPASSED}"
-_LASTING_NOTES = ("precision", "rebuilt", "fixed shapes")
+_UNQUANTIZABLE = "on flat inputs, NaNs or infinities its integer precision is past the tolerance"
+_LASTING_NOTES = ("precision", "layers", "rebuilt", "fixed shapes")
 
 #: All that a piece tells its graph: the results; why the host computed them, or None if an engine
 #: did; and any change that it needs in the plan.
@@ -63,6 +66,7 @@ class StoredSlot:
     engines: list[StoredEngine]
     occasions: Occasions | None
     notes: dict[str, Any]
+    is_provisional: bool
 
 
 class AccPiece:
@@ -95,9 +99,11 @@ class AccPiece:
         self._weights = [i for i, node in enumerate(placeholders) if is_weight(node)]
         freezes = options.freeze_weights and piece.target.freezes_weights
         in_place = isinstance(piece.target, BorrowsWeights) and piece.target.reads_inputs_in_place
+        is_integer = options.precision in INTEGER_BITS
+        self.quantizer = Quantizer(options, share, self.notes, warn) if is_integer else None
         self._watch = WeightWatch(
             self._weights if freezes else (),
-            tables_of(self._core) if in_place else (),
+            tables_of(self._core) if in_place and not is_integer else (),
             WeightNotes(str(self), self.notes),
         )
         self._table = EngineTable()
@@ -145,12 +151,62 @@ class AccPiece:
         slot = self._table.serving(binding)
         if slot is None or slot.engine is None or sizes in slot.fixed or self._generators:
             return
-        if slot.engine.spec.precision is None and isinstance(self._target, StoresEngines):
+        if not slot.engine.spec.reduced and isinstance(self._target, StoresEngines):
             stamps = binding.stamps(inputs)
-            engine = faster_engine(slot.engine, self._example(binding, inputs), sizes)
+            engine = faster_engine(slot.engine, self._example(binding, inputs), sizes, self.quantizer)
             if engine is not None and not binding.was_touched(inputs, stamps):
                 slot.fixed = {**slot.fixed, sizes: engine}
                 self.notes["fixed shapes"] = list(map(list, slot.fixed))
+
+    @without_modes()
+    def sample(self, args: Sequence[Any]) -> None:
+        """Called before `run`, for each call of a warm-up. `calibrate` ends that."""
+        if self.quantizer is not None:
+            inputs = self._boundary.enter(args)
+            binding, _held = self._watch.bind(inputs)
+            self.quantizer.keep(binding, Example(self._core, inputs, binding.frozen))
+
+    @without_modes()
+    def calibrate(self) -> None:
+        if self.quantizer is None:
+            return
+        for binding, samples in self.quantizer.take_samples().items():
+            slot, _held = self._table.serving(binding), binding.hold()
+            if slot is not None and not binding.stale:
+                with slot.lock():
+                    self._quantize(slot, binding, *samples.divided())
+
+    def _quantize(
+        self, slot: Slot, binding: WeightBinding, calibrating: list[Example], measured: list[Example]
+    ) -> None:
+        """Calls that the engine declines, or whose results have a NaN, show no error."""
+        assert self.quantizer is not None and (now := slot.engine) is not None
+        measured = [call for call in measured if _has_numbers(now.run(call.inputs))]
+        if not measured:
+            return
+        args, stamps = measured[0].args, binding.stamps(measured[0].args)
+        calibrating, measured = (
+            [self._example(binding, call.args) for call in calls] for calls in (calibrating, measured)
+        )
+        engine = self.quantizer.engine(now.spec, binding, calibrating, measured)
+        if binding.was_touched(args, stamps):
+            return
+        if engine is None and now.spec.mix is not None:
+            self._table.discard(binding)
+        elif engine is not None:
+            if slot.occasions is not None:
+                slot.occasions.watch_magnitudes([call.args for call in measured])
+            slot.engine, slot.fixed = engine, {}
+        slot.is_provisional = False
+
+    @without_modes()
+    def _quantize_by(self, slot: Slot, binding: WeightBinding, inputs: Sequence[Any]) -> None:
+        """Outside a warm-up, by the first call whose inputs are not flat."""
+        assert self.quantizer is not None
+        if binding not in self.quantizer.samples and fingerprint(self._core, inputs) is not None:
+            with slot.lock():
+                if slot.is_provisional:
+                    self._quantize(slot, binding, [], [Example(self._core, inputs, binding.frozen)])
 
     def store(self) -> dict[Hashable, StoredSlot]:
         found, slots = {}, self._table.slots()
@@ -169,7 +225,8 @@ class AccPiece:
                 ]
                 occasions = slot.occasions and slot.occasions.carried_over()
                 if binding.is_intact():
-                    found[binding.contents] = StoredSlot(engines, occasions, notes)
+                    stored = StoredSlot(engines, occasions, notes, slot.is_provisional)
+                    found[binding.contents] = stored
         return found if slots else self.stored
 
     def _restore(
@@ -183,6 +240,7 @@ class AccPiece:
             return self.warn(f"{self} is compiled again, since its saved engine {fault}.")
         slot.engine, *fixed = (engine for engine in engines if isinstance(engine, Engine))
         slot.fixed = {engine.spec.sizes: engine for engine in fixed}
+        slot.is_provisional = stored.is_provisional
         self.notes.update(stored.notes, cache="loaded")
         if stored.engines[0].contents is not None and (stored.occasions or not self._verifies):
             slot.occasions = stored.occasions if self._verifies else None
@@ -195,6 +253,8 @@ class AccPiece:
     def _serve(
         self, slot: Slot, binding: WeightBinding, inputs: Sequence[Any]
     ) -> Results | Declined | Fault:
+        if slot.is_provisional:
+            self._quantize_by(slot, binding, inputs)
         engine, occasions = slot.engine, slot.occasions
         assert engine is not None
         if slot.fixed:
@@ -202,14 +262,40 @@ class AccPiece:
         if occasions is None:
             return engine.run(binding.inputs(inputs))
         before = RandomState(self._generators) if self._generators else None
-        # A lower precision was measured against the user's own tolerance, but it may overflow.
-        why = occasions.before(inputs) if engine.spec.precision is None else None
+        # Half precision was measured against the user's own tolerance, but it may overflow.
+        why = None if engine.spec.reduced else occasions.before(inputs)
         start = time.perf_counter()
         results = engine.run(binding.inputs(inputs))
         if isinstance(results, (Declined, Fault)):
             return results
         why = why or occasions.after(results, time.perf_counter() - start)
-        return results if why is None else self._check(why, slot, binding, inputs, results, before)
+        if why is None:
+            return results
+        if engine.spec.mix is not None:
+            return self._measure(why, slot, binding, inputs, results)
+        return self._check(why, slot, binding, inputs, results, before)
+
+    @without_modes()
+    def _measure(
+        self, why: str, slot: Slot, binding: WeightBinding, inputs: Sequence[Any], results: Results
+    ) -> Results | Declined | Fault:
+        """A quantized engine that is past the tolerance makes way for a safer one."""
+        assert self.quantizer is not None
+        start = time.perf_counter()
+        error = self.quantizer.error_of(self._example(binding, inputs), results)
+        if error <= self.quantizer.tolerance:
+            self._passed(why, slot, inputs, results, time.perf_counter() - start)
+            return results
+        if error == math.inf or fingerprint(self._core, inputs) is None:
+            return Declined(_UNQUANTIZABLE)
+        self.warn(
+            f"{self} was off by {error:.2e} in {self.options.precision}, and its tolerance is "
+            f"{self.quantizer.tolerance:.2e}. From this call on it has a safer mix. Earlier "
+            "results may have been as far off; to avoid that, make such calls inside warm_up()."
+        )
+        self.stored = {}
+        self._table.discard(binding)
+        return self._checked_call(binding, inputs)
 
     @without_modes()
     def _check(
@@ -264,10 +350,12 @@ class AccPiece:
                     example = self._example(binding, inputs)
                     self._restore(slot, stored, example, self.sizes.of(inputs))
                 if slot.state in (State.UNBUILT, State.CHECKING):
-                    return self._build_and_check(slot, binding, inputs)
+                    results = self._build_and_check(slot, binding, inputs)
+                    if isinstance(results, Declined) or not slot.is_provisional:
+                        return results
         if slot.state is State.ON_HOST:
             return Declined(_MOVED)
-        return self._serve(slot, binding, inputs)  # Another thread got there first.
+        return self._serve(slot, binding, inputs)  # To quantize, or another thread got there first.
 
     def _build_and_check(
         self, slot: Slot, binding: WeightBinding, inputs: Sequence[Any]
@@ -313,7 +401,9 @@ class AccPiece:
         spec = slot.freed or Spec(self._target, options.cache, copies=make_room(slot.footprint))
         spec = dataclasses.replace(spec, plain="rebuilt" in self.notes)
         engine: Engine | Fault | None = None
-        if options.precision is not None and slot.freed is None:
+        if self.quantizer is not None:
+            slot.is_provisional, spec = True, dataclasses.replace(spec, precision=None, mix=None)
+        elif options.precision is not None and slot.freed is None:
             choice = choose_precision(example, spec, options, self.share, precision_error)
             if isinstance(choice, Fault):
                 return choice
@@ -355,6 +445,10 @@ class AccPiece:
             "engine stays on; fxsplit_backend.record() counts such calls."
         )
         return results, reason, None
+
+
+def _has_numbers(results: Results | Declined | Fault) -> bool:
+    return not isinstance(results, Declined | Fault) and not any(r.isnan().any() for r in results)
 
 
 def _stand_in(traced: Any) -> Any:

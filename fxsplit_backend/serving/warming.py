@@ -38,6 +38,9 @@ def warm_up() -> Iterator[None]:
         try:
             with listening_to_all_graphs(calls):
                 yield
+        except BaseException:
+            calls.abandon()
+            raise
         finally:
             _under_way.remove(calls)
         calls.finish()
@@ -51,6 +54,7 @@ class _WarmUp(Listener):
     def __init__(self) -> None:
         self._start, self._doing = time.monotonic(), "warming up"
         self._graphs: dict[CompiledGraph, Sequence[Any]] = {}
+        self._pieces: dict[AccPiece, None] = {}
         self._counts: dict[AccPiece, Counter[tuple[int, ...]]] = defaultdict(Counter)
         self._examples: dict[AccPiece, dict[tuple[int, ...], Sequence[Any]]] = defaultdict(dict)
 
@@ -59,7 +63,10 @@ class _WarmUp(Listener):
             self._graphs[graph] = list(args)
 
     def piece_runs(self, step: Step, args: Sequence[Any]) -> Span:
-        if isinstance(piece := step.runner, AccPiece) and (sizes := piece.sizes_of(args)):
+        if isinstance(piece := step.runner, AccPiece):
+            self._pieces[piece] = None
+            piece.sample(args)
+        if isinstance(piece, AccPiece) and (sizes := piece.sizes_of(args)):
             self._counts[piece][sizes] += 1
             examples = {**self._examples[piece], sizes: args}
             self._examples[piece] = {s: examples[s] for s in self._hot(piece) if s in examples}
@@ -78,10 +85,18 @@ class _WarmUp(Listener):
             # It may be a call that raised, and that the caller has dealt with.
             with contextlib.suppress(IndexError, RuntimeError):
                 graph.settle(args)
+        self._doing = "quantizing"
+        for piece in self._pieces:
+            piece.calibrate()
         self._doing = "trying engines for fixed shapes"
         for piece, examples in self._examples.items():
             for args in examples.values():
                 piece.specialise(args)
+
+    def abandon(self) -> None:
+        for piece in self._pieces:
+            if piece.quantizer is not None:
+                piece.quantizer.take_samples()
 
     def summary(self, doing: str) -> str:
         seconds = time.monotonic() - self._start

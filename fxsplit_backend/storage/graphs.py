@@ -1,5 +1,6 @@
 """A compiled graph as bytes, and how much of it still holds in another process."""
 
+import dataclasses
 import enum
 import functools
 import hashlib
@@ -97,9 +98,9 @@ def load_graph(
     finders: dict[str, Any] = {"target": target, "array": unshelve, "options": lambda _: options}
     stored, targets = pickling.loads(data, lambda key: finders[key[0]](key[1]), renamed)
     if valid < Valid.PLANS:
-        stored, targets = StoredGraph(stored.notes), ()
+        stored, targets = StoredGraph(stored.notes, calibrations=stored.calibrations), ()
     elif valid < Valid.ENGINES:
-        stored = StoredGraph(stored.notes, stored.plan, stored.moves)
+        stored = dataclasses.replace(stored, engines={})
     return assemble(stored.notes.captured, stored, targets)
 
 

@@ -33,7 +33,7 @@ _MOST_SIZES = 4096
 _FEW = 1 << 17
 
 FLAT, VALUES, SHAPE, SPECIAL = "flat inputs", "new values", "new shape", "NaN or infinity"
-ROUTINE, DOUBT = "routine", "after a difference"
+ROUTINE, DOUBT, MAGNITUDE = "routine", "after a difference", "new magnitude"
 
 #: The results that are not finite, by position, each with its sum: "nan", "inf" or "-inf".
 Specials = tuple[tuple[int, str], ...]
@@ -48,7 +48,10 @@ class Occasions:
 
     def __init__(self, module: GraphModule, *, routine: bool) -> None:
         placeholders = module.graph.find_nodes(op="placeholder")
-        self._inputs = [i for i, n in enumerate(placeholders) if _has_data(n) and not is_weight(n)]
+        self._inputs = _inputs_of(module)
+        self._floats = [i for i in self._inputs if _has_a_magnitude(placeholders[i])]
+        #: The powers of two that checked calls' inputs reached, if `watch_magnitudes` was called.
+        self._magnitudes: set[Hashable] | None = None
         self._on_cpu = all(value_of(placeholders[i]).is_cpu for i in self._inputs)
         self._results = [i for i, n in enumerate(_results_of(module)) if _is_scanned(n)]
         self._sizes = ChangingSizes(module.graph)
@@ -71,6 +74,8 @@ class Occasions:
             return DOUBT
         if self._sizes.places and self._has_new_shape(args):
             return SHAPE
+        if self._magnitudes is not None and not self._magnitudes_of(args) <= self._magnitudes:
+            return MAGNITUDE
         if self._routine and self._due_in < 0 and self._calls >= _EARLY_CALLS:
             return ROUTINE
         if not self._on_cpu and self._calls > _SELDOM:  # Looking would wait for the device.
@@ -80,7 +85,7 @@ class Occasions:
                 return VALUES
         looks = self._calls < _EARLY_CALLS or not self._calls % _SELDOM
         if looks and len(self._checked[VALUES]) < _VARIED_CALLS:
-            _, kind, values = self._look_at(args)
+            _, kind, values = _look_at(args, self._inputs)
             if values not in self._checked[kind] and len(self._checked[kind]) < _FLAT_CALLS:
                 return kind
         return None
@@ -89,18 +94,30 @@ class Occasions:
         self, why: str | None, args: Sequence[Any], results: Sequence[Any], seconds: float
     ) -> str:
         """A check that took `seconds` has passed. Returns its occasion, which a first one lacks."""
-        flat, kind, values = self._look_at(args)
+        flat, kind, values = _look_at(args, self._inputs)
         if why in (None, FLAT, VALUES):
             self._checked[kind].add(values)
         if why == ROUTINE:
             self._due_in = seconds / _SHARE
         self._flat &= flat
         self._shapes |= _traits(self._sizes.of(args))
+        if self._magnitudes is not None:
+            self.watch_magnitudes([args])
         self._last_specials = self._specials(results)
         for special in self._last_specials:
             self._agreed[special] = self._agreed.get(special, 0) + 1
         self._doubts -= 1
         return why or kind
+
+    def watch_magnitudes(self, checked: Sequence[Sequence[Any]]) -> None:
+        """For a quantized engine, which clips large inputs, rounds away small ones and loses NaNs."""
+        found = set[Hashable]().union(self._magnitudes or (), *map(self._magnitudes_of, checked))
+        self._magnitudes = found - {None}
+
+    def _magnitudes_of(self, args: Sequence[Any]) -> set[Hashable]:
+        """None stands for a NaN or an infinity, which is never trusted."""
+        peaks = ((i, _peak(args[i])) for i in self._floats)
+        return {(i, math.frexp(peak)[1]) if math.isfinite(peak) else None for i, peak in peaks}
 
     def carried_over(self) -> "Occasions":
         """For the same engine in another process, which starts its own routine."""
@@ -138,14 +155,40 @@ class Occasions:
         self._plain_sizes.add(sizes)
         return False
 
-    def _look_at(self, args: Sequence[Any]) -> tuple[frozenset[int], str, int]:
-        """The flat inputs, whether any is varied, and a hash of their values."""
-        samples = {position: _sample(args[position]) for position in self._inputs}
-        several = [position for position in samples if args[position].numel() > 1]
-        flat = frozenset(i for i in several if _is_flat(args[i], samples[i]))
-        if several and len(flat) == len(several):  # Zeros of another shape are no new values.
-            return flat, FLAT, hash(tuple(frozenset(sample[:64]) for sample in samples.values()))
-        return flat, VALUES, xxhash.xxh3_64_intdigest(b"".join(samples.values()))
+
+def fingerprint(module: GraphModule, args: Sequence[Any]) -> int | None:
+    """A hash of a call's values, or None if they are flat, and so say nothing about other calls."""
+    _, kind, values = _look_at(args, _inputs_of(module))
+    return None if kind == FLAT else values
+
+
+def _look_at(args: Sequence[Any], inputs: Sequence[int]) -> tuple[frozenset[int], str, int]:
+    """The flat inputs, whether any is varied, and a hash of their values."""
+    samples = {position: _sample(args[position]) for position in inputs}
+    several = [position for position in samples if args[position].numel() > 1]
+    flat = frozenset(i for i in several if _is_flat(args[i], samples[i]))
+    if several and len(flat) == len(several):  # Zeros of another shape are no new values.
+        return flat, FLAT, hash(tuple(frozenset(sample[:64]) for sample in samples.values()))
+    return flat, VALUES, xxhash.xxh3_64_intdigest(b"".join(samples.values()))
+
+
+def _inputs_of(module: GraphModule) -> list[int]:
+    placeholders = module.graph.find_nodes(op="placeholder")
+    return [i for i, node in enumerate(placeholders) if _has_data(node) and not is_weight(node)]
+
+
+def _has_a_magnitude(node: Node) -> bool:
+    """A KV cache, which is only extended, would be read whole for each token."""
+    is_cache = all(user.target is torch.ops.aten.cat.default for user in node.users)
+    return value_of(node).dtype in _FLOATS and not is_cache
+
+
+def _peak(tensor: torch.Tensor) -> float:
+    """The largest magnitude. In a mask, which holds the lowest float or -inf, that is 0."""
+    if not tensor.numel():
+        return 0.0
+    low, high = (end.item() for end in on_one_thread(torch.aminmax, tensor))
+    return 0.0 if high == 0 and low < -1e4 else float(max(high, -low))
 
 
 def _has_data(node: Node) -> bool:

@@ -16,6 +16,8 @@ from fxsplit_backend.ir.passes.nans import keep_nans
 from fxsplit_backend.ir.passes.precision import keep_bfloat16, part_of_each_layer, reduce_parts
 from fxsplit_backend.ir.passes.rewrites import merge_duplicates, simplify
 from fxsplit_backend.ir.program import Port, Program
+from fxsplit_backend.ir.quantization.recipes import Kernels
+from fxsplit_backend.ir.quantization.rewrite import apply_mix
 from fxsplit_backend.ir.translate import translate, translate_alone
 from fxsplit_backend.ir.value import Unsupported
 from fxsplit_backend.target import Precision, Region, Spec, Target
@@ -44,6 +46,9 @@ class IrTarget(Target, BorrowsWeights):
 
     @abstractmethod
     def compile(self, program: Program, entry: Entry) -> Session: ...
+
+    @abstractmethod
+    def integer_kernels(self) -> Kernels: ...
 
     def adapt(self, program: Program, examples: Sequence[Any], spec: Spec) -> None:
         """Rewrites for this engine alone."""
@@ -107,11 +112,15 @@ class IrTarget(Target, BorrowsWeights):
             "place_guards": partial(place_guards, int_bits=self.int_bits),
             "merge_duplicates": merge_duplicates,
         }
-        if (spec := region.spec) and spec.precision:
+        if (spec := region.spec) and spec.mix:
+            passes["apply_mix"] = partial(apply_mix, mix=spec.mix, kernels=self.integer_kernels())
+            passes["merge_rounded_inputs"] = merge_duplicates
+        elif spec and spec.precision:
             passes["reduce_parts"] = partial(
                 reduce_parts, precision=spec.precision, parts=spec.reduced
             )
-        if any("half" in v.attrs for v in program.values()) and not self.precision_obstacle("bf16"):
+        stored = {value.attrs.get("stored") for value in program.values()}
+        if torch.bfloat16 in stored and not self.precision_obstacle("bf16"):
             passes["keep_bfloat16"] = keep_bfloat16
         run_passes(program, passes)
         return program, ports

@@ -95,5 +95,5 @@ def _fingerprint(program: Program) -> Iterator[Any]:
 def code_version() -> str:
     """The code that makes models and packs weights, which a version number tracks less well."""
     package = Path(__file__).parents[2]
-    sources = sorted([*package.glob("targets/*/*.py"), *package.glob("ir/*.py")])
+    sources = sorted([*package.glob("targets/*/*.py"), *package.glob("ir/**/*.py")])
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import ctypes
+import functools
 import os
 import sys
 import threading
@@ -10,6 +11,8 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
 
 from fxsplit_backend.errors import Declined
 
@@ -114,3 +117,10 @@ def trim_heap() -> None:
     """Compiling frees several copies of the weights, which glibc would keep from the system."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+@functools.cache
+def has_vnni() -> bool:
+    """Whether the CPU sums products of bytes in 32 bits, as Arm's always do."""
+    found = torch.cpu.get_capabilities()
+    return bool(found.get("avx512_vnni") or found.get("avx_vnni") or not found.get("sse2"))

@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fxsplit_backend.ir.program import Program
-from fxsplit_backend.target import Region
+from fxsplit_backend.ir.quantization.layers import LayerKind
+from fxsplit_backend.ir.quantization.recipes import Kernels
+from fxsplit_backend.targets.ir_target.process import has_vnni
+from fxsplit_backend.target import INTEGER_BITS, Precision, Region
 from fxsplit_backend.targets.ir_target import IrTarget
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Call, Session
@@ -40,6 +43,15 @@ class OnnxRuntime(IrTarget):
         from fxsplit_backend.targets.onnxruntime import engine
 
         return engine.describe()
+
+    def precision_obstacle(self, precision: Precision) -> str | None:
+        if precision not in INTEGER_BITS:
+            return super().precision_obstacle(precision)
+        return None if self.reads_inputs_in_place else f"{precision} is for the CPU provider alone"
+
+    def integer_kernels(self) -> Kernels:
+        kinds = frozenset[LayerKind](["linear"])
+        return Kernels(kinds, has_groups=True, has_weights_only=False, saturates=not has_vnni())
 
     def compile(self, program: Program, entry: Entry) -> Session:
         from fxsplit_backend.targets.onnxruntime.session import OnnxSession

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from fxsplit_backend.ir.evaluate import compute
+from fxsplit_backend.targets.onnxruntime import integers
 from fxsplit_backend.ir.memory import NUMPY_DTYPES
 from fxsplit_backend.ir.passes.convolutions import is_bias
 from fxsplit_backend.ir.program import Port, Program
@@ -44,8 +46,10 @@ class OnnxModel:
                 names[value] = name = names[value.inputs[0]]
                 self._nodes[int(name[1:])].input.append(bias)
                 self.origins[name] += value.origins
-            elif value.op != "input":
-                sources = [names[source] for source in value.inputs]
+            elif integers.is_integer_product(value):
+                names[value] = integers.product(self, value, names)
+            elif value.op != "input" and not integers.is_taken_in(value, users):
+                sources = [names[x] for x in value.inputs if value.op != "dequantize"]
                 names[value] = _EMITTERS[value.op](self, value, *sources)
         for value, port in zip(program.results, program.result_ports, strict=True):
             name = self.cast(names[value], NUMPY_DTYPES[port.carrier])
@@ -53,7 +57,7 @@ class OnnxModel:
         self.input_names = [declared.name for declared in inputs]
         self.result_names = [declared.name for declared in results]
         graph = onnx.helper.make_graph(self._nodes, "fxsplit", inputs, results, self._constants)
-        opsets = [onnx.helper.make_opsetid("", _OPSET)]
+        opsets = [onnx.helper.make_opsetid(*pair) for pair in (("", _OPSET), (integers.DOMAIN, 1))]
         self.proto = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def node(self, op: str, *inputs: str, result: int = 0, **attrs: Any) -> str:
@@ -100,7 +104,7 @@ def _declare(name: str, port: Port, symbols: dict[Any, str]) -> Any:
 
 def _constant(model: OnnxModel, value: Value) -> str:
     array = value.attrs["array"]
-    if value.attrs.get("half") is torch.bfloat16:
+    if value.attrs.get("stored") is torch.bfloat16:
         array = (array.astype(np.uint32) << 16).view(np.float32)
     return model.constant(array, NUMPY_TYPES[value.kind])
 
@@ -207,6 +211,8 @@ _EMITTERS: dict[str, Callable[..., str]] = {
     **{name: functools.partial(_plain, op) for name, op in _PLAIN.items()},
     **{name: functools.partial(_reduce, op) for name, op in _REDUCTIONS.items()},
     "constant": _constant,
+    "quantize": integers.rounded,
+    "dequantize": lambda m, v: m.constant(compute(v).numpy(), np.float32),
     "cast": lambda m, v, x: m.cast(x, NUMPY_TYPES[v.kind]),
     "floordiv": _floordiv,
     "gelu_tanh": lambda m, v, x: m.node("Gelu", x, approximate="tanh"),

@@ -9,7 +9,10 @@ import torch
 from fxsplit_backend.ir.passes import Pass, run_passes
 from fxsplit_backend.ir.passes.rewrites import merge_duplicates
 from fxsplit_backend.ir.program import Program
-from fxsplit_backend.target import Precision, Region, Spec
+from fxsplit_backend.ir.quantization.layers import LayerKind
+from fxsplit_backend.ir.quantization.recipes import Kernels
+from fxsplit_backend.targets.ir_target.process import has_vnni
+from fxsplit_backend.target import INTEGER_BITS, Precision, Region, Spec
 from fxsplit_backend.targets.ir_target import IrTarget
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Call, Session
@@ -55,8 +58,14 @@ class OpenVINO(IrTarget):
     def precision_obstacle(self, precision: Precision) -> str | None:
         from fxsplit_backend.targets.openvino import engine
 
+        if precision in INTEGER_BITS:
+            return None if self._device == "CPU" else f"{precision} is for the CPU alone"
         fast = engine.has_instructions(self._device, precision)
         return None if fast else f"this {self._device} has no {precision} arithmetic"
+
+    def integer_kernels(self) -> Kernels:
+        kinds = frozenset[LayerKind](("linear", "convolution", "table"))
+        return Kernels(kinds, has_groups=has_vnni(), has_weights_only=True, saturates=not has_vnni())
 
     def adapt(self, program: Program, examples: Sequence[Any], spec: Spec) -> None:
         run_passes(program, {"windows": lambda p: p.rewrite(windows.settled)})

@@ -43,7 +43,7 @@ class OpenVinoModel:
             self._made[value, False] = shaped.output(0)
         users = program.users()
         for value in users:
-            if value.op not in ("input", "shared", "constant"):
+            if value.op not in ("input", "shared", "constant", "dequantize"):
                 node = self._node(value)
                 if _is_faster_in_onednn(value, users):
                     node = ops.prelu(node, ov.op.Constant(_ones_like_row(value)))
@@ -61,11 +61,14 @@ class OpenVinoModel:
             return _EMITTERS[value.op](value, *(self._output(x, precision) for x in value.inputs))
         a, b = value.inputs
         flip = b.op == "constant" and b.rank == 2 and b.attrs["array"].T.flags.c_contiguous
+        flip |= b.op == "dequantize"
         return ops.matmul(self._output(a, precision), self._output(b, precision, flip), False, flip)
 
     def _output(self, value: Value, precision: str | None = None, flip: bool = False) -> Any:
         """The value in its user's precision. `flip` asks for a constant's transpose."""
-        if (value, flip) not in self._made:
+        if (value, flip) not in self._made and value.op == "dequantize":
+            self._made[value, flip] = self._weight(value, flip)
+        elif (value, flip) not in self._made:
             array = value.attrs["array"]
             self._made[value, flip] = self._constant(value, array.T if flip else array)
         output = self._made[value, flip]
@@ -74,12 +77,31 @@ class OpenVinoModel:
         )
 
     def _constant(self, value: Value, array: np.ndarray) -> Any:
-        if array.size <= 64 and "half" not in value.attrs:
+        if array.size <= 64 and "stored" not in value.attrs:
             return ov.op.Constant(np.array(array, order="C")).output(0)
         self.memory.append(array := np.ascontiguousarray(array))
-        element_type = _HALF_TYPES.get(value.attrs.get("half"), _TYPES[value.kind])
+        element_type = _HALF_TYPES.get(value.attrs.get("stored"), _TYPES[value.kind])
         tensor = ov.Tensor(array, ov.Shape(array.shape), element_type)
         return ov.op.Constant(tensor, shared_memory=True).output(0)
+
+    def _weight(self, value: Value, flip: bool) -> Any:
+        """In the form that OpenVINO keeps as integers: [output, group, element] for groups."""
+        arrays = [x.attrs["array"].T if flip else x.attrs["array"] for x in value.inputs]
+        shape, groups = arrays[0].shape, arrays[1].shape[1] if flip else 1
+        arrays = [a.reshape(len(a), groups, -1) if groups > 1 else a for a in arrays]
+        codes, scale, *zero = (self._in_floats(array, value.attrs["bits"]) for array in arrays)
+        weight = ops.multiply(ops.subtract(codes, *zero) if zero else codes, scale)
+        return (ops.reshape(weight, _ints(shape), False) if groups > 1 else weight).output(0)
+
+    def _in_floats(self, array: np.ndarray, bits: int) -> Any:
+        shape, element_type = ov.Shape(array.shape), ov.Type(array.dtype)
+        array = np.ascontiguousarray(array).ravel()
+        if bits == 4 and array.dtype == np.uint8:
+            even = np.pad(array, (0, len(array) % 2))
+            array, element_type = even[::2] | even[1::2] << 4, ov.Type.u4
+        self.memory.append(array)
+        tensor = ov.Tensor(array, shape, element_type)
+        return _as(ov.op.Constant(tensor, shared_memory=True).output(0), ov.Type.f32)
 
     def _name(self, node: Any, value: Value) -> None:
         """Name `node`, and the new nodes behind it."""
@@ -193,6 +215,12 @@ def _rms_norm(value: Value, x: Any, weight: Any = None) -> Any:
     return normal if weight is None else ops.multiply(weight, normal)
 
 
+def _quantize(value: Value, x: Any) -> Any:
+    step, zero = value.attrs["step"], value.attrs["zero"]
+    ends = [np.float32(-zero * step), np.float32((255 - zero) * step)]
+    return ops.fake_quantize(x, *ends, *ends, 256)
+
+
 def _hidden(value: Value, x: Any) -> Any:
     """OpenVINO's optimizer cannot evaluate a roll, not even by 0. The device then does it once."""
     rolled = ops.roll(ops.reshape(x, _ints([-1]), False), _ints(0), _ints(0))
@@ -271,6 +299,7 @@ _EMITTERS: dict[str, Callable[..., Any]] = {
     "normalize": _normalize,
     "rms_norm": _rms_norm,
     "hidden": _hidden,
+    "quantize": _quantize,
     "conv": _convolution,
     "conv_transpose": _convolution,
     "max_pool": _max_pool,

@@ -63,6 +63,7 @@ _WEIGHTS = {
     "matmul": (0, 1),
     "attention": (3, 4),
     "take": (0,),
+    "dequantize": (0, 1, 2),
 }
 _REDUCTIONS = ("sum", "mean", "prod", "amax", "amin")
 

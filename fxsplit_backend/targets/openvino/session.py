@@ -42,7 +42,9 @@ class OpenVinoSession:
                 PROCESS.adopt(self)
                 if device == "CPU":
                     start_cpu()
-                self._compile(program, device, settings(device, config), entry)
+                group = max(value.attrs.get("group", 0) for value in program.values())
+                ours = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": group} if group else {}
+                self._compile(program, device, settings(device, {**ours, **config}), entry)
 
     def _compile(self, program: Program, device: str, config: dict[str, Any], entry: Entry) -> None:
         def load(stored: np.ndarray) -> Any:

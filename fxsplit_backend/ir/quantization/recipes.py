@@ -1,0 +1,139 @@
+"""The ways to quantize a layer, and what each costs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from fxsplit_backend.ir.quantization.layers import Layer, LayerKind
+
+#: How a layer's input becomes bytes: by scales from the calibration, by one that each call finds
+#: for each row or for each `GROUP` elements, or not at all.
+Scales = Literal["fixed", "rows", "groups", "float"]
+GROUP = 32
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """What an engine can compute in integers on this CPU.
+
+    Without VNNI, a pair of products is summed in 16 bits, which `saturates` on weights of 8.
+    """
+
+    kinds: frozenset[LayerKind]
+    has_groups: bool
+    has_weights_only: bool
+    saturates: bool
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One weight scale serves `group` weights, or with 0 all those of one output.
+
+    Each channel of the input is divided by its range to the power of `smoothing`, and its weights
+    are multiplied by that. Fixed scales cover `reach` times the range that calibration has seen.
+    """
+
+    scales: Scales
+    bits: int = 8
+    group: int = 0
+    smoothing: float = 0.0
+    reach: float = 1.0
+
+    def __str__(self) -> str:
+        weights = f"int{self.bits}" + (f" in groups of {self.group}" if self.group else "")
+        return f"{weights}, {_SCALES_IN_WORDS[self.scales]}"
+
+
+_SCALES_IN_WORDS = {
+    "fixed": "fixed scales",
+    "rows": "on-the-fly scales by row",
+    "groups": "on-the-fly scales by group",
+    "float": "weights only",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Ranges:
+    """What the calibrating calls gave a layer, for each channel of its input."""
+
+    low: np.ndarray
+    high: np.ndarray
+    mean: np.ndarray
+    square: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Mix:
+    """By layers' names. A layer with no recipe stays in floating point."""
+
+    recipes: Mapping[str, Recipe]
+    ranges: Mapping[str, Ranges]
+
+
+def recipes_for(layer: Layer, kernels: Kernels, bits: int, *, is_calibrated: bool) -> list[Recipe]:
+    if layer.kind not in kernels.kinds:
+        return []
+    if layer.kind == "table":
+        return [Recipe("float")]
+    if layer.kind == "convolution":
+        settings = ((0, 1.1), (0, 0.6), (0.5, 1.1), (1, 1.25)) if is_calibrated else ()
+        return [Recipe("fixed", smoothing=s, reach=r) for s, r in settings]
+    depth: Any = layer.input.shape[-1]
+    smoothings = (0, 0.5) if is_calibrated else (0,)
+    finest: Scales = "groups" if kernels.has_groups and depth % GROUP == 0 else "float"
+    usable = finest == "groups" or kernels.has_weights_only
+    found = [Recipe(finest, smoothing=smoothing) for smoothing in smoothings if usable]
+    if bits == 4:
+        groups = [group for group in (128, 64, 32) if depth % group == 0]
+        sizes = dict.fromkeys(groups[:1] + groups[-1:])
+        return found + [Recipe(finest, 4, group, s) for group in sizes for s in smoothings]
+    found += [Recipe("rows", smoothing=smoothing) for smoothing in smoothings]
+    found += [Recipe("fixed", smoothing=s, reach=1.25) for s in (0.25, 0.6) if is_calibrated]
+    return [*found, Recipe("float")] if finest == "groups" and kernels.has_weights_only else found
+
+
+#: The unit is the time of one multiply-add in float32.
+_MULTIPLY_ADD = {"fixed": 0.27, "rows": 0.27, "groups": 0.55, "float": 1.05}
+_SATURATING_MULTIPLY_ADD = 0.6
+_WEIGHT_BYTE = 2.5
+#: For an element of the input or of the result, in one pass over it; and for starting a pass.
+_ELEMENT, _PASS = 8, 100_000
+#: A table's bytes take no time, so it is the first to go back to floating point.
+_TABLE_BYTE = 1e-3
+
+
+def bytes_of(layer: Layer, recipe: Recipe | None) -> int:
+    arrays = [weight.attrs["array"] for weight in layer.weights]
+    if recipe is None:
+        return sum(array.nbytes for array in arrays)
+    scales = sum(
+        a.size // recipe.group if recipe.group else a.shape[layer.kind == "linear"] for a in arrays
+    )
+    return sum(array.size for array in arrays) * recipe.bits // 8 + 4 * scales
+
+
+def cost_of(
+    layer: Layer, recipe: Recipe | None, kernels: Kernels, inputs: float, results: float
+) -> float:
+    """An estimate of its time in a call with so many elements in its `inputs` and `results`."""
+    if layer.kind == "table":
+        return _TABLE_BYTE * bytes_of(layer, recipe)
+    shape = layer.weights[0].attrs["array"].shape
+    work = results * (shape[0] if layer.kind == "linear" else math.prod(shape[1:]))
+    cost = _WEIGHT_BYTE * bytes_of(layer, recipe)
+    if recipe is None:
+        return cost + work
+    in_bytes = recipe.scales in ("fixed", "rows")
+    slow = in_bytes and kernels.saturates
+    cost += work * (_SATURATING_MULTIPLY_ADD if slow else _MULTIPLY_ADD[recipe.scales])
+    passes = [inputs] * (recipe.scales != "float" or recipe.smoothing > 0)
+    if recipe.scales == "rows":
+        passes += [inputs, inputs, results]
+    if recipe.smoothing and (recipe.scales != "fixed" or layer.kind == "convolution"):
+        passes += [inputs]
+    if layer.kind == "convolution":  # The layer before it does the rounding.
+        passes = passes[1:]
+    return cost + sum(_ELEMENT * elements + _PASS for elements in passes)

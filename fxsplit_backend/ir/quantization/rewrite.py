@@ -1,0 +1,171 @@
+"""Rewrites a layer by its recipe, and a program by its mix.
+
+A layer's input becomes `x * factor + shift`, channel by channel, before it is rounded. The weights
+are divided by the factor, and the bias takes back the shift together with the mean error of the
+rounded weights.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxsplit_backend.ir import shapes
+from fxsplit_backend.ir.evaluate import compute
+from fxsplit_backend.ir.program import Program
+from fxsplit_backend.ir.quantization import rounding
+from fxsplit_backend.ir.quantization.layers import Layer, layers_of, weight_of
+from fxsplit_backend.ir.quantization.recipes import GROUP, Kernels, Mix, Ranges, Recipe
+from fxsplit_backend.ir.value import FLOAT, Value, array_of, constant, credit, elementwise
+
+_TOP = 255
+_TINY = 1e-20
+#: A channel that was quiet in calibration may not stay so. It gets this share of the median range.
+_LEAST_RANGE = 0.5
+
+
+def quantize(x: Value, step: float = 1.0, zero: int = 0) -> Value:
+    """The nearest of 256 values that are `step` apart, with 0 at place `zero`."""
+    return Value("quantize", [x], FLOAT, x.shape, step=step, zero=zero)
+
+
+def apply_mix(program: Program, mix: Mix, kernels: Kernels) -> None:
+    layers = layers_of(program)
+    readers: dict[Value, list[tuple[str, int]]] = {}
+    for name in filter(mix.recipes.__contains__, layers):
+        for reader in (*layers[name].products, *layers[name].residuals):
+            readers.setdefault(reader, []).append((name, reader.inputs.index(layers[name].input)))
+    users = program.users()
+    rewriters: dict[str, Rewriter] = {}
+    #: Results that end in a correction, which the layer's own bias can take in.
+    corrected: set[Value] = set()
+
+    def replacement(value: Value) -> Value | None:
+        new = value
+        for name, position in readers.get(value, ()):
+            if name not in rewriters:
+                settings = mix.recipes[name], mix.ranges.get(name), kernels
+                rewriters[name] = Rewriter(layers[name], value.inputs[position], *settings)
+            new = rewriters[name].rewritten(new)
+        if new.op == "add" != value.op and len(users[value]) == 1:
+            corrected.add(new)
+        if value.op == "add" and value.inputs[0] in corrected:
+            (product, correction), bias = value.inputs[0].inputs, value.inputs[1]
+            if array_of(bias) is not None:
+                return product + (correction + bias)
+        return new
+
+    program.rewrite(replacement)
+
+
+class Rewriter:
+    """Of one layer, whose input is now `x`."""
+
+    def __init__(
+        self, layer: Layer, x: Value, recipe: Recipe, ranges: Ranges | None, kernels: Kernels
+    ) -> None:
+        self._layer, self._x, self._recipe, self._ranges = layer, x, recipe, ranges
+        self._most = 63 if kernels.saturates and recipe.scales in ("fixed", "rows") else 127
+        self._factor: Any = None
+        self._shift: Any = None
+        self._row_scale: Value | None = None
+        self._input = self._rounded_input()
+        if self._input is not x:
+            credit(self._input, layer.products[0].origins)
+
+    def rewritten(self, reader: Value) -> Value:
+        """What takes the place of one of the layer's products or residuals."""
+        if reader.op == "add":
+            plain = self._factor is None
+            inputs = [self._input if x is self._x and plain else x for x in reader.inputs]
+            return Value("add", inputs, FLOAT, reader.shape)
+        weight = compute(weight_of(reader))
+        if reader.op == "take":
+            table = rounding.in_bytes(weight, 0)
+            return Value("take", [table, self._x], FLOAT, reader.shape, **reader.attrs)
+        return (self._linear if reader.op == "matmul" else self._convolution)(reader, weight)
+
+    def _rounded_input(self) -> Value:
+        x, recipe, ranges = self._x, self._recipe, self._ranges
+        if ranges is not None and self._layer.kind == "convolution":
+            return self._rounded_image(ranges)
+        if ranges is not None and recipe.scales == "fixed":
+            widths = _smoothed(ranges.high - ranges.low, recipe.smoothing) * recipe.reach
+            # What follows an activation has a floor, and needs all its room above.
+            floor = min(ranges.low.min(), 0) * recipe.reach
+            self._factor = _TOP / widths
+            low = np.maximum((ranges.low + ranges.high - widths) / 2, floor)
+            self._shift = np.round(-low * self._factor)  # So that 0 stays exact.
+        elif ranges is not None and recipe.smoothing:
+            spread = np.sqrt(np.maximum(ranges.square - ranges.mean**2, 0))
+            sizes = spread if recipe.scales != "rows" else ranges.high - ranges.low
+            self._factor = 1 / _smoothed(sizes, recipe.smoothing)
+            self._shift = -ranges.mean * self._factor
+        if self._factor is not None:
+            x = x * constant(self._factor) + constant(self._shift)
+        if recipe.scales == "rows":
+            peak = shapes.reduce("amax", elementwise("abs", x), [x.rank - 1], keep=True)
+            self._row_scale = peak * (1 / 127) + _TINY
+            return quantize(x * (1 / self._row_scale), zero=128)
+        return quantize(x) if recipe.scales == "fixed" else x
+
+    def _rounded_image(self, ranges: Ranges) -> Value:
+        """No channel is shifted, since the padding has to stay 0."""
+        x, low, high = self._x, np.minimum(ranges.low, 0), np.maximum(ranges.high, 0)
+        if self._recipe.smoothing:
+            self._factor = 1 / _smoothed(np.maximum(high, -low), self._recipe.smoothing)
+            low, high = low * self._factor, high * self._factor
+            x = x * shapes.along(constant(self._factor), 1, x.rank)
+        reach = self._recipe.reach
+        if low.min() == 0:
+            return quantize(x, max(float(high.max()) * reach / _TOP, _TINY))
+        return quantize(x, float(max(high.max(), -low.min())) * reach / 127, zero=128)
+
+    def _linear(self, product: Value, weight: Tensor) -> Value:
+        recipe, ranges = self._recipe, self._ranges
+        factor, shift = (
+            None if part is None else _tensor(part) for part in (self._factor, self._shift)
+        )
+        scaled = weight if factor is None else weight / factor[:, None]
+        if recipe.bits == 8:
+            codes = rounding.in_bytes(scaled, 1, self._most)
+        else:
+            variance = ranges and _tensor(ranges.square - ranges.mean**2).clamp_min(0)
+            matters = variance if variance is None or factor is None else variance * factor**2
+            codes = rounding.in_nibbles(scaled, recipe.group, matters)
+        attrs: dict[str, Any] = {"group": GROUP} if recipe.scales == "groups" else {}
+        result = Value("matmul", [self._input, codes], FLOAT, product.shape, **attrs)
+        if self._row_scale is not None:
+            result = result * self._row_scale
+        if ranges is None:
+            return result
+        mean = _tensor(ranges.mean)
+        given = mean if factor is None or shift is None else mean * factor + shift
+        return result + constant((mean @ weight - given @ compute(codes)).numpy())
+
+    def _convolution(self, conv: Value, weight: Tensor) -> Value:
+        assert self._ranges is not None
+        groups = conv.attrs["groups"]
+
+        def for_each_weight(row: np.ndarray) -> Tensor:
+            by_output = _tensor(row).view(groups, -1).repeat_interleave(len(weight) // groups, 0)
+            return by_output.view(*weight.shape[:2], *[1] * (weight.dim() - 2))
+
+        factor = 1 if self._factor is None else for_each_weight(self._factor)
+        codes = rounding.in_bytes(weight / factor, 0, self._most)
+        lost = (weight - compute(codes) * factor) * for_each_weight(self._ranges.mean)
+        result = Value("conv", [self._input, codes], FLOAT, conv.shape, **conv.attrs)
+        return result + shapes.along(constant(lost.flatten(1).sum(1).numpy()), 1, conv.rank)
+
+
+def _tensor(row: np.ndarray) -> Tensor:
+    return torch.tensor(row, dtype=torch.float32)
+
+
+def _smoothed(sizes: np.ndarray, smoothing: float) -> np.ndarray:
+    """From the largest for all channels, with 0, to each one's own, with 1."""
+    largest = max(float(sizes.max()), _TINY)
+    least = max(_LEAST_RANGE * float(np.median(sizes)), 1e-3 * largest)
+    smoothed: np.ndarray = largest * (np.maximum(sizes, least) / largest) ** smoothing
+    return smoothed

@@ -1,0 +1,156 @@
+"""Looks at a program's layers on real calls: their inputs' ranges, and what each recipe would do.
+
+A recipe's *noise* is the square of the relative error that it alone would add to the results. One
+backward pass from a random direction gives the gradient at every layer, and the layer's real
+rounding error times that gradient gives the noise. So no engine is built for it.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxsplit_backend.ir.evaluate import compute, evaluate
+from fxsplit_backend.ir.program import Program
+from fxsplit_backend.ir.quantization.layers import Layer
+from fxsplit_backend.ir.quantization.recipes import Kernels, Ranges, Recipe, cost_of, recipes_for
+from fxsplit_backend.ir.quantization.rewrite import Rewriter
+from fxsplit_backend.ir.value import FLOAT, Value
+
+Call = Sequence[Any]
+
+#: No further call is traced once this many elements of activations are held.
+_MOST_ELEMENTS = 1 << 25
+#: Results this large are masks, and say nothing about the scale of the others.
+_MASK = 1e4
+
+
+@dataclass(frozen=True)
+class Option:
+    """For one layer. `saving` is in the units of `cost_of`, or in bytes for int4."""
+
+    recipe: Recipe
+    noise: float
+    saving: float
+
+
+@torch.no_grad()
+def ranges_of(
+    program: Program, layers: Mapping[str, Layer], calls: Sequence[Call]
+) -> dict[str, Ranges]:
+    axes = {name: layer.channel_axis for name, layer in layers.items() if layer.kind != "table"}
+    readers: dict[Value, list[str]] = {}
+    for name in axes:
+        readers.setdefault(layers[name].input, []).append(name)
+    seen: dict[str, list[Tensor]] = {name: [] for name in axes}
+
+    def watch(value: Value, tensor: Tensor) -> Tensor:
+        for name in readers.get(value, ()):
+            rows = tensor.movedim(axes[name], -1).reshape(-1, tensor.shape[axes[name]])
+            facts = torch.stack([rows.amin(0), rows.amax(0), rows.mean(0), rows.square().mean(0)])
+            if facts.isfinite().all():
+                seen[name].append(facts)
+        return tensor
+
+    for call in calls:
+        evaluate(program, call, watch)
+    stacks = {name: np.stack(facts, 1).astype(np.float64) for name, facts in seen.items() if facts}
+    return {
+        name: Ranges(low.min(0), high.max(0), mean.mean(0), square.mean(0))
+        for name, (low, high, mean, square) in stacks.items()
+    }
+
+
+def options_of(
+    program: Program,
+    layers: Mapping[str, Layer],
+    ranges: Mapping[str, Ranges],
+    kernels: Kernels,
+    bits: int,
+    calls: Sequence[Call],
+) -> dict[str, list[Option]]:
+    """`calls` should be others than those that gave the `ranges`, so that clipping shows."""
+    traces = list(_traces(program, layers, calls))
+    found: dict[str, list[Option]] = {}
+    for name, layer in layers.items():
+        known = [trace.values for trace in traces]
+        inputs = np.mean([values[layer.input].numel() for values in known])
+        results = np.mean([sum(values[p].numel() for p in layer.products) for values in known])
+        # int4 is for one token at a time, when reading the weights takes all the time.
+        sizes = (float(inputs), float(results)) if bits == 8 else (0.0, 0.0)
+        in_float = cost_of(layer, None, kernels, *sizes)
+        found[name] = []
+        for recipe in recipes_for(layer, kernels, bits, is_calibrated=name in ranges):
+            if (saving := in_float - cost_of(layer, recipe, kernels, *sizes)) > 0:
+                rewriter = Rewriter(layer, layer.input, recipe, ranges.get(name), kernels)
+                if math.isfinite(noise := _noise(layer, rewriter, traces)):
+                    found[name].append(Option(recipe, noise, saving))
+    return found
+
+
+@dataclass(frozen=True)
+class _Trace:
+    """Of one call: the inputs and results of all that read a layer's input, and their gradients."""
+
+    values: dict[Value, Tensor]
+    gradients: dict[Value, Tensor]
+
+
+def _traces(
+    program: Program, layers: Mapping[str, Layer], calls: Sequence[Call]
+) -> Iterator[_Trace]:
+    readers = {reader for layer in layers.values() for reader in (*layer.products, *layer.residuals)}
+    held, generator = 0, torch.Generator().manual_seed(0)
+    for call in calls:
+        yield (trace := _trace(program, readers, call, generator))
+        if (held := held + sum(t.numel() for t in trace.values.values())) > _MOST_ELEMENTS:
+            return
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _trace(program: Program, readers: set[Value], call: Call, generator: torch.Generator) -> _Trace:
+    wanted = readers.union(x for reader in readers for x in reader.inputs if x.op != "constant")
+    values: dict[Value, Tensor] = {}
+
+    def watch(value: Value, tensor: Tensor) -> Tensor:
+        if value in wanted:
+            values[value] = tensor.requires_grad_() if value in readers else tensor
+        return tensor
+
+    probes = []
+    for value, result in zip(program.results, evaluate(program, call, watch), strict=True):
+        if value.kind is FLOAT and result.requires_grad:
+            ordinary = result.detach().abs() < _MASK
+            size = torch.linalg.vector_norm(result.detach().where(ordinary, 0))
+            direction = torch.randn(result.shape, generator=generator) * ordinary
+            probes.append((result, direction / size if size else direction))
+    ordered = [value for value in values if value in readers]
+    results, directions = zip(*probes, strict=True) if probes else ((), ())
+    found = probes and torch.autograd.grad(
+        results, [values[value] for value in ordered], directions, materialize_grads=True
+    )
+    gradients = {v: g.nan_to_num(0, 0, 0) for v, g in zip(ordered, found, strict=False)}
+    return _Trace({value: tensor.detach() for value, tensor in values.items()}, gradients)
+
+
+@torch.no_grad()
+def _noise(layer: Layer, rewriter: Rewriter, traces: Sequence[_Trace]) -> float:
+    """Errors of the input add up along a row, and errors of a weight along a column."""
+    new = {reader: rewriter.rewritten(reader) for reader in (*layer.products, *layer.residuals)}
+    noises = []
+    weights: dict[Value, Tensor] = {}
+    for trace in traces:
+        known, noise = {**trace.values, **weights}, 0.0
+        for reader in filter(trace.gradients.__contains__, new):
+            effect = (compute(new[reader], known) - known[reader]) * trace.gradients[reader]
+            axis = 1 if layer.kind == "convolution" else -1
+            rows = effect.movedim(axis, -1).reshape(-1, effect.shape[axis])
+            noise += float(rows.sum(0).square().sum() + rows.sum(1).square().sum()) / 2
+        weights = {value: tensor for value, tensor in known.items() if value.op == "dequantize"}
+        noises.append(noise)
+    return float(np.mean(noises))

@@ -1,0 +1,73 @@
+"""Products with integer weights, as ONNX Runtime's own operators.
+
+Its optimizers would make these of quantize and dequantize nodes, but they are turned off.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fxsplit_backend.ir.value import Value
+
+DOMAIN = "com.microsoft"
+
+
+def is_integer_product(value: Value) -> bool:
+    if value.op != "matmul" or value.inputs[1].op != "dequantize":
+        return False
+    return "group" in value.attrs or _takes_bytes(value)
+
+
+def _takes_bytes(product: Value) -> bool:
+    return product.inputs[0].op == "quantize" and product.inputs[1].attrs["bits"] == 8
+
+
+def is_taken_in(value: Value, users: Mapping[Value, Sequence[Value | None]]) -> bool:
+    """Whether its users read it as integers, so that it need not be computed as floats."""
+
+    def reads_integers(user: Value | None) -> bool:
+        if user is None or user.op == "dequantize":
+            return user is not None
+        reads = value.op == "dequantize" or (value.op == "quantize" and "group" not in user.attrs)
+        return reads and is_integer_product(user)
+
+    return all(map(reads_integers, users[value]))
+
+
+def product(model: Any, value: Value, names: Mapping[Value, str]) -> str:
+    x, weight = value.inputs
+    codes, scale, *zero = (part.attrs["array"] for part in weight.inputs)
+    if "group" not in value.attrs:
+        rounded, step, place = _in_bytes(model, x, names[x.inputs[0]])
+        weights = model.constant(codes, np.int8), step, model.constant(scale.ravel(), np.float32)
+        node: str = model.node("MatMulIntegerToFloat", rounded, *weights, place, domain=DOMAIN)
+        return node
+    (depth, columns), bits = codes.shape, weight.attrs["bits"]
+    group = depth // len(scale) if bits == 4 else value.attrs["group"]
+    unsigned = _packed(codes.T) if bits == 4 else codes.T.view(np.uint8) ^ 0x80
+    constants = [
+        model.constant(unsigned.reshape(columns, depth // group, -1), np.uint8),
+        model.constant(np.broadcast_to(scale.T, (columns, depth // group)), np.float32),
+        *(model.constant(_packed(points.T), np.uint8) for points in zero),
+    ]
+    settings = {"K": depth, "N": columns, "bits": bits, "block_size": group, "accuracy_level": 4}
+    node = model.node("MatMulNBits", names[x], *constants, domain=DOMAIN, **settings)
+    return node
+
+
+def rounded(model: Any, value: Value, x: str) -> str:
+    node: str = model.node("DequantizeLinear", *_in_bytes(model, value, x))
+    return node
+
+
+def _in_bytes(model: Any, value: Value, x: str) -> tuple[str, str, str]:
+    step = model.constant(value.attrs["step"], np.float32)
+    place = model.constant(value.attrs["zero"], np.uint8)
+    return model.node("QuantizeLinear", x, step, place), step, place
+
+
+def _packed(nibbles: np.ndarray) -> np.ndarray:
+    even = np.pad(nibbles, ((0, 0), (0, nibbles.shape[1] % 2)))
+    packed: np.ndarray = even[:, ::2] | even[:, 1::2] << 4
+    return packed
