@@ -19,7 +19,7 @@ from fxsplit_backend._torch.state import tracing, without_modes
 
 
 def through_aot_autograd(
-    graph: GraphModule, inputs: Sequence[Any], compiler: Callable[[GraphModule, str], Any]
+    graph: GraphModule, inputs: Sequence[Any], compiler: Callable[[GraphModule, str], Any], decompositions: dict[Any, Callable[..., Any]] | None = None
 ) -> Callable[..., Any]:
     """Have `compiler(graph, kind)` compile each functional ATen graph that `graph` becomes."""
     # These take half a second to import, which a process that traces nothing is spared.
@@ -41,6 +41,7 @@ def through_aot_autograd(
             inference_compiler=for_kind("inference"),
             fw_compiler=for_kind("forward"),
             bw_compiler=for_kind("backward"),
+            decompositions=decompositions or None,
             partition_fn=min_cut_rematerialization_partition,
         )(graph, inputs)
 

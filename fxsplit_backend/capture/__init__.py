@@ -19,6 +19,7 @@ from torch.nn import Module
 from fxsplit_backend import _torch
 from fxsplit_backend._torch import fx
 from fxsplit_backend._torch.dynamo import Convention, convention
+from fxsplit_backend.capture import quantized
 from fxsplit_backend.capture.deduplicate import compile_once
 from fxsplit_backend.errors import warn
 from fxsplit_backend.graph.modules import module_matches, warn_of_unmatched
@@ -65,12 +66,15 @@ def for_each_aten_graph(
     _give_source_lines(graph)
     graph_break = _graph_break(graph)
     _check_exclusions(graph, root, options, last=graph_break is None)
+    decompositions = quantized.decompositions_for(graph)
     takes_gradient = any(
         isinstance(x, torch.Tensor) and x.requires_grad and not isinstance(x, torch.nn.Parameter)
         for x in inputs
     )
 
     def compile_aten(aten: GraphModule, kind: str) -> Any:
+        if decompositions:
+            quantized.without_float64_scales(aten)
         _inherit_source_lines(aten)
         if options.operator_support is not None:
             _describe_as_shape_prop_does(aten)
@@ -89,7 +93,7 @@ def for_each_aten_graph(
         on_inference(compiled := compile_once(aten, lambda: compiler(captured)))
         return _torch.boxed(compiled)
 
-    return _torch.through_aot_autograd(graph, inputs, compile_aten)
+    return _torch.through_aot_autograd(graph, inputs, compile_aten, decompositions)
 
 
 def _describe_as_shape_prop_does(graph: GraphModule) -> None:

@@ -1,6 +1,7 @@
 """Models by their Hugging Face names, and the inputs that their configurations imply."""
 
 import dataclasses
+import functools
 import importlib.util
 import inspect
 import json
@@ -75,6 +76,16 @@ def tokenizer_of(name: str, *, pads_left: bool) -> Any:
         tokenizer = _transformers(name).AutoTokenizer.from_pretrained(name, **side)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer
+
+
+def image_inputs(name: str, path: Path) -> Any:
+    image = importlib.import_module("transformers.image_utils").load_image(str(path.resolve(True)))
+    return _image_processor(name)(image, return_tensors="pt")
+
+
+@functools.cache
+def _image_processor(name: str) -> Any:
+    return _transformers(name).AutoImageProcessor.from_pretrained(name)
 
 
 def complete_inputs(model: Any, given: Sequence[InputSpec]) -> list[InputSpec]:

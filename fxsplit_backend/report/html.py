@@ -14,6 +14,7 @@ def render(report: Json) -> str:
         _graph_breaks(report),
         views.pieces_table(report, "Pieces", [[p] for p in views.placed_pieces(report)]),
         _facts(report),
+        views.layers_table(report, folded=False),
     ]
     if any(map(views.limits_applied, graphs)):
         before = [[piece] for piece in views.placed_pieces(report, "pieces_before_limits")]

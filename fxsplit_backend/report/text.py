@@ -14,6 +14,7 @@ from fxsplit_backend.report.page import Table
 
 #: The entries that a section shows on the one screen, and the characters of one line.
 _MOST = {"pieces": 8, "facts": 4, "refused": 5, "breaks": 3, "advice": 3, "attached": 5}
+_MOST["layers"] = 8
 _LONGEST_LINE = 240
 
 #: The lines of one entry of a section.
@@ -53,6 +54,7 @@ def render(report: Json, *, full: bool) -> str:
             "pieces", views.pieces_table(report, "Before small ones were removed", before)
         )
     lines += section("facts", "Notes", _facts(report, pieces))
+    lines += table("layers", views.layers_table(report, folded=not full))
     for group in views.grouped(views.refused(report), lambda refused: refused.runs_on):
         place = group[0].runs_on
         heading = "On the host" if place == "host" else f"Passed on to {place}"

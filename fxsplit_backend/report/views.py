@@ -1,6 +1,7 @@
 """The sentences and tables that the text and the page share, with repeats folded."""
 
 from collections import Counter
+import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -143,7 +144,35 @@ def piece_facts(piece: Json) -> dict[str, str]:
             facts[f"host calls ({reason})"] = str(count)
     if trial := piece["trial"]:
         facts["trial"] = trial["outcome"] + (f": {trial['detail']}" if trial["detail"] else "")
-    return facts | {key: words.note(value) for key, value in piece["notes"].items()}
+    notes = {key: value for key, value in piece["notes"].items() if key != "layers"}
+    return facts | {key: words.note(value) for key, value in notes.items()}
+
+
+def layers_table(report: Json, *, folded: bool) -> Table:
+    """Of the pieces in an integer precision. If `folded`, the layers of one precision share a row."""
+    layers = [
+        {**layer, "piece": piece_name(report, index, piece)}
+        for index, piece in placed_pieces(report)
+        for layer in piece["notes"].get("layers", ())
+    ]
+    groups = [[layer] for layer in layers]
+    if folded:
+        groups = grouped(layers, lambda layer: (layer["kind"], layer["precision"]))
+    rows = [
+        [
+            words.count_of(len(group), "layer") if folded else group[0]["piece"],
+            *([] if folded else [group[0]["layer"]]),
+            group[0]["kind"],
+            group[0]["precision"],
+            f"{math.hypot(*(layer['error'] for layer in group)):.1e}",
+            words.size(sum(layer["bytes_saved"] for layer in group)),
+        ]
+        for group in groups
+    ]
+    columns = ["kind", "precision", "estimated error", "saved"]
+    searches = [group[0]["layer"].partition(",")[0] for group in groups]
+    first = ["layers"] if folded else ["piece", "layer"]
+    return Table("Precision", first + columns, rows, searches=searches)
 
 
 def reasons_by_node(graph: Json) -> dict[str, list[Json]]:

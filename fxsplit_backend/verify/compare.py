@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from fxsplit_backend.graph.values import tensors_of
 from fxsplit_backend.verify.measures import relative_error, same_number, signature
@@ -21,6 +21,9 @@ _NOISE_MARGIN = 10
 _PUSH = 0.25
 #: Of many close decisions the pushes miss a few: up to this share of those that they tipped.
 _MISSED = 0.05
+#: In a quantized model one tipped rounding tips others, all over the result. So an error up to
+#: this many times that of the pushes is no fault, wherever it is.
+_CASCADE_MARGIN = 3
 
 
 def tolerance_of(module: GraphModule) -> float:
@@ -67,11 +70,20 @@ def difference(
             rewind()
             tipped.append(probe.tipped(pattern, sign * _PUSH * tolerance))
         runs = [run for run in tipped if run is not None]
+        if any(_rounds_to_bytes(node) for node in probe.decisions):
+            for i in filter(lambda i: _is_inexact(want[i]), wrong):
+                moved = filter(math.isfinite, (relative_error(run[i], want[i]) for run in runs))
+                allowed[i] = max(allowed[i], _CASCADE_MARGIN * max(moved, default=0.0))
+        wrong = [i for i in wrong if errors[i] > allowed[i]]
         wrong = [i for i in wrong if not _tipped(got[i], want[i], [r[i] for r in runs], allowed[i])]
     if not wrong:
         return None
     worst = max(wrong, key=errors.__getitem__)
     return _in_words(got[worst], want[worst], errors[worst], allowed[worst])
+
+
+def _rounds_to_bytes(node: Node) -> bool:
+    return any(tensor.dtype in (torch.int8, torch.uint8) for tensor in tensors_of(node))
 
 
 def _ignoring(arbitrary: torch.Tensor | None, got: Any, want: Any) -> Any:

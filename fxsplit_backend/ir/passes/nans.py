@@ -11,6 +11,7 @@ from fxsplit_backend.ir.value import FLOAT, Value, array_of, elementwise, in_ord
 TAME_LIMIT = 1e8
 _TAME = shapes.MOVING | {"conv", "conv_transpose", "matmul", "add", "sub", "mul", "mean", "cast"}
 _TAME |= {"relu", "clamp", "max_pool", "avg_pool", "sigmoid", "tanh", "silu", "hardswish", "gelu"}
+_TAME |= {"quantize"}
 #: Spelling these out would stop their fusion into a convolution, or double their cost.
 _FUSED = ("relu", "clamp", "max_pool")
 
@@ -52,7 +53,7 @@ def _spared(program: Program, losing: Collection[str]) -> set[Value]:
 
 
 def _is_tame(value: Value, tame: set[Value]) -> bool:
-    if value.kind is not FLOAT or value.op == "input":
+    if value.kind is not FLOAT or value.op in ("input", "dequantize"):
         return True
     if (array := array_of(value)) is not None:
         return bool(array.size and array.min() >= -TAME_LIMIT and array.max() <= TAME_LIMIT)

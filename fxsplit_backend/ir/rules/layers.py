@@ -17,6 +17,7 @@ from fxsplit_backend.ir.value import (
     Unsupported,
     Value,
     broadcast,
+    cast,
     elementwise,
 )
 
@@ -38,6 +39,12 @@ def matmul(a: Value, b: Value) -> Value:
 @rule(aten.mm.default, aten.bmm.default)
 def _mm(node: Node, a: Value, b: Value) -> Value:
     return matmul(a, b)
+
+
+@rule(aten._int_mm.default)
+def _int_mm(node: Node, a: Value, b: Value) -> Value:
+    """In floats, which are exact for the sums that the guard on large integers lets through."""
+    return matmul(cast(a, FLOAT), cast(b, FLOAT))
 
 
 @rule(aten.addmm.default, aten.baddbmm.default)

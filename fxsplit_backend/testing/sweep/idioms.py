@@ -100,6 +100,7 @@ IDIOMS: dict[str, tuple[Callable[[Tensor], Any], Sequence[str]]] = {
     "causal mask": (lambda x: x.new_ones(x.shape[1], x.shape[2]).triu(1), _ALL),
     "assertion": (_asserted, _ALL),
     "bits": (lambda x: (x & 7, x | x.flip(0), x ^ 5, ~x, x << 3, x >> 1), ("int64",)),
+    "product of bytes": (lambda x: aten._int_mm(x[0].char(), x[1].T.char()), ("int64",)),
     "powers": (lambda x: (x**0, x**5, 2 ** x.abs()), ("int64",)),
     "quotients": (lambda x: (x // 2, x % 1, x % -0.5, x.fmod(4), (x * 41 / 41).floor()), _FLOAT),
     "routing": (_routed, _FLOAT),

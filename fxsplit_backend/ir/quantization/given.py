@@ -1,0 +1,186 @@
+"""Finds the integers in a model that has quantized itself, so that its layers get integer kernels.
+
+Libraries spell this in many ways. Translation has folded a weight's spelling into floats, so a
+weight is known by its values. An input is known by its rounding, its clamp and its cast.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxsplit_backend.ir import shapes
+from fxsplit_backend.ir.evaluate import compute
+from fxsplit_backend.ir.program import Program
+from fxsplit_backend.ir.quantization.layers import weight_of
+from fxsplit_backend.ir.quantization.rewrite import quantize
+from fxsplit_backend.ir.quantization.rounding import dequantize
+from fxsplit_backend.ir.value import FLOAT, INT, Value, array_of, constant, elementwise
+
+#: A folded weight may be this far from its codes times their scale, in steps.
+_ROUNDING = 1e-4
+_TOP = 255
+
+
+def keep_integer_weights(program: Program, codes: Sequence[Tensor]) -> None:
+    """`codes` are the region's int8 weights. Each output may have a scale of its own."""
+
+    def replacement(product: Value) -> Value | None:
+        if product.op not in ("matmul", "conv") or array_of(weight_of(product)) is None:
+            return None
+        weight, is_linear = compute(weight_of(product)), product.op == "matmul"
+        if is_linear and weight.dim() != 2:
+            return None
+        rows = weight.T if is_linear else weight.flatten(1)
+        for own in (form for each in codes for form in _forms(each, weight, is_linear)):
+            if _scales(rows[:1], own[:1]) is not None and (found := _scales(rows, own)) is not None:
+                per_output = [-1, *[1] * (weight.dim() - 1)]
+                parts = (own.T, found.T) if is_linear else (own.view(weight.shape), found.view(per_output))
+                inputs = product.inputs[0], dequantize(*parts)
+                return Value(product.op, inputs, FLOAT, product.shape, **product.attrs)
+        return None
+
+    program.rewrite(replacement)
+
+
+def _forms(codes: Tensor, weight: Tensor, is_linear: bool) -> list[Tensor]:
+    """The ways in which `codes` could be the weight's, with a row for each output."""
+    if not is_linear:
+        return [codes.flatten(1)] if codes.shape == weight.shape else []
+    return [form for form in (codes, codes.T) if form.shape == weight.T.shape] if codes.dim() == 2 else []
+
+
+def _scales(rows: Tensor, codes: Tensor) -> Tensor | None:
+    steps = codes.float()
+    place = steps.abs().argmax(1, keepdim=True)
+    scales = (rows.gather(1, place) / steps.gather(1, place)).nan_to_num(1.0)
+    fits = ((steps * scales - rows).abs() <= _ROUNDING * scales.abs()).all()
+    return scales if fits and scales.isfinite().all() else None
+
+
+def keep_integer_inputs(program: Program) -> None:
+    """Only for an engine whose products of two bytes are exact."""
+    program.rewrite(_without_casts)
+    program.rewrite(_fixed_scale)
+    program.rewrite(_product_of_codes)
+
+
+def _without_casts(value: Value) -> Value | None:
+    """Whole floats that become integers, which they fit, and then floats again."""
+    if value.op != "cast" or value.kind is not FLOAT:
+        return None
+    x, limits = value.inputs[0], []
+    while x.op in ("reshape", "within"):
+        limits += [[array_of(end) for end in x.inputs[1:]]] if x.op == "within" else []
+        x = x.inputs[0]
+    if x.op != "cast" or x.kind is not INT or (whole := _truncated(x.inputs[0])) is None:
+        return None
+    if (ends := _ends(whole)) is None:
+        return None
+    fits = all(None not in (a, b) and a <= ends[0] and ends[1] <= b for a, b in map(_numbers, limits))
+    return shapes.reshape(whole, value.shape) if fits else None
+
+
+def _numbers(arrays: Sequence[Any]) -> list[Any]:
+    return [None if array is None or array.size != 1 else array.item() for array in arrays]
+
+
+def _truncated(value: Value) -> Value | None:
+    """What `value` is the truncation of."""
+    if value.op != "where" or [x.op for x in value.inputs] != ["lt", "ceil", "floor"]:
+        return None
+    (x, zero), (same,), (other,) = (part.inputs for part in value.inputs)
+    return x if x is same is other and _number(zero) == 0 else None
+
+
+def _number(value: Value) -> Any:
+    return _numbers([array_of(value)])[0]
+
+
+def _is_whole(value: Value) -> bool:
+    if (array := array_of(value)) is not None:
+        return bool((array == np.round(array)).all())
+    if value.op == "clamp" and not all(float(value.attrs[e]).is_integer() for e in ("low", "high")):
+        return False
+    if value.op in ("reshape", "permute", "clamp"):
+        return _is_whole(value.inputs[0])
+    if value.op in ("add", "sub"):
+        return all(map(_is_whole, value.inputs))
+    return value.op in ("round", "floor", "ceil", "cast") or _truncated(value) is not None
+
+
+def _ends(value: Value) -> tuple[float, float] | None:
+    """The range of a value that is whole."""
+    while value.op == "reshape":
+        value = value.inputs[0]
+    if value.op == "matmul" and all(array_of(x) is not None or x.op == "dequantize" for x in value.inputs[1:]):
+        return _ends_of_product(value)
+    if value.op == "clamp" and _is_whole(value):
+        return value.attrs["low"], value.attrs["high"]
+    return None
+
+
+def _ends_of_product(product: Value) -> tuple[float, float] | None:
+    codes, weight = product.inputs
+    scale = array_of(weight.inputs[1]) if weight.op == "dequantize" else None
+    if scale is None or (scale != 1).any() or (ends := _ends(codes)) is None:
+        return None
+    depth: Any = weight.shape[0]
+    most = max(map(abs, ends)) * 128 * depth
+    return -most, most
+
+
+def _split(value: Value, op: str, neutral: float) -> tuple[Value, Value]:
+    """Its two operands if it is this operation, or else itself and the operand that does nothing."""
+    return (value.inputs[0], value.inputs[1]) if value.op == op else (value, constant(neutral))
+
+
+def _bytes_behind(value: Value) -> tuple[Value, Value, Value] | None:
+    """Codes, zero and scale, if it is `(codes - zero) * scale`, and the codes fit a byte."""
+    centred, scale = _split(value, "mul", 1.0)
+    codes, zero = _split(centred, "sub", 0.0)
+    ends = _ends(codes)
+    return (codes, zero, scale) if ends and ends[1] - ends[0] <= _TOP else None
+
+
+def _fixed_scale(value: Value) -> Value | None:
+    """`(clamp(round(x / scale) + zero) - zero) * scale`, with numbers for the scale and the zero."""
+    if value.op != "mul" or (found := _bytes_behind(value)) is None or found[0].op != "clamp":
+        return None
+    codes, zero, step = found[0], _number(found[1]), _number(found[2])
+    rounded, added = _split(codes.inputs[0], "add", 0.0)
+    if None in (zero, step) or _number(added) != zero or rounded.op != "round":
+        return None
+    x, factor = rounded.inputs[0].inputs if rounded.inputs[0].op in ("mul", "div") else (None, None)
+    if x is None or factor is None or (number := _number(factor)) is None or x.shape != value.shape:
+        return None
+    one = number * step if rounded.inputs[0].op == "mul" else step / number
+    low, high = codes.attrs["low"], codes.attrs["high"]
+    if abs(one - 1) > 1e-6 or step <= 0 or not low <= zero <= high:
+        return None
+    if high - low < _TOP:
+        x = Value("clamp", [x], FLOAT, x.shape, low=(low - zero) * step, high=(high - zero) * step)
+    return quantize(x, step, int(zero - low))
+
+
+def _product_of_codes(product: Value) -> Value | None:
+    """A zero and a scale that change from call to call are applied after the product."""
+    if product.op != "matmul" or product.inputs[1].op != "dequantize":
+        return None
+    x, weight = product.inputs
+    source = x.inputs[0] if x.op == "reshape" and x.inputs[0].shape[-1:] == x.shape[-1:] else x
+    if (found := _bytes_behind(source)) is None or (ends := _ends(found[0])) is None:
+        return None
+    codes, zero, scale = found
+    if codes.shape != source.shape or any(v.shape[-1:] not in ((), (1,)) for v in (zero, scale)):
+        return None
+    if not ends[0] <= 0 <= ends[1]:
+        return None
+    inputs = quantize(codes, zero=int(-ends[0])), weight
+    result = Value("matmul", inputs, FLOAT, [*source.shape[:-1], product.shape[-1]])
+    if _number(zero) != 0:
+        result = result - zero * constant(compute(weight).sum(0, dtype=torch.float64).numpy())
+    result = result if _number(scale) == 1 else elementwise("mul", result, scale)
+    return shapes.reshape(result, product.shape)
