@@ -1,0 +1,272 @@
+import math
+import warnings
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import fxsplit_backend as fxsplit
+from fxsplit_backend import FxsplitWarning
+from fxsplit_backend.engines import mixes
+from fxsplit_backend.ir.quantization.recipes import Recipe
+from fxsplit_backend.ir.quantization.survey import Option
+from fxsplit_backend.storage import graphs
+from fxsplit_backend.verify.measures import precision_error
+
+pytestmark = [
+    pytest.mark.usefixtures("no_grad"),
+    pytest.mark.filterwarnings("ignore:This CPU has no VNNI"),
+]
+WIDTH = 256
+both_engines = pytest.mark.parametrize("target", ["openvino", "onnxruntime"])
+
+
+class Blocks(nn.Module):
+    def __init__(self, count=3):
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), nn.GELU(), nn.Linear(2 * WIDTH, WIDTH))
+            for _ in range(count)
+        )
+        self.eval()
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = 0.3 * x + block(x)
+        return x
+
+
+def rows(scale=1.0):
+    return torch.randn(2, 64, WIDTH) * scale
+
+
+def warmed(model, make_input=rows, calls=8, **options):
+    fxsplit.accelerate(model, {"precision": "int8", "cache_dir": None, **options})
+    with fxsplit.warm_up():
+        for _ in range(calls):
+            model(make_input())
+    return model
+
+
+def served(model, x):
+    """The error of one call against eager, and the report of its piece."""
+    with fxsplit.record() as report:
+        got = model(x)
+    [[piece]] = [graph["pieces"] for graph in report.to_dict()["graphs"]]
+    assert piece["calls"]["engine"] == 1
+    with torch.compiler.set_stance("force_eager"), torch.enable_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return precision_error(got, model(x).detach()), piece
+
+
+def precisions(piece):
+    return {layer["layer"]: layer["precision"] for layer in piece["notes"]["layers"]}
+
+
+@both_engines
+def test_without_a_warm_up_the_first_call_is_quantized_on_the_fly(run, target):
+    model, x = Blocks(), rows()
+    result, [piece] = run(model, x, precision="int8", targets=target)
+    note = piece["notes"]["precision"]
+    assert (note["used"], note["calls_calibrated"], piece["calls"]["engine"]) == ("int8", 0, 1)
+    assert all("on-the-fly" in precision for precision in precisions(piece).values())
+    assert 1e-3 < precision_error(result, model(x)) <= note["error"] * 1.001 <= 0.1
+    assert note["bytes_saved"] > 0.7 * sum(p.nbytes for p in model.parameters())
+
+
+@both_engines
+def test_a_warm_up_gives_fixed_scales_that_hold_on_other_inputs(target):
+    model = warmed(Blocks(), targets=target)
+    for _ in range(10):
+        error, piece = served(model, rows())
+        assert 1e-3 < error <= 0.1
+    assert set(precisions(piece).values()) == {"int8, fixed scales"}
+
+
+def test_one_batch_is_enough_to_calibrate():
+    model = warmed(Blocks(), lambda: torch.randn(8, 64, WIDTH), calls=1)
+    note = served(model, rows())[1]["notes"]["precision"]
+    assert (note["calls_calibrated"], note["calls_measured"]) == (4, 4)
+
+
+def test_the_layer_that_would_spoil_the_result_is_the_one_that_stays_in_float():
+    class Cancelling(Blocks):
+        def __init__(self):
+            super().__init__()
+            self.spread = nn.Linear(WIDTH, WIDTH, bias=False)
+            self.register_buffer("column", torch.randn(WIDTH))
+            self.spread.weight += 30 * self.column * torch.randn(WIDTH, 1).sign()
+            self.register_buffer("signs", (self.spread.weight @ self.column).sign())
+
+        def forward(self, x):
+            x = super().forward(x)
+            return self.spread(x) - 30 * (x * self.column).sum(-1, keepdim=True) * self.signs
+
+    error, piece = served(warmed(Cancelling().eval()), rows())
+    assert 1e-3 < error <= 0.1
+    assert [name for name, used in precisions(piece).items() if used == "float"] == ["spread"]
+
+
+def test_smoothing_lets_channels_with_outliers_have_fixed_scales():
+    sizes = torch.ones(WIDTH).index_fill(0, torch.arange(4), 60)
+    model = nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH)).eval()
+    model[0].weight /= sizes
+    error, piece = served(warmed(model, lambda: rows() * sizes), rows() * sizes)
+    assert 1e-3 < error <= 0.1
+    assert precisions(piece) == {"0": "int8, fixed scales"}
+
+
+def test_a_tolerance_that_no_layer_meets_keeps_float32_and_says_so(run):
+    model, x = Blocks(), rows()
+    with pytest.warns(FxsplitWarning, match="no layer gains in int8 within an error of 1.00e-05"):
+        result, [piece] = run(model, x, precision="int8", tolerance=1e-5)
+    assert piece["calls"]["engine"] == 1
+    assert precision_error(result, model(x)) < 1e-5
+
+
+def test_flat_inputs_put_quantizing_off():
+    model = warmed(Blocks(), lambda: torch.zeros(2, 64, WIDTH))
+    error, piece = served(model, torch.zeros(2, 64, WIDTH))
+    assert error < 1e-5 and "layers" not in piece["notes"]
+    assert 1e-3 < served(model, rows())[0] <= 0.1
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return (x + super().forward(x)).relu()
+
+
+def network():
+    def block():
+        return Residual(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 32, 1))
+
+    return nn.Sequential(nn.Conv2d(3, 32, 3, padding=1), nn.ReLU(), block(), block()).eval()
+
+
+def image():
+    return torch.rand(1, 3, 48, 48) * 4 - 2
+
+
+def test_convolutions_are_quantized_by_a_warm_up():
+    error, piece = served(warmed(network(), image), image())
+    assert 1e-3 < error <= 0.1
+    assert list(precisions(piece).values()) == ["int8, fixed scales"] * 5
+
+
+def test_convolutions_without_a_warm_up_get_advice(run):
+    with pytest.warns(FxsplitWarning, match=r"inside warm_up\(\) to calibrate"):
+        run(network(), image(), precision="int8")
+
+
+def test_an_embedding_table_is_quantized(run):
+    model, ids = nn.Sequential(nn.Embedding(1000, 128), nn.Tanh()).eval(), torch.randint(1000, (4, 9))
+    result, [piece] = run(model, ids, precision="int8")
+    assert precisions(piece) == {"0": "int8, weights only"}
+    assert 1e-3 < precision_error(result, model(ids)) < 0.02
+
+
+@both_engines
+def test_int4_leaves_some_layers_in_int8_to_keep_the_tolerance(target):
+    def bits(tolerance):
+        model = warmed(Blocks(), precision="int4", tolerance=tolerance, targets=target)
+        error, piece = served(model, rows())
+        assert tolerance / 10 < error <= tolerance
+        return {used[:4] for used in precisions(piece).values()}
+
+    assert (bits(0.5), bits(0.09)) == ({"int4"}, {"int4", "int8"})
+
+
+def test_what_an_integer_result_depends_on_stays_exact(run):
+    chooser, other, x = Blocks(1), Blocks(1), rows()
+    (chosen, floats), [piece] = run(lambda x: (chooser(x).argmax(-1), other(x)), x, precision="int8")
+    assert torch.equal(chosen, chooser(x).argmax(-1))
+    assert len(piece["notes"]["layers"]) == 2 and precision_error(floats, other(x)) > 1e-3
+
+
+@pytest.mark.parametrize("scale", [30, 0.01])
+def test_inputs_that_leave_the_calibrated_range_get_a_safer_mix_at_once(scale):
+    model = Blocks()
+    for name, parameter in model.named_parameters():
+        parameter *= "weight" in name
+    warmed(model)
+    for _ in range(20):
+        model(rows())
+    with pytest.warns(FxsplitWarning, match="was off by .* in int8.* has a safer mix"):
+        error, piece = served(model, rows(scale))
+    assert 1e-3 < error <= 0.1
+    assert "int8, fixed scales" not in precisions(piece).values()
+
+
+def test_a_nan_in_an_input_is_not_rounded_away():
+    model, x = warmed(Blocks()), rows()
+    x[0, 3, 5] = math.nan
+    with pytest.warns(FxsplitWarning, match="left a call to the host"):
+        assert model(x)[0, 3].isnan().all()
+    assert "int8, fixed scales" in precisions(served(model, rows())[1]).values()
+
+
+def test_a_changed_weight_is_quantized_again_with_the_same_calibration():
+    model = warmed(Blocks())
+    model.blocks[2][2].weight.neg_()
+    error, piece = served(model, rows())
+    assert 1e-3 < error <= 0.1
+    assert set(precisions(piece).values()) == {"int8, fixed scales"}
+
+
+def forbid_surveys(monkeypatch):
+    def survey(*_):
+        pytest.fail("the layers were surveyed again")
+
+    monkeypatch.setattr(mixes, "options_of", survey)
+
+
+def test_the_cache_keeps_the_calibration(tmp_path, monkeypatch):
+    def start():
+        torch.manual_seed(0)
+        return served(warmed(Blocks(), cache_dir=tmp_path), rows())
+
+    first = start()
+    forbid_surveys(monkeypatch)
+    second = start()
+    assert second[0] == first[0] and precisions(second[1]) == precisions(first[1])
+
+
+@pytest.mark.parametrize("on_another_cpu", [False, True])
+def test_a_saved_file_keeps_the_calibration(tmp_path, monkeypatch, on_another_cpu):
+    model, x = warmed(Blocks()), rows()
+    fxsplit.save(model, tmp_path / "model")
+    fresh = Blocks()
+    fresh.load_state_dict(model.state_dict())
+    forbid_surveys(monkeypatch)
+    with warnings.catch_warnings(action="ignore"):
+        if on_another_cpu:
+            monkeypatch.setattr(graphs, "key_of", lambda parts: "another")
+        fxsplit.load(fresh, tmp_path / "model")
+    error, piece = served(fresh, x)
+    assert 1e-3 < error <= 0.1
+    assert set(precisions(piece).values()) == {"int8, fixed scales"}
+
+
+def test_the_report_has_each_layer_and_the_bytes_saved():
+    model = warmed(Blocks())
+    with fxsplit.record() as report:
+        model(rows())
+    assert "6 layers  linear  int8, fixed scales" in report.to_text()
+    assert "blocks.1.2" in report.to_text(full=True)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(
+    st.lists(st.lists(st.tuples(st.floats(0, 1), st.floats(0.01, 1)), max_size=4), max_size=8),
+    st.floats(0, 3),
+)
+def test_a_mix_fits_its_budget_and_no_single_change_would_save_more(layers, budget):
+    options = {str(i): [Option(Recipe("rows"), *o) for o in each] for i, each in enumerate(layers)}
+    chosen = mixes.within(options, budget)
+    left = budget - sum(option.noise for option in chosen.values())
+    assert left >= -1e-9
+    for name, each in options.items():
+        now = chosen.get(name, Option(Recipe("rows"), 0, 0))
+        assert not any(o.saving > now.saving and o.noise - now.noise < left - 1e-9 for o in each)
