@@ -30,6 +30,7 @@ def requests() -> list[list[str]]:
 def prepare(way: str, name: str, optimum: str) -> np.ndarray:
     if way in ("openvino", "onnx"):
         sys.path.insert(0, optimum)
+        sys.modules.update(diffusers=None, peft=None)  # These need the newer transformers.
     from sentence_transformers import SentenceTransformer
 
     settings: dict[str, Any] = {"export": True}

@@ -19,7 +19,10 @@ from fxsplit_backend._torch.state import tracing, without_modes
 
 
 def through_aot_autograd(
-    graph: GraphModule, inputs: Sequence[Any], compiler: Callable[[GraphModule, str], Any], decompositions: dict[Any, Callable[..., Any]] | None = None
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    compiler: Callable[[GraphModule, str], Any],
+    decompositions: dict[Any, Callable[..., Any]] | None = None,
 ) -> Callable[..., Any]:
     """Have `compiler(graph, kind)` compile each functional ATen graph that `graph` becomes."""
     # These take half a second to import, which a process that traces nothing is spared.

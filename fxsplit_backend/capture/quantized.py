@@ -64,7 +64,9 @@ def _choose(x: Tensor, low: int, high: int, eps: float, _dtype: torch.dtype) -> 
 
 def without_float64_scales(graph: GraphModule) -> None:
     """A scale is widened only to be narrowed again, and no engine has float64."""
-    for narrow in graph.graph.find_nodes(op="call_function", target=torch.ops.aten._to_copy.default):
+    for narrow in graph.graph.find_nodes(
+        op="call_function", target=torch.ops.aten._to_copy.default
+    ):
         wide = narrow.args[0]
         if wide.target is narrow.target and value_of(wide).dtype is torch.float64:
             source = wide.args[0]

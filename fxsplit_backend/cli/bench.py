@@ -15,16 +15,15 @@ from fxsplit_backend import _torch
 from fxsplit_backend.cli.errors import blamed_on
 from fxsplit_backend.cli.inputs import describe_call
 from fxsplit_backend.cli.models import add_model_arguments, load_model, with_inputs
+from fxsplit_backend.cli.options import add_option_arguments, options_from
+from fxsplit_backend.cli.output import add_output_arguments, show
 from fxsplit_backend.cli.samples import load_samples
 from fxsplit_backend.cli.timing import take_turns
 from fxsplit_backend.cli.trade import show_trade
 from fxsplit_backend.option_parser import TOLERANCES
-from fxsplit_backend.cli.options import add_option_arguments, options_from
-from fxsplit_backend.cli.output import add_output_arguments, show
 from fxsplit_backend.preview.state import SavedState
 from fxsplit_backend.report import record
 from fxsplit_backend.verify.measures import peak_error
-
 
 
 def add_parser(subparsers: Any) -> None:
@@ -48,7 +47,9 @@ def add_parser(subparsers: Any) -> None:
         metavar="FILE",
         help="real inputs for --precision: a .txt with a text on each line, images, or a .pt",
     )
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw --precision's result as SVG")
+    parser.add_argument(
+        "--chart", type=Path, metavar="FILE", help="draw --precision's result as SVG"
+    )
     add_option_arguments(parser)
     add_output_arguments(parser)
     parser.set_defaults(run=run)

@@ -107,15 +107,21 @@ def _table(points: Sequence[Point]) -> list[str]:
     for point in points:
         saved = words.size(point.bytes_saved) if point.bytes_saved else "-"
         bar = "#" * round(_BAR * point.speed_up / fastest)
-        lines.append(f"{point.label:<18}{point.error:>8.1e}{saved:>15}{point.speed_up:>9.2f}x  {bar}")
+        lines.append(
+            f"{point.label:<18}{point.error:>8.1e}{saved:>15}{point.speed_up:>9.2f}x  {bar}"
+        )
     return lines
 
 
-def _basis(arguments: argparse.Namespace, typical: int, tests: int, samples: list[Arguments]) -> str:
+def _basis(
+    arguments: argparse.Namespace, typical: int, tests: int, samples: list[Arguments]
+) -> str:
     if len(samples) > 1:
-        return f"The error is the worst on {tests} sample(s) that were not among the {typical} of the warm-up."
+        return f"{typical} sample(s) warmed up. The error is the worst on {tests} other(s)."
     kind = "One sample" if arguments.samples else "A made-up input"
-    return f"{kind} calibrates nothing, and says little of the error: give real ones with --samples."
+    return (
+        f"{kind} calibrates nothing, and says little of the error: give real ones with --samples."
+    )
 
 
 _SVG = """\

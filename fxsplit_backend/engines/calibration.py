@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -56,7 +57,7 @@ def load(cache: Cache, key: str) -> Calibration | None:
     if facts.pop("format") != _FORMAT:
         return None
 
-    def option(fields: dict) -> Option:  # type: ignore[type-arg]
+    def option(fields: Any) -> Option:
         return Option(**{**fields, "recipe": Recipe(**fields["recipe"])})
 
     facts["ranges"] = {name: Ranges(*rows) for name, rows in arrays.items()}

@@ -125,7 +125,7 @@ class Search:
 
 
 def likely_worst(errors: Sequence[float]) -> float:
-    """What few later calls will exceed, if errors are log-normal. Fewer calls give a wider margin."""
+    """What few later calls will exceed, if errors are log-normal. Fewer widen the margin."""
     if not 0 < (worst := max(errors)) < math.inf:
         return worst
     logs = [math.log(max(error, worst / 10)) for error in errors]

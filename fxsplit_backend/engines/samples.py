@@ -1,4 +1,4 @@
-"""Keeps some of a warm-up's calls, and divides them into those that calibrate and those that measure."""
+"""Keeps some of a warm-up's calls, of which half calibrate and half measure."""
 
 import dataclasses
 import random
@@ -34,7 +34,9 @@ class Samples:
         own = {i for i, n in enumerate(nodes) if torch.is_tensor(call.args[i]) and not is_weight(n)}
         size = sum(call.args[i].nbytes for i in own)
         room = max(min(_MOST_CALLS, _MOST_BYTES // max(size, 1)), 2)
-        place = len(self._kept) if len(self._kept) < room else self._random.randrange(len(self._seen))
+        place = (
+            len(self._kept) if len(self._kept) < room else self._random.randrange(len(self._seen))
+        )
         if place < room:
             args = [arg.clone() if i in own else arg for i, arg in enumerate(call.args)]
             self._kept[place] = dataclasses.replace(call, args=args)

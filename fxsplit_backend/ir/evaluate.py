@@ -144,7 +144,8 @@ def _norm(norm: Callable[..., Tensor], value: Value, x: Tensor, *affine: Tensor)
 
 
 def _attention(value: Value, q: Tensor, k: Tensor, v: Tensor, scale: Tensor, *mask: Tensor) -> Any:
-    return functional.scaled_dot_product_attention(q, k, v, *mask, scale=float(scale))
+    added = mask[0] if mask else None
+    return functional.scaled_dot_product_attention(q, k, v, added, scale=float(scale))
 
 
 def _reduce(reduce: Callable[..., Tensor], value: Value, x: Tensor) -> Tensor:

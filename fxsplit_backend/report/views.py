@@ -1,7 +1,7 @@
 """The sentences and tables that the text and the page share, with repeats folded."""
 
-from collections import Counter
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -149,7 +149,7 @@ def piece_facts(piece: Json) -> dict[str, str]:
 
 
 def layers_table(report: Json, *, folded: bool) -> Table:
-    """Of the pieces in an integer precision. If `folded`, the layers of one precision share a row."""
+    """Of the pieces in an integer precision. If `folded`, like layers share a row."""
     layers = [
         {**layer, "piece": piece_name(report, index, piece)}
         for index, piece in placed_pieces(report)

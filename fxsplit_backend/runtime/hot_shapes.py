@@ -23,7 +23,10 @@ def faster_engine(
         return None
     if quantizer is not None and spec.mix is not None:
         got = fixed.run(example.inputs)
-        if isinstance(got, Declined | Fault) or quantizer.error_of(example, got) > quantizer.tolerance:
+        if (
+            isinstance(got, Declined | Fault)
+            or quantizer.error_of(example, got) > quantizer.tolerance
+        ):
             return None
     elif try_out(fixed, example) is not None:
         return None

@@ -153,7 +153,9 @@ class AccPiece:
             return
         if not slot.engine.spec.reduced and isinstance(self._target, StoresEngines):
             stamps = binding.stamps(inputs)
-            engine = faster_engine(slot.engine, self._example(binding, inputs), sizes, self.quantizer)
+            engine = faster_engine(
+                slot.engine, self._example(binding, inputs), sizes, self.quantizer
+            )
             if engine is not None and not binding.was_touched(inputs, stamps):
                 slot.fixed = {**slot.fixed, sizes: engine}
                 self.notes["fixed shapes"] = list(map(list, slot.fixed))
@@ -177,16 +179,22 @@ class AccPiece:
                     self._quantize(slot, binding, *samples.divided())
 
     def _quantize(
-        self, slot: Slot, binding: WeightBinding, calibrating: list[Example], measured: list[Example]
+        self,
+        slot: Slot,
+        binding: WeightBinding,
+        calibrating: list[Example],
+        measured: list[Example],
     ) -> None:
         """Calls that the engine declines, or whose results have a NaN, show no error."""
-        assert self.quantizer is not None and (now := slot.engine) is not None
+        now = slot.engine
+        assert self.quantizer is not None and now is not None
         measured = [call for call in measured if _has_numbers(now.run(call.inputs))]
         if not measured:
             return
         args, stamps = measured[0].args, binding.stamps(measured[0].args)
         calibrating, measured = (
-            [self._example(binding, call.args) for call in calls] for calls in (calibrating, measured)
+            [self._example(binding, call.args) for call in calls]
+            for calls in (calibrating, measured)
         )
         engine = self.quantizer.engine(now.spec, binding, calibrating, measured)
         if binding.was_touched(args, stamps):

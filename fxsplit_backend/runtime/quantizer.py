@@ -107,7 +107,8 @@ class Quantizer:
         earlier = self._own.get(binding, self.latest)
         if earlier and (earlier.precision != self._precision or earlier.calls < len(calibrating)):
             earlier = None
-        earlier = earlier or (self._cache and calibrations.load(self._cache, key))
+        if earlier is None and self._cache is not None:
+            earlier = calibrations.load(self._cache, key)
         trial = search.again(earlier) if earlier else search.afresh(calibrating)
         if isinstance(trial, Fault):
             return stays(f"in {self._precision} it {trial}")
@@ -123,7 +124,9 @@ class Quantizer:
         waiting = not calibration.calls and any(x.kind == "convolution" for x in layers.values())
         advice = "convolutions need two or more unlike inputs inside warm_up() to calibrate"
         if trial.engine is None:
-            too_tight = f"no layer gains in {self._precision} within an error of {self.tolerance:.2e}"
+            too_tight = (
+                f"no layer gains in {self._precision} within an error of {self.tolerance:.2e}"
+            )
             return stays(advice if waiting else too_tight)
         paths = {node.name: module_path(node) for node in call.module.graph.nodes}
         self._notes["layers"] = [

@@ -110,7 +110,7 @@ class Occasions:
         return why or kind
 
     def watch_magnitudes(self, checked: Sequence[Sequence[Any]]) -> None:
-        """For a quantized engine, which clips large inputs, rounds away small ones and loses NaNs."""
+        """A quantized engine clips large inputs, rounds away small ones and loses NaNs."""
         found = set[Hashable]().union(self._magnitudes or (), *map(self._magnitudes_of, checked))
         self._magnitudes = found - {None}
 

@@ -161,7 +161,10 @@ def test_convolutions_without_a_warm_up_get_advice(run):
 
 
 def test_an_embedding_table_is_quantized(run):
-    model, ids = nn.Sequential(nn.Embedding(1000, 128), nn.Tanh()).eval(), torch.randint(1000, (4, 9))
+    model, ids = (
+        nn.Sequential(nn.Embedding(1000, 128), nn.Tanh()).eval(),
+        torch.randint(1000, (4, 9)),
+    )
     result, [piece] = run(model, ids, precision="int8")
     assert precisions(piece) == {"0": "int8, weights only"}
     assert 1e-3 < precision_error(result, model(ids)) < 0.02
@@ -175,14 +178,16 @@ def test_int4_leaves_some_layers_in_int8_to_keep_the_tolerance(target):
         assert tolerance / 10 < error <= tolerance
         return {used[:4] for used in precisions(piece).values()}
 
-    assert (bits(0.5), bits(0.09)) == ({"int4"}, {"int4", "int8"})
+    assert (bits(0.5), bits(0.04)) == ({"int4"}, {"int4", "int8"})
 
 
 def test_what_an_integer_result_depends_on_stays_exact(run):
     chooser, other, x = Blocks(1), Blocks(1), rows()
-    (chosen, floats), [piece] = run(lambda x: (chooser(x).argmax(-1), other(x)), x, precision="int8")
+    (chosen, floats), [piece] = run(
+        lambda x: (chooser(x).argmax(-1), other(-x)), x, precision="int8"
+    )
     assert torch.equal(chosen, chooser(x).argmax(-1))
-    assert len(piece["notes"]["layers"]) == 2 and precision_error(floats, other(x)) > 1e-3
+    assert len(piece["notes"]["layers"]) == 2 and precision_error(floats, other(-x)) > 1e-3
 
 
 @pytest.mark.parametrize("scale", [30, 0.01])

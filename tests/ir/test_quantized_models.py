@@ -72,7 +72,9 @@ class Converted(nn.Module):
         else:
             x = ops.quantize_per_tensor.default(x, self.scale, self.zero, *self.limits)
             x = ops.dequantize_per_tensor.default(x, self.scale, self.zero, *self.limits)
-        weight = ops.dequantize_per_channel(self.codes, self.scales, self.zeros, 0, -127, 127, torch.int8)
+        weight = ops.dequantize_per_channel(
+            self.codes, self.scales, self.zeros, 0, -127, 127, torch.int8
+        )
         if weight.dim() == 2:
             return nn.functional.linear(x, weight, self.bias)
         return nn.functional.conv2d(x, weight, self.bias, padding=1)
@@ -105,9 +107,14 @@ def test_an_engine_that_is_wrong_on_a_quantized_model_is_still_caught(run):
     class Wrong(OpenVINO):
         def lower(self, region):
             right = super().lower(region)
-            return lambda *args: tuple(r * 1.2 if r.is_floating_point() else r for r in right(*args))
+            return lambda *args: tuple(
+                r * 1.2 if r.is_floating_point() else r for r in right(*args)
+            )
 
-    model, x = nn.Sequential(*(Converted(nn.Linear(64, 64), 0.02, 120) for _ in range(2))), torch.randn(8, 64)
+    model, x = (
+        nn.Sequential(*(Converted(nn.Linear(64, 64), 0.02, 120) for _ in range(2))),
+        torch.randn(8, 64),
+    )
     with pytest.warns(FxsplitWarning, match="differs from PyTorch"):
         result, _ = run(model.eval(), x, targets=[Wrong()])
     assert precision_error(result, model(x)) < 1e-2

@@ -27,7 +27,9 @@ def reduce_parts(program: Program, precision: Precision, parts: frozenset[int]) 
 def keep_bfloat16(program: Program) -> None:
     """The products that the model itself makes in bfloat16."""
     products = filter(_has_weights, program.values())
-    _mark(program, "bf16", {v for v in products if v.inputs[1].attrs.get("stored") is torch.bfloat16})
+    _mark(
+        program, "bf16", {v for v in products if v.inputs[1].attrs.get("stored") is torch.bfloat16}
+    )
 
 
 def _has_weights(value: Value) -> bool:

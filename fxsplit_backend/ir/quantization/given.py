@@ -13,19 +13,37 @@ from torch import Tensor
 
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.evaluate import compute
+from fxsplit_backend.ir.passes import Pass
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.quantization.layers import weight_of
+from fxsplit_backend.ir.quantization.recipes import Kernels
 from fxsplit_backend.ir.quantization.rewrite import quantize
 from fxsplit_backend.ir.quantization.rounding import dequantize
-from fxsplit_backend.ir.value import FLOAT, INT, Value, array_of, constant, elementwise
+from fxsplit_backend.ir.value import FLOAT, INT, Value, array_of, cast, constant, elementwise
 
 #: A folded weight may be this far from its codes times their scale, in steps.
 _ROUNDING = 1e-4
 _TOP = 255
+_MOST_STEPS = 16
 
 
-def keep_integer_weights(program: Program, codes: Sequence[Tensor]) -> None:
-    """`codes` are the region's int8 weights. Each output may have a scale of its own."""
+def passes_around(
+    others: dict[str, Pass], codes: Sequence[Tensor], kernels: Kernels
+) -> dict[str, Pass]:
+    """`codes` are the region's int8 weights. `others` are the passes that simplify a program."""
+    weights: dict[str, Pass] = {"integer_weights": lambda p: _keep_integer_weights(p, codes)}
+    if kernels.saturates:
+        return weights | others
+    inputs: dict[str, Pass] = {
+        "without_casts": lambda p: p.rewrite(_without_casts),
+        "fixed_scales": lambda p: p.rewrite(_fixed_scale),
+        "products_of_codes": lambda p: p.rewrite(_product_of_codes),
+    }
+    return weights | inputs | others | {"round_beside_products": _round_beside_products}
+
+
+def _keep_integer_weights(program: Program, codes: Sequence[Tensor]) -> None:
+    """Each output may have a scale of its own."""
 
     def replacement(product: Value) -> Value | None:
         if product.op not in ("matmul", "conv") or array_of(weight_of(product)) is None:
@@ -37,7 +55,11 @@ def keep_integer_weights(program: Program, codes: Sequence[Tensor]) -> None:
         for own in (form for each in codes for form in _forms(each, weight, is_linear)):
             if _scales(rows[:1], own[:1]) is not None and (found := _scales(rows, own)) is not None:
                 per_output = [-1, *[1] * (weight.dim() - 1)]
-                parts = (own.T, found.T) if is_linear else (own.view(weight.shape), found.view(per_output))
+                parts = (
+                    (own.T, found.T)
+                    if is_linear
+                    else (own.view(weight.shape), found.view(per_output))
+                )
                 inputs = product.inputs[0], dequantize(*parts)
                 return Value(product.op, inputs, FLOAT, product.shape, **product.attrs)
         return None
@@ -49,7 +71,11 @@ def _forms(codes: Tensor, weight: Tensor, is_linear: bool) -> list[Tensor]:
     """The ways in which `codes` could be the weight's, with a row for each output."""
     if not is_linear:
         return [codes.flatten(1)] if codes.shape == weight.shape else []
-    return [form for form in (codes, codes.T) if form.shape == weight.T.shape] if codes.dim() == 2 else []
+    return (
+        [form for form in (codes, codes.T) if form.shape == weight.T.shape]
+        if codes.dim() == 2
+        else []
+    )
 
 
 def _scales(rows: Tensor, codes: Tensor) -> Tensor | None:
@@ -60,31 +86,42 @@ def _scales(rows: Tensor, codes: Tensor) -> Tensor | None:
     return scales if fits and scales.isfinite().all() else None
 
 
-def keep_integer_inputs(program: Program) -> None:
-    """Only for an engine whose products of two bytes are exact."""
-    program.rewrite(_without_casts)
-    program.rewrite(_fixed_scale)
-    program.rewrite(_product_of_codes)
+def _round_beside_products(program: Program) -> None:
+    """Tracing flattens a product's input after it has been rounded."""
+
+    def replacement(product: Value) -> Value | None:
+        x = product.inputs[0] if product.op == "matmul" else product
+        if x is product or x.op != "reshape" or (rounded := x.inputs[0]).op != "quantize":
+            return None
+        flat = quantize(shapes.reshape(rounded.inputs[0], x.shape), **rounded.attrs)
+        return Value("matmul", [flat, product.inputs[1]], FLOAT, product.shape)
+
+    program.rewrite(replacement)
 
 
 def _without_casts(value: Value) -> Value | None:
-    """Whole floats that become integers, which they fit, and then floats again."""
-    if value.op != "cast" or value.kind is not FLOAT:
-        return None
-    x, limits = value.inputs[0], []
-    while x.op in ("reshape", "within"):
-        limits += [[array_of(end) for end in x.inputs[1:]]] if x.op == "within" else []
-        x = x.inputs[0]
-    if x.op != "cast" or x.kind is not INT or (whole := _truncated(x.inputs[0])) is None:
-        return None
-    if (ends := _ends(whole)) is None:
-        return None
-    fits = all(None not in (a, b) and a <= ends[0] and ends[1] <= b for a, b in map(_numbers, limits))
-    return shapes.reshape(whole, value.shape) if fits else None
+    """Whole floats that become integers, which they fit, and after a few sums floats again."""
+    is_back = value.op == "cast" and value.kind is FLOAT and value.inputs[0].kind is INT
+    return _in_floats(value.inputs[0], _MOST_STEPS) if is_back else None
 
 
-def _numbers(arrays: Sequence[Any]) -> list[Any]:
-    return [None if array is None or array.size != 1 else array.item() for array in arrays]
+def _in_floats(value: Value, steps: int) -> Value | None:
+    if value.op == "constant":
+        return cast(value, FLOAT)
+    if value.op == "cast":
+        whole = _truncated(value.inputs[0])
+        return None if whole is None or _ends(whole) is None else whole
+    if not steps or value.op not in ("within", "reshape", "add", "sub"):
+        return None
+    if (x := _in_floats(value.inputs[0], steps - 1)) is None or (ends := _ends(x)) is None:
+        return None
+    if value.op == "reshape":
+        return shapes.reshape(x, value.shape)
+    if value.op == "within":
+        low, high = map(_number, value.inputs[1:])
+        return x if None not in (low, high) and low <= ends[0] and ends[1] <= high else None
+    other = value.inputs[1]
+    return elementwise(value.op, x, other) if other.op == "constant" else None
 
 
 def _truncated(value: Value) -> Value | None:
@@ -96,7 +133,8 @@ def _truncated(value: Value) -> Value | None:
 
 
 def _number(value: Value) -> Any:
-    return _numbers([array_of(value)])[0]
+    array = array_of(value)
+    return None if array is None or array.size != 1 else array.item()
 
 
 def _is_whole(value: Value) -> bool:
@@ -104,7 +142,7 @@ def _is_whole(value: Value) -> bool:
         return bool((array == np.round(array)).all())
     if value.op == "clamp" and not all(float(value.attrs[e]).is_integer() for e in ("low", "high")):
         return False
-    if value.op in ("reshape", "permute", "clamp"):
+    if value.op in ("reshape", "permute", "expand", "clamp"):
         return _is_whole(value.inputs[0])
     if value.op in ("add", "sub"):
         return all(map(_is_whole, value.inputs))
@@ -113,13 +151,18 @@ def _is_whole(value: Value) -> bool:
 
 def _ends(value: Value) -> tuple[float, float] | None:
     """The range of a value that is whole."""
-    while value.op == "reshape":
-        value = value.inputs[0]
-    if value.op == "matmul" and all(array_of(x) is not None or x.op == "dequantize" for x in value.inputs[1:]):
-        return _ends_of_product(value)
+    if (array := array_of(value)) is not None:
+        return (array.min().item(), array.max().item()) if _is_whole(value) else None
+    if value.op in ("reshape", "expand"):
+        return _ends(value.inputs[0])
+    if value.op in ("add", "sub") and value.inputs[1].op == "constant":
+        a, b = map(_ends, value.inputs)
+        if a is None or b is None:
+            return None
+        return (a[0] + b[0], a[1] + b[1]) if value.op == "add" else (a[0] - b[1], a[1] - b[0])
     if value.op == "clamp" and _is_whole(value):
         return value.attrs["low"], value.attrs["high"]
-    return None
+    return _ends_of_product(value) if value.op == "matmul" else None
 
 
 def _ends_of_product(product: Value) -> tuple[float, float] | None:
@@ -133,7 +176,7 @@ def _ends_of_product(product: Value) -> tuple[float, float] | None:
 
 
 def _split(value: Value, op: str, neutral: float) -> tuple[Value, Value]:
-    """Its two operands if it is this operation, or else itself and the operand that does nothing."""
+    """Its operands if it is this operation, or else itself and the operand that does nothing."""
     return (value.inputs[0], value.inputs[1]) if value.op == op else (value, constant(neutral))
 
 
@@ -146,7 +189,7 @@ def _bytes_behind(value: Value) -> tuple[Value, Value, Value] | None:
 
 
 def _fixed_scale(value: Value) -> Value | None:
-    """`(clamp(round(x / scale) + zero) - zero) * scale`, with numbers for the scale and the zero."""
+    """`(clamp(round(x / scale) + zero) - zero) * scale`, with a fixed scale and zero."""
     if value.op != "mul" or (found := _bytes_behind(value)) is None or found[0].op != "clamp":
         return None
     codes, zero, step = found[0], _number(found[1]), _number(found[2])

@@ -63,7 +63,7 @@ def layers_of(program: Program) -> dict[str, Layer]:
     found: dict[str, Layer] = {}
     seen: Counter[str] = Counter()
     for (kind, x), products in groups.items():
-        sums = [u for u in users[x] if u and u not in exact and _is_residual(u)]
+        sums = [u for u in users[x] if u is not None and u not in exact and _is_residual(u)]
         name = next(iter(products[0].origins), products[0].op)
         seen[name] += 1
         residuals = tuple(sums) if kind == "convolution" else ()

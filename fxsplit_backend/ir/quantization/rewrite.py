@@ -131,8 +131,8 @@ class Rewriter:
         if recipe.bits == 8:
             codes = rounding.in_bytes(scaled, 1, self._most)
         else:
-            variance = ranges and _tensor(ranges.square - ranges.mean**2).clamp_min(0)
-            matters = variance if variance is None or factor is None else variance * factor**2
+            matters = None if ranges is None else _tensor(ranges.square - ranges.mean**2).abs()
+            matters = matters if matters is None or factor is None else matters * factor**2
             codes = rounding.in_nibbles(scaled, recipe.group, matters)
         attrs: dict[str, Any] = {"group": GROUP} if recipe.scales == "groups" else {}
         result = Value("matmul", [self._input, codes], FLOAT, product.shape, **attrs)

@@ -103,7 +103,9 @@ class _Trace:
 def _traces(
     program: Program, layers: Mapping[str, Layer], calls: Sequence[Call]
 ) -> Iterator[_Trace]:
-    readers = {reader for layer in layers.values() for reader in (*layer.products, *layer.residuals)}
+    readers = {
+        reader for layer in layers.values() for reader in (*layer.products, *layer.residuals)
+    }
     held, generator = 0, torch.Generator().manual_seed(0)
     for call in calls:
         yield (trace := _trace(program, readers, call, generator))
@@ -129,12 +131,12 @@ def _trace(program: Program, readers: set[Value], call: Call, generator: torch.G
             size = torch.linalg.vector_norm(result.detach().where(ordinary, 0))
             direction = torch.randn(result.shape, generator=generator) * ordinary
             probes.append((result, direction / size if size else direction))
-    ordered = [value for value in values if value in readers]
-    results, directions = zip(*probes, strict=True) if probes else ((), ())
-    found = probes and torch.autograd.grad(
-        results, [values[value] for value in ordered], directions, materialize_grads=True
-    )
-    gradients = {v: g.nan_to_num(0, 0, 0) for v, g in zip(ordered, found, strict=False)}
+    ordered, gradients = [value for value in values if value in readers], {}
+    if probes:
+        results, directions = zip(*probes, strict=True)
+        leaves = [values[value] for value in ordered]
+        found = torch.autograd.grad(results, leaves, directions, materialize_grads=True)
+        gradients = {v: g.nan_to_num(0, 0, 0) for v, g in zip(ordered, found, strict=True)}
     return _Trace({value: tensor.detach() for value, tensor in values.items()}, gradients)
 
 

@@ -16,7 +16,7 @@ from fxsplit_backend.ir.passes.nans import keep_nans
 from fxsplit_backend.ir.passes.precision import keep_bfloat16, part_of_each_layer, reduce_parts
 from fxsplit_backend.ir.passes.rewrites import merge_duplicates, simplify
 from fxsplit_backend.ir.program import Port, Program
-from fxsplit_backend.ir.quantization.given import keep_integer_inputs, keep_integer_weights
+from fxsplit_backend.ir.quantization import given
 from fxsplit_backend.ir.quantization.recipes import Kernels
 from fxsplit_backend.ir.quantization.rewrite import apply_mix
 from fxsplit_backend.ir.translate import translate, translate_alone
@@ -105,13 +105,10 @@ class IrTarget(Target, BorrowsWeights):
         kept = [index for index, port in enumerate(ports) if 0 not in port.sizes]
         program.results = [program.results[index] for index in kept]
         program.result_ports = [ports[index] for index in kept]
-        passes: dict[str, Pass] = {}
+        passes: dict[str, Pass] = {"simplify": simplify}
         if codes := [tensor for tensor in region.module.buffers() if tensor.dtype is torch.int8]:
-            passes["keep_integer_weights"] = partial(keep_integer_weights, codes=codes)
-            if not self.integer_kernels().saturates:
-                passes["keep_integer_inputs"] = keep_integer_inputs
+            passes = given.passes_around(passes, codes, self.integer_kernels())
         passes |= {
-            "simplify": simplify,
             "keep_nans": partial(keep_nans, losing=self.loses_nans),
             "keep_tails": partial(keep_tails, losing=self.loses_tails),
             "sum_in_stages": sum_in_stages,

@@ -6,11 +6,11 @@ from typing import Any
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.quantization.layers import LayerKind
 from fxsplit_backend.ir.quantization.recipes import Kernels
-from fxsplit_backend.targets.ir_target.process import has_vnni
 from fxsplit_backend.target import INTEGER_BITS, Precision, Region
 from fxsplit_backend.targets.ir_target import IrTarget
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Call, Session
+from fxsplit_backend.targets.ir_target.process import has_vnni
 from fxsplit_backend.targets.kernels import KernelTime
 
 

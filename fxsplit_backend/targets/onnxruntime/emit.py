@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from fxsplit_backend.ir.evaluate import compute
-from fxsplit_backend.targets.onnxruntime import integers
 from fxsplit_backend.ir.memory import NUMPY_DTYPES
 from fxsplit_backend.ir.passes.convolutions import is_bias
 from fxsplit_backend.ir.program import Port, Program
 from fxsplit_backend.ir.value import NUMPY_TYPES, Value
+from fxsplit_backend.targets.onnxruntime import integers
 from fxsplit_backend.targets.onnxruntime.engine import onnx
 
 _OPSET = 20

@@ -11,11 +11,11 @@ from fxsplit_backend.ir.passes.rewrites import merge_duplicates
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.quantization.layers import LayerKind
 from fxsplit_backend.ir.quantization.recipes import Kernels
-from fxsplit_backend.targets.ir_target.process import has_vnni
 from fxsplit_backend.target import INTEGER_BITS, Precision, Region, Spec
 from fxsplit_backend.targets.ir_target import IrTarget
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Call, Session
+from fxsplit_backend.targets.ir_target.process import has_vnni
 from fxsplit_backend.targets.kernels import KernelTime
 from fxsplit_backend.targets.openvino import fusion_barriers, panels, shared, windows, winograd
 
@@ -65,7 +65,9 @@ class OpenVINO(IrTarget):
 
     def integer_kernels(self) -> Kernels:
         kinds = frozenset[LayerKind](("linear", "convolution", "table"))
-        return Kernels(kinds, has_groups=has_vnni(), has_weights_only=True, saturates=not has_vnni())
+        return Kernels(
+            kinds, has_groups=has_vnni(), has_weights_only=True, saturates=not has_vnni()
+        )
 
     def adapt(self, program: Program, examples: Sequence[Any], spec: Spec) -> None:
         run_passes(program, {"windows": lambda p: p.rewrite(windows.settled)})
