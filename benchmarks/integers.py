@@ -56,6 +56,11 @@ class Entry:
         """What 19 calls of 20 keep to."""
         return sorted(self.errors)[len(self.errors) * 19 // 20 - 1]
 
+    @property
+    def kept_tolerance(self) -> float:
+        """The least that 19 calls of 20 keep to, and that none passes by over a quarter."""
+        return max(self.usual_error, max(self.errors) / 1.25)
+
 
 def _nncf(job: Job, *, calibrated: bool) -> Runner:
     os.environ["NNCF_CI"] = "1"  # Its telemetry is on without this.
@@ -138,7 +143,7 @@ def compare(name: str, arguments: argparse.Namespace, console: Console) -> dict[
         except Exception as error:
             console.print(f"{name}: {peer} failed: {str(error).strip()[-200:]}", markup=False)
         else:
-            tolerance = entries[peer].usual_error
+            tolerance = entries[peer].kept_tolerance
             enter(f"int8, as {peer}", ours, precision="int8", tolerance=tolerance)
     for tolerance in arguments.tolerances:
         enter(f"int8, {tolerance}", ours, precision="int8", tolerance=tolerance)

@@ -30,8 +30,9 @@ _NO_GAIN = 0.015
 _FIRST_RATIO = 2.0
 #: The logarithm of the error varies by about this from call to call. It counts as two calls.
 _USUAL_SPREAD = 0.15
-#: So many standard deviations leave about one call in forty over the tolerance.
-_DEVIATIONS = 2.0
+#: Standard deviations, and the multiple of the tolerance that they have to keep: about one call in
+#: forty is over the tolerance, and one in a thousand over 1.25 times it.
+_MARGINS = ((2.0, 1.0), (3.1, 1.25))
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,8 @@ def likely_worst(errors: Sequence[float]) -> float:
     logs = [math.log(max(error, worst / 10)) for error in errors]
     mean, count = statistics.fmean(logs), len(logs)
     variance = (sum((x - mean) ** 2 for x in logs) + 2 * _USUAL_SPREAD**2) / (count + 1)
-    return max(worst, math.exp(mean + _DEVIATIONS * math.sqrt(variance * (1 + 1 / count))))
+    spread = math.sqrt(variance * (1 + 1 / count))
+    return max(worst, *(math.exp(mean + k * spread) / multiple for k, multiple in _MARGINS))
 
 
 def within(options: Mapping[str, Sequence[Option]], budget: float) -> Chosen:

@@ -53,8 +53,9 @@ def _constant(value: Value) -> Tensor:
     return tensor.view(value.attrs["stored"]).float() if "stored" in value.attrs else tensor
 
 
-def _quantize(value: Value, x: Tensor) -> Tensor:
+def _quantize(value: Value, x: Tensor, factor: Any = None, shift: Any = 0) -> Tensor:
     """Gradients pass as if nothing were rounded."""
+    x = x if factor is None else x * factor + shift
     step, zero = value.attrs["step"], value.attrs["zero"]
     rounded = (x.detach() / step).round_().clamp_(-zero, 255 - zero).mul_(step)
     return x + (rounded - x.detach()) if x.requires_grad else rounded

@@ -194,8 +194,9 @@ SCHEMAS: dict[str, Schema] = {
     "conv_transpose": Schema((_F, _F), _F, _windowed, (*_CONVOLUTION, "extra")),
     "max_pool": Schema((_F,), _F, _windowed, _POOL),
     "avg_pool": Schema((_F,), _F, _windowed, (*_POOL, "count_padding")),
-    # The nearest of 256 values that are `step` apart, with 0 at place `zero`.
-    "quantize": Schema((_F,), _F, _first, ("step", "zero")),
+    # The nearest of 256 values that are `step` apart, with 0 at place `zero`, to the input times a
+    # factor plus a shift.
+    "quantize": Schema((_F, _F, _F), _F, _first, ("step", "zero"), optional_inputs=2),
     # (codes - zero) * scale, from the constants codes, scale and zero. An element of the last two
     # serves a block of codes, which is all or one of each axis but the first.
     "dequantize": Schema((_F, _F, _F), _F, _first, ("bits",), optional_inputs=1),

@@ -5,6 +5,7 @@ are divided by the factor, and the bias takes back the shift together with the m
 rounded weights.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,9 @@ _TINY = 1e-20
 _LEAST_RANGE = 0.5
 
 
-def quantize(x: Value, step: float = 1.0, zero: int = 0) -> Value:
-    """The nearest of 256 values that are `step` apart, with 0 at place `zero`."""
-    return Value("quantize", [x], FLOAT, x.shape, step=step, zero=zero)
+def quantize(x: Value, step: float = 1.0, zero: int = 0, affine: Sequence[Value] = ()) -> Value:
+    """`affine` has a factor and perhaps a shift, which an engine may fuse into the layer before."""
+    return Value("quantize", [x, *affine], FLOAT, x.shape, step=step, zero=zero)
 
 
 def apply_mix(program: Program, mix: Mix, kernels: Kernels) -> None:
@@ -97,30 +98,31 @@ class Rewriter:
             self._factor = _TOP / widths
             low = np.maximum((ranges.low + ranges.high - widths) / 2, floor)
             self._shift = np.round(-low * self._factor)  # So that 0 stays exact.
-        elif ranges is not None and recipe.smoothing:
+            return quantize(x, affine=[constant(self._factor), constant(self._shift)])
+        if ranges is not None and recipe.smoothing:
             spread = np.sqrt(np.maximum(ranges.square - ranges.mean**2, 0))
             sizes = spread if recipe.scales != "rows" else ranges.high - ranges.low
             self._factor = 1 / _smoothed(sizes, recipe.smoothing)
             self._shift = -ranges.mean * self._factor
-        if self._factor is not None:
             x = x * constant(self._factor) + constant(self._shift)
         if recipe.scales == "rows":
             peak = shapes.reduce("amax", elementwise("abs", x), [x.rank - 1], keep=True)
             self._row_scale = peak * (1 / 127) + _TINY
             return quantize(x * (1 / self._row_scale), zero=128)
-        return quantize(x) if recipe.scales == "fixed" else x
+        return x
 
     def _rounded_image(self, ranges: Ranges) -> Value:
         """No channel is shifted, since the padding has to stay 0."""
         x, low, high = self._x, np.minimum(ranges.low, 0), np.maximum(ranges.high, 0)
+        affine = []
         if self._recipe.smoothing:
             self._factor = 1 / _smoothed(np.maximum(high, -low), self._recipe.smoothing)
             low, high = low * self._factor, high * self._factor
-            x = x * shapes.along(constant(self._factor), 1, x.rank)
+            affine.append(shapes.along(constant(self._factor), 1, x.rank))
         reach = self._recipe.reach
         if low.min() == 0:
-            return quantize(x, max(float(high.max()) * reach / _TOP, _TINY))
-        return quantize(x, float(max(high.max(), -low.min())) * reach / 127, zero=128)
+            return quantize(x, max(float(high.max()) * reach / _TOP, _TINY), 0, affine)
+        return quantize(x, float(max(high.max(), -low.min())) * reach / 127, 128, affine)
 
     def _linear(self, product: Value, weight: Tensor) -> Value:
         recipe, ranges = self._recipe, self._ranges

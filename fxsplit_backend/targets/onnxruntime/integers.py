@@ -39,7 +39,7 @@ def product(model: Any, value: Value, names: Mapping[Value, str]) -> str:
     x, weight = value.inputs
     codes, scale, *zero = (part.attrs["array"] for part in weight.inputs)
     if "group" not in value.attrs:
-        rounded, step, place = _in_bytes(model, x, names[x.inputs[0]])
+        rounded, step, place = _in_bytes(model, x, *(names[part] for part in x.inputs))
         weights = model.constant(codes, np.int8), step, model.constant(scale.ravel(), np.float32)
         node: str = model.node("MatMulIntegerToFloat", rounded, *weights, place, domain=DOMAIN)
         return node
@@ -56,12 +56,14 @@ def product(model: Any, value: Value, names: Mapping[Value, str]) -> str:
     return node
 
 
-def rounded(model: Any, value: Value, x: str) -> str:
-    node: str = model.node("DequantizeLinear", *_in_bytes(model, value, x))
+def rounded(model: Any, value: Value, *inputs: str) -> str:
+    node: str = model.node("DequantizeLinear", *_in_bytes(model, value, *inputs))
     return node
 
 
-def _in_bytes(model: Any, value: Value, x: str) -> tuple[str, str, str]:
+def _in_bytes(model: Any, value: Value, x: str, *affine: str) -> tuple[str, str, str]:
+    for op, operand in zip(("Mul", "Add"), affine, strict=False):
+        x = model.node(op, x, operand)
     step = model.constant(value.attrs["step"], np.float32)
     place = model.constant(value.attrs["zero"], np.uint8)
     return model.node("QuantizeLinear", x, step, place), step, place

@@ -17,7 +17,7 @@ from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Call, Session
 from fxsplit_backend.targets.ir_target.process import has_vnni
 from fxsplit_backend.targets.kernels import KernelTime
-from fxsplit_backend.targets.openvino import fusion_barriers, panels, shared, windows, winograd
+from fxsplit_backend.targets.openvino import fusion_barriers, integers, panels, shared, windows, winograd
 
 #: So many engines of one model may each have a copy of its narrow layers, which is faster.
 _MOST_COPIES = 2
@@ -71,6 +71,7 @@ class OpenVINO(IrTarget):
 
     def adapt(self, program: Program, examples: Sequence[Any], spec: Spec) -> None:
         run_passes(program, {"windows": lambda p: p.rewrite(windows.settled)})
+        run_passes(program, {"round_before_pooling": integers.round_before_pooling})
         run_passes(program, fusion_barriers.BARRIERS)
         # Another device would be sent the shared weights on every call. Arm has not been measured.
         on_x86 = self._device == "CPU" and torch.backends.cpu.get_cpu_capability().startswith("AVX")

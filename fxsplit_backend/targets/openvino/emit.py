@@ -30,6 +30,7 @@ class OpenVinoModel:
         self.origins: dict[str, tuple[str, ...]] = {}
         self._made: dict[tuple[Value, bool], Any] = {}
         self._named: set[int] = set()
+        self._rounds_groups = any("group" in value.attrs for value in program.values())
         parameters = []
         for value, port in program.inputs():
             parameters.append(ops.parameter(port.engine_shape, NUMPY_DTYPES[port.carrier]))
@@ -62,6 +63,9 @@ class OpenVinoModel:
         a, b = value.inputs
         flip = b.op == "constant" and b.rank == 2 and b.attrs["array"].T.flags.c_contiguous
         flip |= b.op == "dequantize"
+        if b.op == "dequantize" and (b, flip) not in self._made:
+            keeps_floats = self._rounds_groups and a.op != "quantize" and "group" not in value.attrs
+            self._made[b, flip] = self._weight(b, flip, keeps_floats)
         return ops.matmul(self._output(a, precision), self._output(b, precision, flip), False, flip)
 
     def _output(self, value: Value, precision: str | None = None, flip: bool = False) -> Any:
@@ -84,9 +88,14 @@ class OpenVinoModel:
         tensor = ov.Tensor(array, ov.Shape(array.shape), element_type)
         return ov.op.Constant(tensor, shared_memory=True).output(0)
 
-    def _weight(self, value: Value, flip: bool) -> Any:
-        """In the form that OpenVINO keeps as integers: [output, group, element] for groups."""
+    def _weight(self, value: Value, flip: bool, keeps_floats: bool = False) -> Any:
+        """In the form that OpenVINO keeps as integers: [output, group, element] for groups.
+
+        If it rounds one such layer's input by groups it rounds all, unless the zero is a float.
+        """
         arrays = [x.attrs["array"].T if flip else x.attrs["array"] for x in value.inputs]
+        if keeps_floats and len(arrays) == 2:
+            arrays = [arrays[0].view(np.uint8) ^ 0x80, arrays[1], np.full_like(arrays[1], 128)]
         shape, groups = arrays[0].shape, arrays[1].shape[1] if flip else 1
         arrays = [a.reshape(len(a), groups, -1) if groups > 1 else a for a in arrays]
         codes, scale, *zero = (self._in_floats(array, value.attrs["bits"]) for array in arrays)
@@ -215,7 +224,9 @@ def _rms_norm(value: Value, x: Any, weight: Any = None) -> Any:
     return normal if weight is None else ops.multiply(weight, normal)
 
 
-def _quantize(value: Value, x: Any) -> Any:
+def _quantize(value: Value, x: Any, factor: Any = None, shift: Any = None) -> Any:
+    x = x if factor is None else ops.multiply(x, factor)
+    x = x if shift is None else ops.add(x, shift)
     step, zero = value.attrs["step"], value.attrs["zero"]
     ends = [np.float32(-zero * step), np.float32((255 - zero) * step)]
     return ops.fake_quantize(x, *ends, *ends, 256)

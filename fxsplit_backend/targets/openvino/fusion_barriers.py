@@ -59,7 +59,7 @@ _LAYERS: dict[str, tuple[_Step, ...]] = {
 #: The inputs that may be plain constants, besides those of the steps above.
 _WEIGHTS = {
     **dict.fromkeys(("conv", "conv_transpose"), (1,)),
-    **dict.fromkeys(("normalize", "rms_norm"), (1, 2)),
+    **dict.fromkeys(("normalize", "rms_norm", "quantize"), (1, 2)),
     "matmul": (0, 1),
     "attention": (3, 4),
     "take": (0,),

@@ -12,7 +12,7 @@ from fxsplit_backend.ir.program import Port, Program
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Allocate
 from fxsplit_backend.targets.kernels import KernelTime
-from fxsplit_backend.targets.openvino import shared
+from fxsplit_backend.targets.openvino import integers, shared
 from fxsplit_backend.targets.openvino.emit import OpenVinoModel
 from fxsplit_backend.targets.openvino.engine import (
     PROCESS,
@@ -42,9 +42,7 @@ class OpenVinoSession:
                 PROCESS.adopt(self)
                 if device == "CPU":
                     start_cpu()
-                group = max(value.attrs.get("group", 0) for value in program.values())
-                ours = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": group} if group else {}
-                self._compile(program, device, settings(device, {**ours, **config}), entry)
+                self._compile(program, device, settings(device, {**integers.settings_for(program), **config}), entry)
 
     def _compile(self, program: Program, device: str, config: dict[str, Any], entry: Entry) -> None:
         def load(stored: np.ndarray) -> Any:
