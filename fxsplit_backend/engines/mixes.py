@@ -16,7 +16,9 @@ from fxsplit_backend.engines.calibration import Calibration
 from fxsplit_backend.engines.precision import Measure
 from fxsplit_backend.errors import Declined
 from fxsplit_backend.ir.quantization.layers import Layer, layers_of
-from fxsplit_backend.ir.quantization.survey import Option, options_of, ranges_of
+from fxsplit_backend.ir.quantization import survey
+from fxsplit_backend.ir.quantization.recipes import boldest, recipes_for
+from fxsplit_backend.ir.quantization.survey import Option
 from fxsplit_backend.target import INTEGER_BITS, Spec
 from fxsplit_backend.targets.ir_target import IrTarget
 
@@ -27,7 +29,8 @@ _BUILDS = 4
 #: Or once a bolder mix would add less than this share to the saving.
 _NO_GAIN = 0.015
 #: The first guess of the measured error over the predicted one.
-_FIRST_RATIO = 2.0
+_FIRST_RATIO = 1.4
+_SURVEYED = 5
 #: The logarithm of the error varies by about this from call to call. It counts as two calls.
 _USUAL_SPREAD = 0.15
 #: Standard deviations, and the multiple of the tolerance that they have to keep: about one call in
@@ -37,7 +40,7 @@ _MARGINS = ((2.0, 1.0), (3.1, 1.25))
 
 @dataclass(frozen=True)
 class Trial:
-    """`errors` has one for each measured call. Without an engine, no layer is quantized."""
+    """`errors` has one for each call. Without an engine, no layer is quantized."""
 
     calibration: Calibration
     engine: Engine | None
@@ -45,33 +48,63 @@ class Trial:
 
 
 class Search:
-    """For one piece with one set of weights. Errors are measured on the `measured` calls."""
+    """For one piece with one set of weights."""
 
     def __init__(
-        self, spec: Spec, measured: Sequence[Example], tolerance: float, measure: Measure
+        self, spec: Spec, calls: Sequence[Example], tolerance: float, measure: Measure
     ) -> None:
-        assert isinstance(spec.target, IrTarget)
+        assert isinstance(spec.target, IrTarget) and spec.precision is not None
         self._spec, self._kernels = spec, spec.target.integer_kernels()
-        self._measured, self._tolerance, self._measure = measured, tolerance, measure
-        self._wanted = [call.module.forward(*call.args) for call in measured]
-        self._program = spec.target.program_for(measured[0].region())[0]
+        self._precision, self._tolerance, self._measure = spec.precision, tolerance, measure
+        self._calls, self._wanted = calls, [call.module.forward(*call.args) for call in calls]
+        #: The positions of the calls that did not calibrate.
+        self._held_out = list(range(len(calls)))
+        self._program = spec.target.program_for(calls[0].region())[0]
         self.layers: dict[str, Layer] = layers_of(self._program)
 
-    def afresh(self, calibrating: Sequence[Example]) -> Trial | Fault:
-        ranges = ranges_of(self._program, self.layers, [call.inputs for call in calibrating])
-        precision = str(self._spec.precision)
-        blank = Calibration(precision, self._tolerance, len(calibrating), ranges, {}, {})
-        return self._best(self._surveyed(blank), math.inf)
+    def afresh(self) -> Trial | Fault:
+        """Half of the calls calibrate while the mix is chosen, and in the end all do.
+
+        A single call calibrates nothing, since none would be left to show the error.
+        """
+        blank = Calibration(self._precision, self._tolerance, 0, {}, {}, {})
+        if len(self._calls) == 1:
+            return self._best(self._surveyed(blank, [0]), math.inf)
+        seen = [survey.ranges_in(self._program, self.layers, c.inputs) for c in self._calls]
+        calibrating, self._held_out = survey.unlike_halves(seen)
+        ranges = survey.merged([seen[i] for i in calibrating])
+        half = dataclasses.replace(blank, calls=len(seen), ranges=ranges)
+        best = self._best(self._surveyed(half, self._hardest(half)), math.inf)
+        if isinstance(best, Fault) or best.engine is None:
+            return best
+        whole = dataclasses.replace(best.calibration, ranges=survey.merged(seen))
+        final = self._attempt(whole, keep=True)
+        if isinstance(final, Fault) or self._excess(final) > 1:
+            return best
+        return Trial(whole, final.engine, list(map(max, best.errors, final.errors)))
+
+    def _hardest(self, calibration: Calibration) -> list[int]:
+        """The calls to survey. A few tokens of some calls magnify an error many times over."""
+        chosen = {}
+        for name, layer in self.layers.items():
+            settings = self._kernels, INTEGER_BITS[self._precision]
+            if recipes := recipes_for(layer, *settings, is_calibrated=name in calibration.ranges):
+                chosen[name] = Option(boldest(recipes), 0, 0)
+        trial = self._attempt(dataclasses.replace(calibration, chosen=chosen), keep=False)
+        if isinstance(trial, Fault) or not trial.errors:
+            return self._held_out[:_SURVEYED]
+        return sorted(range(len(self._calls)), key=lambda i: -trial.errors[i])[:_SURVEYED]
 
     def again(self, earlier: Calibration) -> Trial | Fault:
         """The earlier mix if it still keeps the tolerance, or else a safer one."""
         if earlier.tolerance != self._tolerance:
             earlier = dataclasses.replace(earlier, tolerance=self._tolerance)
-            return self._best(self._surveyed(earlier), math.inf)
+            return self._best(self._surveyed(earlier, self._hardest(earlier)), math.inf)
         trial = self._attempt(earlier, keep=True)
         if isinstance(trial, Fault) or max(trial.errors, default=0) <= self._tolerance:
             return trial
-        surveyed = self._surveyed(earlier)
+        hardest = sorted(self._held_out, key=lambda i: -trial.errors[i])[:_SURVEYED]
+        surveyed = self._surveyed(earlier, hardest)
         now = [
             option.noise
             for name, options in surveyed.options.items()
@@ -80,10 +113,10 @@ class Search:
         ]
         return self._best(surveyed, sum(now))
 
-    def _surveyed(self, earlier: Calibration) -> Calibration:
+    def _surveyed(self, earlier: Calibration, positions: Sequence[int]) -> Calibration:
         """An option that was surveyed before keeps its saving, and the larger of its noises."""
-        bits, calls = INTEGER_BITS[earlier.precision], [call.inputs for call in self._measured]
-        found = options_of(self._program, self.layers, earlier.ranges, self._kernels, bits, calls)
+        bits, calls = INTEGER_BITS[earlier.precision], [self._calls[i].inputs for i in positions]
+        found = survey.options_of(self._program, self.layers, earlier.ranges, self._kernels, bits, calls)
         for name, options in found.items():
             known = {option.recipe: option for option in earlier.options.get(name, ())}
             pairs = ((known.get(new.recipe, new), new) for new in options)
@@ -101,22 +134,26 @@ class Search:
             trial = self._attempt(dataclasses.replace(calibration, chosen=chosen), keep=False)
             if isinstance(trial, Fault):
                 return trial
-            noise, excess = _noise(chosen), likely_worst(trial.errors) / self._tolerance
+            noise, excess = _noise(chosen), self._excess(trial)
             best, too_noisy = (trial, too_noisy) if excess <= 1 else (best, noise)
             budget = noise * min(max(0.97 / max(excess, 1e-3), 0.25), 10) ** 2
             if best.engine is not None and budget <= _noise(best.calibration.chosen) and excess > 1:
                 budget = math.sqrt(_noise(best.calibration.chosen) * too_noisy)
         return best
 
+    def _excess(self, trial: Trial) -> float:
+        held_out = [trial.errors[i] for i in self._held_out]
+        return max(likely_worst(held_out), *trial.errors) / self._tolerance
+
     def _attempt(self, calibration: Calibration, *, keep: bool) -> Trial | Fault:
         if not calibration.chosen:
             return Trial(calibration, None, ())
         cache = self._spec.cache if keep else None
         spec = dataclasses.replace(self._spec, mix=calibration.mix, cache=cache)
-        if isinstance(engine := build(self._measured[0].region(), spec), Fault):
+        if isinstance(engine := build(self._calls[0].region(), spec), Fault):
             return engine
         errors = []
-        for call, want in zip(self._measured, self._wanted, strict=True):
+        for call, want in zip(self._calls, self._wanted, strict=True):
             got: Any = engine.run(call.inputs)
             if isinstance(got, Fault):
                 return got

@@ -1,4 +1,4 @@
-"""Keeps some of a warm-up's calls, of which half calibrate and half measure."""
+"""Keeps some of a warm-up's calls, to calibrate and to measure by."""
 
 import dataclasses
 import random
@@ -41,15 +41,14 @@ class Samples:
             args = [arg.clone() if i in own else arg for i, arg in enumerate(call.args)]
             self._kept[place] = dataclasses.replace(call, args=args)
 
-    def divided(self) -> tuple[list[Example], list[Example]]:
-        """The calls that calibrate, and those that measure. A single one only measures."""
+    def calls(self) -> list[Example]:
         calls = list(self._kept.values())
         while len(calls) < _ENOUGH:
             halved = [half for call in calls for half in _halves(call)]
             if len(halved) == len(calls):
                 break
             calls = halved
-        return calls[1::2], calls[::2]
+        return calls
 
 
 def _halves(call: Example) -> Sequence[Example]:

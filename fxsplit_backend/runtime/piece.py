@@ -176,34 +176,25 @@ class AccPiece:
             slot, _held = self._table.serving(binding), binding.hold()
             if slot is not None and not binding.stale:
                 with slot.lock():
-                    self._quantize(slot, binding, *samples.divided())
+                    self._quantize(slot, binding, samples.calls())
 
-    def _quantize(
-        self,
-        slot: Slot,
-        binding: WeightBinding,
-        calibrating: list[Example],
-        measured: list[Example],
-    ) -> None:
+    def _quantize(self, slot: Slot, binding: WeightBinding, calls: list[Example]) -> None:
         """Calls that the engine declines, or whose results have a NaN, show no error."""
         now = slot.engine
         assert self.quantizer is not None and now is not None
-        measured = [call for call in measured if _has_numbers(now.run(call.inputs))]
-        if not measured:
+        calls = [call for call in calls if _has_numbers(now.run(call.inputs))]
+        if not calls:
             return
-        args, stamps = measured[0].args, binding.stamps(measured[0].args)
-        calibrating, measured = (
-            [self._example(binding, call.args) for call in calls]
-            for calls in (calibrating, measured)
-        )
-        engine = self.quantizer.engine(now.spec, binding, calibrating, measured)
+        args, stamps = calls[0].args, binding.stamps(calls[0].args)
+        calls = [self._example(binding, call.args) for call in calls]
+        engine = self.quantizer.engine(now.spec, binding, calls)
         if binding.was_touched(args, stamps):
             return
         if engine is None and now.spec.mix is not None:
             self._table.discard(binding)
         elif engine is not None:
             if slot.occasions is not None:
-                slot.occasions.watch_magnitudes([call.args for call in measured])
+                slot.occasions.watch_magnitudes([call.args for call in calls])
             slot.engine, slot.fixed = engine, {}
         slot.is_provisional = False
 
@@ -214,7 +205,7 @@ class AccPiece:
         if binding not in self.quantizer.samples and fingerprint(self._core, inputs) is not None:
             with slot.lock():
                 if slot.is_provisional:
-                    self._quantize(slot, binding, [], [Example(self._core, inputs, binding.frozen)])
+                    self._quantize(slot, binding, [Example(self._core, inputs, binding.frozen)])
 
     def store(self) -> dict[Hashable, StoredSlot]:
         found, slots = {}, self._table.slots()

@@ -70,14 +70,13 @@ class Quantizer:
         self,
         spec: Spec,
         binding: WeightBinding,
-        calibrating: Sequence[Example],
-        measured: Sequence[Example],
+        calls: Sequence[Example]
     ) -> Engine | None:
         """None if the piece stays in float32."""
         spec = dataclasses.replace(spec, precision=self._precision, mix=None, cache=self._cache)
         try:
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
-                choice = self._choose(spec, binding, calibrating, measured)
+                choice = self._choose(spec, binding, calls)
         except Exception as error:  # The float32 engine is there to serve.
             choice = stays(f"quantizing it {Fault.raised('lower', error)}")
         self._notes["precision"] = choice.note
@@ -89,27 +88,26 @@ class Quantizer:
         self,
         spec: Spec,
         binding: WeightBinding,
-        calibrating: Sequence[Example],
-        measured: Sequence[Example],
+        calls: Sequence[Example]
     ) -> Choice:
         if not isinstance(target := spec.target, IrTarget):
             return unused(self._precision, f"the {target.name} target cannot lower its precision")
         if obstacle := target.precision_obstacle(self._precision):
             return unused(self._precision, obstacle)
-        search = Search(spec, measured, self.tolerance, precision_error)
+        search = Search(spec, calls, self.tolerance, precision_error)
         self._notes.pop("layers", None)
         if not search.layers:
             because = "it has no layer with frozen weights on which only floats depend"
             return Choice(None, {"used": "unchanged", "because": because})
-        calls = [fingerprint(c.module, c.args) for c in (*calibrating, *measured) if calibrating]
+        values = [fingerprint(call.module, call.args) for call in calls if len(calls) > 1]
         settings = self._precision, self.tolerance, target.describe(), code_version()
-        key = key_of(["calibration", measured[0].module.code, binding.contents, calls, settings])
+        key = key_of(["calibration", calls[0].module.code, binding.contents, values, settings])
         earlier = self._own.get(binding, self.latest)
-        if earlier and (earlier.precision != self._precision or earlier.calls < len(calibrating)):
+        if earlier and (earlier.precision != self._precision or earlier.calls < len(values)):
             earlier = None
         if earlier is None and self._cache is not None:
             earlier = calibrations.load(self._cache, key)
-        trial = search.again(earlier) if earlier else search.afresh(calibrating)
+        trial = search.again(earlier) if earlier else search.afresh()
         if isinstance(trial, Fault):
             return stays(f"in {self._precision} it {trial}")
         self._own[binding] = self.latest = trial.calibration
@@ -117,7 +115,7 @@ class Quantizer:
             calibrations.store(self._cache, key, trial.calibration)
         if trial.engine is not None and target.integer_kernels().saturates:
             self._warn(_NO_VNNI)
-        return self._choice(trial, search.layers, measured[0])
+        return self._choice(trial, search.layers, calls[0])
 
     def _choice(self, trial: Trial, layers: dict[str, Layer], call: Example) -> Choice:
         calibration, recipes = trial.calibration, trial.calibration.mix.recipes
@@ -145,7 +143,6 @@ class Quantizer:
             "error": max(trial.errors),
             "tolerance": self.tolerance,
             "calls_calibrated": calibration.calls,
-            "calls_measured": len(trial.errors),
             "bytes_saved": sum(row["bytes_saved"] for row in self._notes["layers"]),
         }
         warning = f"With precision={self._precision!r}, {advice}. They stay in float32."

@@ -88,7 +88,7 @@ def test_a_warm_up_gives_fixed_scales_that_hold_on_other_inputs(target):
 def test_one_batch_is_enough_to_calibrate():
     model = warmed(Blocks(), lambda: torch.randn(8, 64, WIDTH), calls=1)
     note = served(model, rows())[1]["notes"]["precision"]
-    assert (note["calls_calibrated"], note["calls_measured"]) == (4, 4)
+    assert note["calls_calibrated"] == 8
 
 
 def test_the_layer_that_would_spoil_the_result_is_the_one_that_stays_in_float():
@@ -224,7 +224,7 @@ def forbid_surveys(monkeypatch):
     def survey(*_):
         pytest.fail("the layers were surveyed again")
 
-    monkeypatch.setattr(mixes, "options_of", survey)
+    monkeypatch.setattr(mixes.survey, "options_of", survey)
 
 
 def test_the_cache_keeps_the_calibration(tmp_path, monkeypatch):

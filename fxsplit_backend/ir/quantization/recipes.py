@@ -1,9 +1,9 @@
 """The ways to quantize a layer, and what each costs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -79,7 +79,7 @@ def recipes_for(layer: Layer, kernels: Kernels, bits: int, *, is_calibrated: boo
     if layer.kind == "table":
         return [Recipe("float")]
     if layer.kind == "convolution":
-        settings = ((0, 1.1), (0, 0.6), (0.5, 1.1), (1, 1.25)) if is_calibrated else ()
+        settings = ((0, 1), (0, 1.5), (0.5, 1.5), (1, 2)) if is_calibrated else ()
         return [Recipe("fixed", smoothing=s, reach=r) for s, r in settings]
     depth: Any = layer.input.shape[-1]
     smoothings = (0, 0.5) if is_calibrated else (0,)
@@ -93,6 +93,12 @@ def recipes_for(layer: Layer, kernels: Kernels, bits: int, *, is_calibrated: boo
     found += [Recipe("rows", smoothing=smoothing) for smoothing in smoothings]
     found += [Recipe("fixed", smoothing=s, reach=1.25) for s in (0.25, 0.6) if is_calibrated]
     return [*found, Recipe("float")] if finest == "groups" and kernels.has_weights_only else found
+
+
+def boldest(recipes: Sequence[Recipe]) -> Recipe:
+    """Among the fastest, whatever the layer's sizes."""
+    order = get_args(Scales)
+    return min(recipes, key=lambda r: (r.bits, order.index(r.scales), abs(r.smoothing - 0.5)))
 
 
 #: The unit is the time of one multiply-add in float32.

@@ -7,7 +7,7 @@ rounding error times that gradient gives the noise. So no engine is built for it
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -39,30 +39,49 @@ class Option:
 
 
 @torch.no_grad()
-def ranges_of(
-    program: Program, layers: Mapping[str, Layer], calls: Sequence[Call]
-) -> dict[str, Ranges]:
-    axes = {name: layer.channel_axis for name, layer in layers.items() if layer.kind != "table"}
+def ranges_in(program: Program, layers: Mapping[str, Layer], call: Call) -> dict[str, Ranges]:
     readers: dict[Value, list[str]] = {}
-    for name in axes:
-        readers.setdefault(layers[name].input, []).append(name)
-    seen: dict[str, list[Tensor]] = {name: [] for name in axes}
+    for name, layer in layers.items():
+        readers.setdefault(layer.input, []).extend([name] * (layer.kind != "table"))
+    found: dict[str, Ranges] = {}
 
     def watch(value: Value, tensor: Tensor) -> Tensor:
         for name in readers.get(value, ()):
-            rows = tensor.movedim(axes[name], -1).reshape(-1, tensor.shape[axes[name]])
+            rows = _by_channel(tensor, layers[name].channel_axis)
             facts = torch.stack([rows.amin(0), rows.amax(0), rows.mean(0), rows.square().mean(0)])
             if facts.isfinite().all():
-                seen[name].append(facts)
+                found[name] = Ranges(*facts.double().numpy())
         return tensor
 
-    for call in calls:
-        evaluate(program, call, watch)
-    stacks = {name: np.stack(facts, 1).astype(np.float64) for name, facts in seen.items() if facts}
-    return {
-        name: Ranges(low.min(0), high.max(0), mean.mean(0), square.mean(0))
-        for name, (low, high, mean, square) in stacks.items()
-    }
+    evaluate(program, call, watch)
+    return found
+
+
+def merged(calls: Sequence[Mapping[str, Ranges]]) -> dict[str, Ranges]:
+    found = {}
+    for name in {name: None for call in calls for name in call}:
+        low, high, mean, square = np.stack([astuple(c[name]) for c in calls if name in c], 1)
+        found[name] = Ranges(low.min(0), high.max(0), mean.mean(0), square.mean(0))
+    return found
+
+
+def unlike_halves(calls: Sequence[Mapping[str, Ranges]]) -> tuple[list[int], list[int]]:
+    """The calls' positions, divided along the direction in which they differ most.
+
+    Live inputs are less like a warm-up's than those are like each other. The first half has the
+    smaller values, so that scales from it clip the second.
+    """
+    names = [name for name in calls[0] if all(name in call for call in calls)]
+    sizes = np.sqrt([np.concatenate([[0], *(c[name].square for name in names)]) for c in calls])
+    sizes /= sizes.mean(0) + 1e-30
+    centred = sizes - sizes.mean(0)
+    direction = np.linalg.eigh(centred @ centred.T)[1][:, -1]
+    order = np.argsort(direction * (1 if direction @ centred.sum(1) >= 0 else -1)).tolist()
+    return order[: len(calls) // 2], order[len(calls) // 2 :]
+
+
+def _by_channel(tensor: Tensor, axis: int) -> Tensor:
+    return tensor.movedim(axis, -1).reshape(-1, tensor.shape[axis])
 
 
 def options_of(
@@ -150,8 +169,7 @@ def _noise(layer: Layer, rewriter: Rewriter, traces: Sequence[_Trace]) -> float:
         known, noise = {**trace.values, **weights}, 0.0
         for reader in filter(trace.gradients.__contains__, new):
             effect = (compute(new[reader], known) - known[reader]) * trace.gradients[reader]
-            axis = 1 if layer.kind == "convolution" else -1
-            rows = effect.movedim(axis, -1).reshape(-1, effect.shape[axis])
+            rows = _by_channel(effect, 1 if layer.kind == "convolution" else -1)
             noise += float(rows.sum(0).square().sum() + rows.sum(1).square().sum()) / 2
         weights = {value: tensor for value, tensor in known.items() if value.op == "dequantize"}
         noises.append(noise)
