@@ -7,7 +7,7 @@ READY = $(VENV)/ready
 # One test process a core, so each keeps to one thread.
 PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: setup demo test lint bench bench-encode hunt sweep model-sweep test-slow test-install test-versions test-cudnn gpu-kit
+.PHONY: setup demo test lint bench bench-encode bench-integers hunt sweep model-sweep test-slow test-install test-versions test-cudnn gpu-kit
 
 setup: $(READY)
 
@@ -73,6 +73,13 @@ build/optimum: | $(READY)
 
 bench-encode: build/optimum
 	$(PYTHON) -m benchmarks.encode build/optimum
+
+build/integers: | $(READY)
+	$(PYTHON) -m pip install -q --no-deps --target $@ \
+		nncf scikit-image imageio lazy-loader pydot pyparsing tabulate tifffile
+
+bench-integers: build/integers
+	PYTHONPATH=build/integers $(PYTHON) -m benchmarks.integers
 
 gpu-kit: $(READY)
 	$(PYTHON) -m pip install -q --upgrade --no-deps --target build/gpu-kit \

@@ -15,8 +15,8 @@ from fxsplit_backend.engines.build import Engine, Example, Fault, build
 from fxsplit_backend.engines.calibration import Calibration
 from fxsplit_backend.engines.precision import Measure
 from fxsplit_backend.errors import Declined
-from fxsplit_backend.ir.quantization.layers import Layer, layers_of
 from fxsplit_backend.ir.quantization import survey
+from fxsplit_backend.ir.quantization.layers import Layer, layers_of
 from fxsplit_backend.ir.quantization.recipes import boldest, recipes_for
 from fxsplit_backend.ir.quantization.survey import Option
 from fxsplit_backend.target import INTEGER_BITS, Spec
@@ -30,7 +30,10 @@ _BUILDS = 4
 _NO_GAIN = 0.015
 #: The first guess of the measured error over the predicted one.
 _FIRST_RATIO = 1.4
-_SURVEYED = 5
+#: The hardest calls are surveyed first, and later a few more on which a mix has failed.
+_SURVEYED, _FURTHER_SURVEYS = 4, 2
+#: A mix that fails on some call is taken to do this much worse on one that it has not seen.
+_UNSEEN = 1.1
 #: The logarithm of the error varies by about this from call to call. It counts as two calls.
 _USUAL_SPREAD = 0.15
 #: Standard deviations, and the multiple of the tolerance that they have to keep: about one call in
@@ -59,6 +62,7 @@ class Search:
         self._calls, self._wanted = calls, [call.module.forward(*call.args) for call in calls]
         #: The positions of the calls that did not calibrate.
         self._held_out = list(range(len(calls)))
+        self._hardest_first, self._surveyed_calls = list(self._held_out), set[int]()
         self._program = spec.target.program_for(calls[0].region())[0]
         self.layers: dict[str, Layer] = layers_of(self._program)
 
@@ -69,12 +73,12 @@ class Search:
         """
         blank = Calibration(self._precision, self._tolerance, 0, {}, {}, {})
         if len(self._calls) == 1:
-            return self._best(self._surveyed(blank, [0]), math.inf)
+            return self._best(self._surveyed(blank, [0]))
         seen = [survey.ranges_in(self._program, self.layers, c.inputs) for c in self._calls]
         calibrating, self._held_out = survey.unlike_halves(seen)
         ranges = survey.merged([seen[i] for i in calibrating])
         half = dataclasses.replace(blank, calls=len(seen), ranges=ranges)
-        best = self._best(self._surveyed(half, self._hardest(half)), math.inf)
+        best = self._best(self._surveyed(half, self._hardest(half)))
         if isinstance(best, Fault) or best.engine is None:
             return best
         whole = dataclasses.replace(best.calibration, ranges=survey.merged(seen))
@@ -90,75 +94,88 @@ class Search:
             settings = self._kernels, INTEGER_BITS[self._precision]
             if recipes := recipes_for(layer, *settings, is_calibrated=name in calibration.ranges):
                 chosen[name] = Option(boldest(recipes), 0, 0)
-        trial = self._attempt(dataclasses.replace(calibration, chosen=chosen), keep=False)
-        if isinstance(trial, Fault) or not trial.errors:
-            return self._held_out[:_SURVEYED]
-        return sorted(range(len(self._calls)), key=lambda i: -trial.errors[i])[:_SURVEYED]
+        self._attempt(dataclasses.replace(calibration, chosen=chosen), keep=False, limit=math.inf)
+        return self._hardest_first[:_SURVEYED]
 
     def again(self, earlier: Calibration) -> Trial | Fault:
         """The earlier mix if it still keeps the tolerance, or else a safer one."""
         if earlier.tolerance != self._tolerance:
             earlier = dataclasses.replace(earlier, tolerance=self._tolerance)
-            return self._best(self._surveyed(earlier, self._hardest(earlier)), math.inf)
+            return self._best(self._surveyed(earlier, self._hardest(earlier)))
         trial = self._attempt(earlier, keep=True)
         if isinstance(trial, Fault) or max(trial.errors, default=0) <= self._tolerance:
             return trial
-        hardest = sorted(self._held_out, key=lambda i: -trial.errors[i])[:_SURVEYED]
-        surveyed = self._surveyed(earlier, hardest)
-        now = [
-            option.noise
-            for name, options in surveyed.options.items()
-            for option in options
-            if name in earlier.chosen and option.recipe == earlier.chosen[name].recipe
-        ]
-        return self._best(surveyed, sum(now))
+        surveyed = self._surveyed(earlier, self._hardest_first[:_SURVEYED])
+        return self._best(surveyed, [earlier.chosen])
 
     def _surveyed(self, earlier: Calibration, positions: Sequence[int]) -> Calibration:
         """An option that was surveyed before keeps its saving, and the larger of its noises."""
         bits, calls = INTEGER_BITS[earlier.precision], [self._calls[i].inputs for i in positions]
-        found = survey.options_of(self._program, self.layers, earlier.ranges, self._kernels, bits, calls)
+        self._surveyed_calls.update(positions)
+        found = survey.options_of(
+            self._program, self.layers, earlier.ranges, self._kernels, bits, calls
+        )
         for name, options in found.items():
             known = {option.recipe: option for option in earlier.options.get(name, ())}
             pairs = ((known.get(new.recipe, new), new) for new in options)
             found[name] = [Option(o.recipe, max(o.noise, n.noise), o.saving) for o, n in pairs]
         return dataclasses.replace(earlier, options=found)
 
-    def _best(self, calibration: Calibration, too_noisy: float) -> Trial | Fault:
+    def _best(self, calibration: Calibration, failed: Sequence[Chosen] = ()) -> Trial | Fault:
+        """No mix is tried that is as noisy as one that has `failed`."""
         best = Trial(dataclasses.replace(calibration, chosen={}), None, ())
-        budget = (self._tolerance / _FIRST_RATIO) ** 2
+        budget, surveys = (self._tolerance / _FIRST_RATIO) ** 2, 0
         for builds in range(2 * _BUILDS):
-            chosen = within(calibration.options, min(budget, 0.9 * too_noisy))
+            ceiling = 0.9 * min((_noise(calibration, mix) for mix in failed), default=math.inf)
+            chosen = within(calibration.options, min(budget, ceiling))
             gains = _saving(chosen) > (1 + _NO_GAIN) * _saving(best.calibration.chosen)
             if not gains or (best.engine is not None and builds >= _BUILDS):
                 break
             trial = self._attempt(dataclasses.replace(calibration, chosen=chosen), keep=False)
             if isinstance(trial, Fault):
                 return trial
-            noise, excess = _noise(chosen), self._excess(trial)
-            best, too_noisy = (trial, too_noisy) if excess <= 1 else (best, noise)
-            budget = noise * min(max(0.97 / max(excess, 1e-3), 0.25), 10) ** 2
-            if best.engine is not None and budget <= _noise(best.calibration.chosen) and excess > 1:
-                budget = math.sqrt(_noise(best.calibration.chosen) * too_noisy)
+            if (excess := self._excess(trial)) <= 1:
+                best = trial
+            else:
+                failed, worst = [*failed, chosen], self._hardest_first[0]
+                if worst not in self._surveyed_calls and surveys < _FURTHER_SURVEYS:
+                    calibration, surveys = self._surveyed(calibration, [worst]), surveys + 1
+            noise, safe = (_noise(calibration, mix) for mix in (chosen, best.calibration.chosen))
+            budget = noise * min(max(0.97 / max(excess, 1e-3), 0.3), 10) ** 2
+            if excess > 1:
+                budget = max(budget, math.sqrt(safe * noise))
         return best
 
     def _excess(self, trial: Trial) -> float:
-        held_out = [trial.errors[i] for i in self._held_out]
-        return max(likely_worst(held_out), *trial.errors) / self._tolerance
+        """The error to expect, over the tolerance."""
+        if (worst := max(trial.errors)) > self._tolerance:
+            return _UNSEEN * worst / self._tolerance
+        return max(likely_worst([trial.errors[i] for i in self._held_out]), worst) / self._tolerance
 
-    def _attempt(self, calibration: Calibration, *, keep: bool) -> Trial | Fault:
+    def _attempt(
+        self, calibration: Calibration, *, keep: bool, limit: float | None = None
+    ) -> Trial | Fault:
+        """It stops at an error over `limit`, by default the tolerance. The rest are then 0."""
         if not calibration.chosen:
             return Trial(calibration, None, ())
         cache = self._spec.cache if keep else None
         spec = dataclasses.replace(self._spec, mix=calibration.mix, cache=cache)
         if isinstance(engine := build(self._calls[0].region(), spec), Fault):
             return engine
-        errors = []
-        for call, want in zip(self._calls, self._wanted, strict=True):
-            got: Any = engine.run(call.inputs)
+        errors = [0.0] * len(self._calls)
+        for count, i in enumerate(self._hardest_first, 1):
+            got: Any = engine.run(self._calls[i].inputs)
             if isinstance(got, Fault):
                 return got
-            wrong = isinstance(got, Declined)
-            errors.append(math.inf if wrong else max(map(self._measure, got, want), default=0))
+            each = (
+                [math.inf]
+                if isinstance(got, Declined)
+                else map(self._measure, got, self._wanted[i])
+            )
+            errors[i] = max(each, default=0)
+            if count >= _SURVEYED and max(errors) > (limit or self._tolerance):
+                break
+        self._hardest_first.sort(key=lambda i: -errors[i])
         return Trial(calibration, engine, errors)
 
 
@@ -197,8 +214,14 @@ def within(options: Mapping[str, Sequence[Option]], budget: float) -> Chosen:
     return chosen
 
 
-def _noise(chosen: Chosen) -> float:
-    return sum(option.noise for option in chosen.values())
+def _noise(calibration: Calibration, chosen: Chosen) -> float:
+    """By the latest survey, which may be later than the choice."""
+    return sum(
+        option.noise
+        for name in chosen
+        for option in calibration.options.get(name, ())
+        if option.recipe == chosen[name].recipe
+    )
 
 
 def _saving(chosen: Chosen) -> float:

@@ -66,12 +66,7 @@ class Quantizer:
             self._notes["precision"] = {**note, "error": max(note.get("error", 0), error)}
         return error
 
-    def engine(
-        self,
-        spec: Spec,
-        binding: WeightBinding,
-        calls: Sequence[Example]
-    ) -> Engine | None:
+    def engine(self, spec: Spec, binding: WeightBinding, calls: Sequence[Example]) -> Engine | None:
         """None if the piece stays in float32."""
         spec = dataclasses.replace(spec, precision=self._precision, mix=None, cache=self._cache)
         try:
@@ -84,12 +79,7 @@ class Quantizer:
             self._warn(choice.warning)
         return choice.engine
 
-    def _choose(
-        self,
-        spec: Spec,
-        binding: WeightBinding,
-        calls: Sequence[Example]
-    ) -> Choice:
+    def _choose(self, spec: Spec, binding: WeightBinding, calls: Sequence[Example]) -> Choice:
         if not isinstance(target := spec.target, IrTarget):
             return unused(self._precision, f"the {target.name} target cannot lower its precision")
         if obstacle := target.precision_obstacle(self._precision):

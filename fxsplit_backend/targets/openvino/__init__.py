@@ -17,7 +17,14 @@ from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Call, Session
 from fxsplit_backend.targets.ir_target.process import has_vnni
 from fxsplit_backend.targets.kernels import KernelTime
-from fxsplit_backend.targets.openvino import fusion_barriers, integers, panels, shared, windows, winograd
+from fxsplit_backend.targets.openvino import (
+    fusion_barriers,
+    integers,
+    panels,
+    shared,
+    windows,
+    winograd,
+)
 
 #: So many engines of one model may each have a copy of its narrow layers, which is faster.
 _MOST_COPIES = 2

@@ -42,7 +42,12 @@ class OpenVinoSession:
                 PROCESS.adopt(self)
                 if device == "CPU":
                     start_cpu()
-                self._compile(program, device, settings(device, {**integers.settings_for(program), **config}), entry)
+                self._compile(
+                    program,
+                    device,
+                    settings(device, {**integers.settings_for(program), **config}),
+                    entry,
+                )
 
     def _compile(self, program: Program, device: str, config: dict[str, Any], entry: Entry) -> None:
         def load(stored: np.ndarray) -> Any:
