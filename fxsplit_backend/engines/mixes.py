@@ -16,7 +16,7 @@ from fxsplit_backend.engines.calibration import Calibration
 from fxsplit_backend.engines.precision import Measure
 from fxsplit_backend.errors import Declined
 from fxsplit_backend.ir.quantization import survey
-from fxsplit_backend.ir.quantization.layers import Layer, layers_of
+from fxsplit_backend.ir.quantization.layers import Layer, is_product, layers_of
 from fxsplit_backend.ir.quantization.recipes import boldest, recipes_for
 from fxsplit_backend.ir.quantization.survey import Option
 from fxsplit_backend.target import INTEGER_BITS, Spec
@@ -65,6 +65,7 @@ class Search:
         self._hardest_first, self._surveyed_calls = list(self._held_out), set[int]()
         self._program = spec.target.program_for(calls[0].region())[0]
         self.layers: dict[str, Layer] = layers_of(self._program)
+        self.has_exact_layers = any(map(is_product, self._program.values())) and not self.layers
 
     def afresh(self) -> Trial | Fault:
         """Half of the calls calibrate while the mix is chosen, and in the end all do.

@@ -2,14 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fxsplit_backend.engines.build import Engine, Example, Fault, build, for_target
 from fxsplit_backend.errors import Declined
+from fxsplit_backend.graph.work import flops
 from fxsplit_backend.options import Options
-from fxsplit_backend.target import Precision, Spec
+from fxsplit_backend.plan import Plan
+from fxsplit_backend.target import INTEGER_BITS, Precision, Spec
 from fxsplit_backend.targets.extras import ReducesPrecision
 
 #: Half precision costs more than this, unless the call's results hide it.
@@ -21,11 +23,22 @@ Measure = Callable[[Any, Any], float]
 
 @dataclass(frozen=True)
 class Choice:
-    """`engine` is None if no layer is lowered. `note` goes in the report."""
+    """`engine` is None if no layer is lowered. `note` and `layers` go in the report."""
 
     engine: Engine | None
     note: dict[str, Any]
     warning: str | None = None
+    layers: Sequence[dict[str, Any]] = ()
+
+
+def shares_of_tolerance(plan: Plan, precision: Precision | None) -> dict[str, float]:
+    """By the acc pieces' names. Rounding to integers is noise, whose squares add up, so there each
+    piece gets the root of its share of the work."""
+    pieces = [piece for piece in plan.pieces if piece.target is not None]
+    if precision not in INTEGER_BITS:
+        return {piece.name: 1 / len(pieces) for piece in pieces}
+    work = {piece.name: sum(map(flops, piece.nodes)) + 1 for piece in pieces}
+    return {name: math.sqrt(own / sum(work.values())) for name, own in work.items()}
 
 
 def choose_precision(

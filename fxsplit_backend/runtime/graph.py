@@ -10,6 +10,7 @@ from fxsplit_backend._torch.state import RandomState
 from fxsplit_backend.capture import CapturedGraph
 from fxsplit_backend.engines import autotune
 from fxsplit_backend.engines.calibration import Calibration
+from fxsplit_backend.engines.precision import shares_of_tolerance
 from fxsplit_backend.errors import WarnOnce, warn
 from fxsplit_backend.graph.values import acts_on_the_world
 from fxsplit_backend.locks import ForkSafeLock
@@ -155,7 +156,7 @@ class CompiledGraph:
             plan or plan_after(moves, self.captured, self.targets),
             self.captured.options,
         )
-        acc_count = sum(piece.target is not None for piece in plan.pieces)
+        shares = shares_of_tolerance(plan, options.precision)
         kept = {_key(acc.piece, acc.module): acc for acc in _acc_pieces(earlier)}
         tuned = {frozenset(move.piece.nodes) for move in moves if move.timings}
 
@@ -163,7 +164,7 @@ class CompiledGraph:
             if piece.target is None:
                 return HostPiece(module)
             acc = kept.get(_key(piece, module))
-            acc = acc or AccPiece(piece, module, options, 1 / acc_count, self._warn)
+            acc = acc or AccPiece(piece, module, options, shares[piece.name], self._warn)
             acc.piece = piece  # Its number may have changed.
             self._notes.pieces[piece.identity] = acc.notes
             waits = self._to_time and frozenset(piece.nodes) not in tuned

@@ -99,14 +99,15 @@ class AccPiece:
         self._weights = [i for i, node in enumerate(placeholders) if is_weight(node)]
         freezes = options.freeze_weights and piece.target.freezes_weights
         in_place = isinstance(piece.target, BorrowsWeights) and piece.target.reads_inputs_in_place
-        is_integer = options.precision in INTEGER_BITS
-        self.quantizer = Quantizer(options, share, self.notes, warn) if is_integer else None
+        self._table = EngineTable()
+        self.quantizer: Quantizer | None = None
+        if options.precision in INTEGER_BITS:
+            self.quantizer = Quantizer(self._core, self._table, options, share, self.notes, warn)
         self._watch = WeightWatch(
             self._weights if freezes else (),
-            tables_of(self._core) if in_place and not is_integer else (),
+            tables_of(self._core) if in_place and self.quantizer is None else (),
             WeightNotes(str(self), self.notes),
         )
-        self._table = EngineTable()
         self._has_served = False
         self._on_host: tuple[str, Move] | None = None
 
@@ -162,50 +163,11 @@ class AccPiece:
 
     @without_modes()
     def sample(self, args: Sequence[Any]) -> None:
-        """Called before `run`, for each call of a warm-up. `calibrate` ends that."""
+        """Called before `run`, for each call of a warm-up."""
         if self.quantizer is not None:
             inputs = self._boundary.enter(args)
             binding, _held = self._watch.bind(inputs)
-            self.quantizer.keep(binding, Example(self._core, inputs, binding.frozen))
-
-    @without_modes()
-    def calibrate(self) -> None:
-        if self.quantizer is None:
-            return
-        for binding, samples in self.quantizer.take_samples().items():
-            slot, _held = self._table.serving(binding), binding.hold()
-            if slot is not None and not binding.stale:
-                with slot.lock():
-                    self._quantize(slot, binding, samples.calls())
-
-    def _quantize(self, slot: Slot, binding: WeightBinding, calls: list[Example]) -> None:
-        """Calls that the engine declines, or whose results have a NaN, show no error."""
-        now = slot.engine
-        assert self.quantizer is not None and now is not None
-        calls = [call for call in calls if _has_numbers(now.run(call.inputs))]
-        if not calls:
-            return
-        args, stamps = calls[0].args, binding.stamps(calls[0].args)
-        calls = [self._example(binding, call.args) for call in calls]
-        engine = self.quantizer.engine(now.spec, binding, calls)
-        if binding.was_touched(args, stamps):
-            return
-        if engine is None and now.spec.mix is not None:
-            self._table.discard(binding)
-        elif engine is not None:
-            if slot.occasions is not None:
-                slot.occasions.watch_magnitudes([call.args for call in calls])
-            slot.engine, slot.fixed = engine, {}
-        slot.is_provisional = False
-
-    @without_modes()
-    def _quantize_by(self, slot: Slot, binding: WeightBinding, inputs: Sequence[Any]) -> None:
-        """Outside a warm-up, by the first call whose inputs are not flat."""
-        assert self.quantizer is not None
-        if binding not in self.quantizer.samples and fingerprint(self._core, inputs) is not None:
-            with slot.lock():
-                if slot.is_provisional:
-                    self._quantize(slot, binding, [Example(self._core, inputs, binding.frozen)])
+            self.quantizer.keep(binding, inputs)
 
     def store(self) -> dict[Hashable, StoredSlot]:
         found, slots = {}, self._table.slots()
@@ -252,8 +214,8 @@ class AccPiece:
     def _serve(
         self, slot: Slot, binding: WeightBinding, inputs: Sequence[Any]
     ) -> Results | Declined | Fault:
-        if slot.is_provisional:
-            self._quantize_by(slot, binding, inputs)
+        if slot.is_provisional and self.quantizer is not None:
+            self.quantizer.quantize_by(slot, binding, inputs)
         engine, occasions = slot.engine, slot.occasions
         assert engine is not None
         if slot.fixed:
@@ -444,10 +406,6 @@ class AccPiece:
             "engine stays on; fxsplit_backend.record() counts such calls."
         )
         return results, reason, None
-
-
-def _has_numbers(results: Results | Declined | Fault) -> bool:
-    return not isinstance(results, Declined | Fault) and not any(r.isnan().any() for r in results)
 
 
 def _stand_in(traced: Any) -> Any:

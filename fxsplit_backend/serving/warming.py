@@ -11,6 +11,7 @@ import torch
 from fxsplit_backend.runtime.events import Listener, Span, listening_to_all_graphs
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.runtime.piece import AccPiece
+from fxsplit_backend.runtime.quantizer import Quantizer
 from fxsplit_backend.runtime.steps import Step
 
 #: A shape is hot if it has more than this share of a piece's calls.
@@ -54,7 +55,7 @@ class _WarmUp(Listener):
     def __init__(self) -> None:
         self._start, self._doing = time.monotonic(), "warming up"
         self._graphs: dict[CompiledGraph, Sequence[Any]] = {}
-        self._pieces: dict[AccPiece, None] = {}
+        self._quantizers: dict[Quantizer, None] = {}
         self._counts: dict[AccPiece, Counter[tuple[int, ...]]] = defaultdict(Counter)
         self._examples: dict[AccPiece, dict[tuple[int, ...], Sequence[Any]]] = defaultdict(dict)
 
@@ -64,8 +65,9 @@ class _WarmUp(Listener):
 
     def piece_runs(self, step: Step, args: Sequence[Any]) -> Span:
         if isinstance(piece := step.runner, AccPiece):
-            self._pieces[piece] = None
             piece.sample(args)
+            if piece.quantizer is not None:
+                self._quantizers[piece.quantizer] = None
         if isinstance(piece, AccPiece) and (sizes := piece.sizes_of(args)):
             self._counts[piece][sizes] += 1
             examples = {**self._examples[piece], sizes: args}
@@ -86,17 +88,16 @@ class _WarmUp(Listener):
             with contextlib.suppress(IndexError, RuntimeError):
                 graph.settle(args)
         self._doing = "quantizing"
-        for piece in self._pieces:
-            piece.calibrate()
+        for quantizer in self._quantizers:
+            quantizer.calibrate()
         self._doing = "trying engines for fixed shapes"
         for piece, examples in self._examples.items():
             for args in examples.values():
                 piece.specialise(args)
 
     def abandon(self) -> None:
-        for piece in self._pieces:
-            if piece.quantizer is not None:
-                piece.quantizer.take_samples()
+        for quantizer in self._quantizers:
+            quantizer.samples = {}
 
     def summary(self, doing: str) -> str:
         seconds = time.monotonic() - self._start

@@ -23,8 +23,8 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_bench_prints_and_draws_speed_against_error(folder, capsys):
-    flags = ["--precision", "int8", "--samples", "calls.pt", "--chart", "trade.svg", "--seconds", "0.01"]
-    assert not main(["bench", "a<b.py:make", *flags, "--option", "tolerance=0.05"])
+    flags = "--precision=int8 --samples=calls.pt --chart=trade.svg --seconds=0.01"
+    assert not main(["bench", "a<b.py:make", *flags.split(), "--option", "tolerance=0.05"])
     printed = capsys.readouterr().out
     errors = dict(re.findall(r"^(float32|int8 within 0.05) +(\S+) .*x ", printed, re.MULTILINE))
     assert float(errors["float32"]) < 1e-5 and 1e-3 < float(errors["int8 within 0.05"]) <= 0.05
@@ -46,6 +46,7 @@ def test_a_mistake_is_named(folder, capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_texts_as_an_editor_saves_them_are_the_clean_ones(tmp_path):
     def tokens(contents):
         (tmp_path / "texts.txt").write_bytes(contents)

@@ -190,6 +190,21 @@ def test_what_an_integer_result_depends_on_stays_exact(run):
     assert len(piece["notes"]["layers"]) == 2 and precision_error(floats, other(-x)) > 1e-3
 
 
+def test_pieces_share_the_tolerance_by_their_work(run):
+    small, large = Blocks(1), Blocks(3)
+    options = {"precision": "int8", "exclude_ops": ["aten.sin"]}
+    _, [first, _, last] = run(lambda x: large(small(x).sin()), rows(), **options)
+    tolerances = [piece["notes"]["precision"]["tolerance"] for piece in (first, last)]
+    assert tolerances == pytest.approx([0.05, 0.0866], rel=0.02)
+
+
+def test_a_piece_with_only_integer_results_stays_in_float32_and_says_so(run):
+    model, x = Blocks(1), rows()
+    with pytest.warns(FxsplitWarning, match="result depends on each of its layers"):
+        result, _ = run(lambda x: model(x).argmax(-1), x, precision="int8")
+    assert torch.equal(result, model(x).argmax(-1))
+
+
 @pytest.mark.parametrize("scale", [30, 0.01])
 def test_inputs_that_leave_the_calibrated_range_get_a_safer_mix_at_once(scale):
     model = Blocks()

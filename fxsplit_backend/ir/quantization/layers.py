@@ -57,7 +57,7 @@ def layers_of(program: Program) -> dict[str, Layer]:
     users = program.users()
     groups: dict[tuple[LayerKind, Value], list[Value]] = {}
     for value in users:
-        if value not in exact and _is_product(value):
+        if value not in exact and is_product(value):
             shared = value if value.op == "take" else value.inputs[0]
             groups.setdefault((_KINDS[value.op], shared), []).append(value)
     found: dict[str, Layer] = {}
@@ -71,7 +71,7 @@ def layers_of(program: Program) -> dict[str, Layer]:
     return found
 
 
-def _is_product(value: Value) -> bool:
+def is_product(value: Value) -> bool:
     if value.op not in _KINDS or value.kind is not FLOAT or weight_of(value).op != "constant":
         return False
     weight = weight_of(value).attrs["array"]

@@ -1,0 +1,93 @@
+"""Chooses a piece's `Spec` for int8 or int4, from what is known already, and describes it."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from fxsplit_backend.cache import key_of
+from fxsplit_backend.engines import calibration as calibrations
+from fxsplit_backend.engines.build import Example, Fault
+from fxsplit_backend.engines.calibration import Calibration
+from fxsplit_backend.engines.mixes import Search, Trial
+from fxsplit_backend.engines.precision import Choice, Measure, stays, unused
+from fxsplit_backend.graph.origin import module_path
+from fxsplit_backend.ir.quantization.layers import Layer
+from fxsplit_backend.ir.quantization.recipes import bytes_of
+from fxsplit_backend.target import Spec
+from fxsplit_backend.targets.ir_target import IrTarget
+from fxsplit_backend.targets.ir_target.cache_entry import code_version
+
+_NO_VNNI = (
+    "This CPU has no VNNI instructions, so int8 gains less here. Weights that meet int8 "
+    "activations get 7 bits, since sums of 8-bit ones would overflow."
+)
+_UNCALIBRATED = "convolutions need two or more unlike inputs inside warm_up() to calibrate"
+
+
+def choose_mix(
+    spec: Spec,
+    calls: Sequence[Example],
+    tolerance: float,
+    measure: Measure,
+    earlier: Calibration | None,
+    contents: Hashable,
+) -> tuple[Choice, Calibration | None]:
+    """`contents` stands for the weights' values and those of a warm-up's calls, in the cache."""
+    target, precision, cache = spec.target, spec.precision, spec.cache
+    assert precision is not None
+    if not isinstance(target, IrTarget):
+        return unused(precision, f"the {target.name} target cannot lower its precision"), None
+    if obstacle := target.precision_obstacle(precision):
+        return unused(precision, obstacle), None
+    search = Search(spec, calls, tolerance, measure)
+    if search.has_exact_layers:
+        return stays("an integer or a boolean result depends on each of its layers"), None
+    if not search.layers:
+        because = "it has no layer with frozen float weights that is large enough"
+        return Choice(None, {"used": "unchanged", "because": because}), None
+    settings = precision, tolerance, target.describe(), code_version()
+    key = key_of(["calibration", calls[0].module.code, contents, settings])
+    if earlier and (earlier.precision != precision or max(earlier.calls, 1) < len(calls)):
+        earlier = None
+    if earlier is None and cache is not None:
+        earlier = calibrations.load(cache, key)
+    trial = search.again(earlier) if earlier else search.afresh()
+    if isinstance(trial, Fault):
+        return stays(f"in {precision} it {trial}"), None
+    if cache is not None and trial.calibration is not earlier:
+        calibrations.store(cache, key, trial.calibration)
+    saturates = target.integer_kernels().saturates and precision == "int8"
+    return _described(trial, search.layers, calls[0], saturates), trial.calibration
+
+
+def _described(trial: Trial, layers: dict[str, Layer], call: Example, saturates: bool) -> Choice:
+    found = trial.calibration
+    waiting = not found.calls and any(layer.kind == "convolution" for layer in layers.values())
+    if trial.engine is None:
+        too_tight = f"no layer gains in {found.precision} within an error of {found.tolerance:.2e}"
+        return stays(_UNCALIBRATED if waiting else too_tight)
+    paths = {node.name: module_path(node) for node in call.module.graph.nodes}
+
+    def row(name: str, layer: Layer) -> dict[str, Any]:
+        nodes = (node for product in layer.products for node in product.origins)
+        modules = dict.fromkeys(filter(None, map(paths.get, nodes)))
+        option = found.chosen.get(name)
+        return {
+            "layer": ", ".join(modules) or name.rpartition(" ")[0],
+            "kind": layer.kind,
+            "precision": str(option.recipe) if option else "float",
+            "error": math.sqrt(option.noise) if option else 0.0,
+            "bytes_saved": bytes_of(layer, None) - bytes_of(layer, option.recipe) if option else 0,
+        }
+
+    rows = [row(name, layer) for name, layer in layers.items()]
+    note = {
+        "used": found.precision,
+        "share_of_layers": len(found.chosen.keys() & layers) / len(layers),
+        "error": max(trial.errors),
+        "tolerance": found.tolerance,
+        "calls_calibrated": found.calls,
+        "bytes_saved": sum(row["bytes_saved"] for row in rows),
+    }
+    warnings = [f"In {found.precision}, {_UNCALIBRATED}. They stay in float32."] * waiting
+    return Choice(trial.engine, note, " ".join(warnings + [_NO_VNNI] * saturates) or None, rows)
