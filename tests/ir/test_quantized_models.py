@@ -103,6 +103,18 @@ def test_pt2e_convolutions_run_on_their_integers(run, products):
     assert_integer_products(products, 2, rounded=True)
 
 
+@pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor", "ignore:torch.ao.quantization is")
+def test_torchs_eager_quantization_gets_advice(run):
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Tanh(), layers()), {nn.Linear})
+    with pytest.warns(FxsplitWarning, match="Compile the float model with precision='int8'"):
+        run(Outer(model), torch.randn(4, 128))
+
+
+class Outer(nn.Sequential):
+    def forward(self, x):
+        return self[0](x.sin())
+
+
 def test_an_engine_that_is_wrong_on_a_quantized_model_is_still_caught(run):
     class Wrong(OpenVINO):
         def lower(self, region):
