@@ -14,6 +14,7 @@ import torch
 from tests.hunt.trial import Outcome, run_program
 
 SECONDS_FOR_A_PROGRAM = 120
+_UNWRITTEN = "# The program was still being written."
 _MOST_BYTES = 6 << 30
 #: torch's caches grow with every program.
 _PROGRAMS_FOR_A_CHILD = 1000
@@ -48,9 +49,17 @@ class _Child:
         self._process = None
 
     def run(self, seed):
+        """Writing a program runs it in eager. If that crashes in a new process too, the fault is
+        PyTorch's own. If not, an earlier program has damaged the process."""
+        text, outcome = self._run(seed)
+        if text == _UNWRITTEN and "crashed" in outcome.finding and self._run(seed)[0] == text:
+            return text, Outcome(left_to_host={"PyTorch itself crashes on the program"})
+        return text, outcome
+
+    def _run(self, seed):
         if self._process is None:
             self._start()
-        text = "# The program was still being written."
+        text = _UNWRITTEN
         try:
             self._pipe.send(seed)
             text = self._receive(SECONDS_FOR_A_PROGRAM)

@@ -131,7 +131,7 @@ def _gelu(op, args, kwargs, y):
 
 
 def _silu(op, args, kwargs, y):
-    """The contract lets the sigmoid in it be zero from -87 on."""
+    """The contract lets the exponential in it be zero from -87 on."""
     return torch.where(args[0] < -87, y.abs() / NOISE, y.abs())
 
 
@@ -167,7 +167,7 @@ _MAGNITUDES = {
     "logsumexp": lambda op, args, kwargs, y: y.abs() + 1 + _drift(torch.ones(()), _LONGEST_RUN),
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "gelu": _gelu,
-    "silu": _silu,
+    **dict.fromkeys(("silu", "mish"), _silu),
 }
 
 

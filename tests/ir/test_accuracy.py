@@ -104,3 +104,10 @@ def test_a_small_result_keeps_its_digits(on_engine, function):
 
 def test_the_logarithm_of_a_sigmoid_is_finite(on_engine):
     on_engine(lambda x: x.sigmoid().log()).serves(torch.tensor([-20.0, -17.0]), rtol=1e-6)
+
+
+@pytest.mark.parametrize("length", [16_000, 200_003])
+def test_log_softmax_of_a_long_flat_row_does_not_drift(on_engine, length):
+    x = torch.full((length,), 0.9).index_fill(0, torch.tensor(5), 1.0)
+    got = on_engine(lambda x: x.log_softmax(0)).result(x)
+    torch.testing.assert_close(got, x.double().log_softmax(0).float(), rtol=0, atol=1e-5)

@@ -131,3 +131,9 @@ def test_fusions_are_right_without_avx512_too(request):
     environment = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize(("width", "kernel"), [(2, 3), (1, 3), (3, 4)])
+def test_a_strided_convolution_of_one_channel_is_right_on_narrow_images(on_engine, width, kernel):
+    conv = nn.Conv2d(1, 4, (4, kernel), stride=(1, 2), padding=(2, 1), dilation=(2, 1))
+    on_engine(conv).serves(torch.randn(3, 1, 4, width), atol=1e-5)

@@ -17,6 +17,22 @@ _FEWEST_TERMS = 8
 _SPLITS = 2
 
 
+def spell_long_log_softmax(program: Program) -> None:
+    """So that its sum is one that `sum_in_stages` sees. A kernel may add it up in one go."""
+
+    def replacement(value: Value) -> Value | None:
+        if value.op != "log_softmax":
+            return None
+        (x,), axis = value.inputs, value.attrs["axis"]
+        if _is_short(x.shape[axis]):
+            return None
+        shifted = x - reduce("amax", x, [axis], keep=True)
+        total = reduce("sum", elementwise("exp", shifted), [axis], keep=True)
+        return shifted - elementwise("log", total)
+
+    program.rewrite(replacement)
+
+
 def sum_in_stages(program: Program) -> None:
     program.rewrite(_staged)
 

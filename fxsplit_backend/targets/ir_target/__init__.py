@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from fxsplit_backend.ir.eligibility import require_eligible
 from fxsplit_backend.ir.passes import Pass, run_passes
-from fxsplit_backend.ir.passes.accuracy import keep_tails, sum_in_stages
+from fxsplit_backend.ir.passes.accuracy import keep_tails, spell_long_log_softmax, sum_in_stages
 from fxsplit_backend.ir.passes.guards import place_guards
 from fxsplit_backend.ir.passes.nans import keep_nans
 from fxsplit_backend.ir.passes.precision import keep_bfloat16, part_of_each_layer, reduce_parts
@@ -109,6 +109,7 @@ class IrTarget(Target, BorrowsWeights):
         if codes := [tensor for tensor in region.module.buffers() if tensor.dtype is torch.int8]:
             passes = given.passes_around(passes, codes, self.integer_kernels())
         passes |= {
+            "spell_long_log_softmax": spell_long_log_softmax,
             "keep_nans": partial(keep_nans, losing=self.loses_nans),
             "keep_tails": partial(keep_tails, losing=self.loses_tails),
             "sum_in_stages": sum_in_stages,

@@ -1,8 +1,10 @@
 """Leaves OpenVINO no padding and no stride that it would move, or that its kernels mishandle."""
 
+import numpy as np
+
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.passes.convolutions import reach
-from fxsplit_backend.ir.value import FLOAT, Value
+from fxsplit_backend.ir.value import FLOAT, Value, array_of, constant
 
 
 def settled(conv: Value) -> Value | None:
@@ -22,4 +24,17 @@ def settled(conv: Value) -> Value | None:
         attrs["stride"] = ones
     steps = zip(attrs["dilation"], reaches, strict=True)
     attrs["dilation"] = tuple(step if most else 1 for step, most in steps)
-    return None if attrs == conv.attrs else Value("conv", [x, weight], FLOAT, conv.shape, **attrs)
+    # With one input channel and a stride, the AVX-512 kernel is wrong where a row has one result.
+    is_narrow = conv.rank > 3 and conv.fixed_sizes[-1] in (1, None)
+    if x.shape[1] == 1 and attrs["stride"][-1] > 1 and is_narrow:
+        x, weight = (_with_a_second_channel(operand) for operand in (x, weight))
+    elif attrs == conv.attrs:
+        return None
+    return Value("conv", [x, weight], FLOAT, conv.shape, **attrs)
+
+
+def _with_a_second_channel(x: Value) -> Value:
+    sides = [(0, int(axis == 1)) for axis in range(x.rank)]
+    return (
+        shapes.pad(x, sides) if (array := array_of(x)) is None else constant(np.pad(array, sides))
+    )
