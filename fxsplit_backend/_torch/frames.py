@@ -253,3 +253,12 @@ def guard_functions() -> Mapping[str, Any]:
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
     return {**SYMPY_INTERP, **guards._get_closure_vars(), "operator": operator}
+
+
+def layouts_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """Whether tensors have the dtypes, devices, sizes and strides that these have now."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    check: Callable[..., bool] = guards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return check

@@ -47,10 +47,12 @@ def code_of(model: Module) -> dict[str, str]:
         package = kind.__module__.partition(".")[0]
         if version := vars(sys.modules.get(package, sys)).get("__version__"):
             found[package] = str(version)
-        methods = [getattr(m, "__func__", getattr(m, "fget", m)) for m in vars(kind).values()]
-        for method in methods if package != "torch" else ():
-            while isinstance(method, FunctionType):
-                found[method.__code__.co_qualname] = digest(method.__code__)
+        for name, member in vars(kind).items() if package != "torch" else ():
+            method = getattr(member, "__func__", getattr(member, "fget", member))
+            key = f"{kind.__qualname__}.{name}"  # Two classes may have one name.
+            # Dynamo gives some classes a `__setattr__` of its own.
+            while isinstance(method, FunctionType) and name != "__setattr__":
+                found[key] = found.get(key, "") + digest(method.__code__)
                 method = getattr(method, "__wrapped__", None)
     return found
 

@@ -85,7 +85,8 @@ def load(thing: Any, path: str | os.PathLike[str], options: Mapping[str, Any] | 
     valid, changed = still_valid(file.header["surroundings"])
     for model, section in zip(models, sections, strict=True):
         then, now = section["code"], architecture.code_of(model)
-        if edited := [name for name in then if then[name] != now.get(name, then[name])]:
+        edited = [name for name in then | now if then.get(name) != now.get(name)]
+        if edited and valid > Valid.OPTIONS:
             valid, changed = Valid.OPTIONS, [*changed, edited[0]]
     if valid is Valid.OPTIONS:  # Otherwise no call would ever reach an engine.
         merged = [{**each, "on_miss": given.get("on_miss", "compile")} for each in merged]
@@ -93,7 +94,8 @@ def load(thing: Any, path: str | os.PathLike[str], options: Mapping[str, Any] | 
     if valid >= Valid.TRACES:
         for model, section, accelerator in zip(models, sections, accelerators, strict=True):
             kept, asked = section["options"]["kept"], dump_options(given)["kept"]
-            same = all(asked[key] == kept.get(key, ...) for key in asked.keys() - _OF_SERVING)
+            keys = given.keys() - _OF_SERVING  # One that JSON cannot hold may be another.
+            same = all(key in asked and asked[key] == kept.get(key, ...) for key in keys)
             _fill(accelerator, model, section, file, valid if same else Valid.TRACES)
     if changed:
         warn(

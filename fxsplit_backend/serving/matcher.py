@@ -1,7 +1,8 @@
 """Tests a frame against a trace's conditions, at a small part of what Dynamo's guards cost.
 
 Most conditions are about the model. They are tested in full once, and from then on only what they
-read is watched: dicts, by the version that Python keeps for each; cells; and tensors' addresses.
+read is watched: dicts, by the version that Python keeps for each; cells; and tensors' addresses
+and layouts.
 """
 
 import gc
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 
 from fxsplit_backend import _torch
-from fxsplit_backend._torch.frames import dict_version, modes
+from fxsplit_backend._torch.frames import dict_version, layouts_check, modes
 from fxsplit_backend.serving.conditions import Conditions, When, fill, function_of, names
 from fxsplit_backend.serving.fingerprints import layout
 
@@ -146,6 +147,7 @@ class _Watch:
         self._tensors = [v for v in values if isinstance(v, torch.Tensor) and not v.is_sparse]
         self._cells = [v for v in values if isinstance(v, CellType)]
         self._addresses = self._addresses_now()
+        self._layouts_hold = layouts_check(self._tensors)
 
     def _addresses_now(self) -> list[int]:
         return [*map(_torch.address, self._tensors), *map(id, map(_contents, self._cells))]
@@ -158,7 +160,9 @@ class _Watch:
             if not all(map(self._is_as_it_was, changed)):
                 return False
             self._versions = versions
-        return not any(self._empty) and self._addresses_now() == self._addresses
+        if any(self._empty) or self._addresses_now() != self._addresses:
+            return False
+        return self._layouts_hold(*self._tensors)
 
     def _is_as_it_was(self, index: int) -> bool:
         now, before = self._matcher.take(index, self.values, {}), self.values[index]

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from fxsplit_backend import _torch
 from fxsplit_backend._torch import frames, hooks
 from fxsplit_backend.errors import warn
 from fxsplit_backend.serving.accelerator import Accelerator
@@ -73,7 +74,10 @@ def attach(model: Module, accelerator: Accelerator) -> None:
     own = vars(model).get("forward")
     own = own.own if isinstance(own, _Forward) else own
     is_the_classes = getattr(own, "__func__", None) is type(model).forward and own.__self__ is model  # type: ignore[union-attr]
-    vars(model)["forward"] = _Forward(model, accelerator, None if is_the_classes else own)
+    own = None if is_the_classes else own
+    vars(model)["forward"] = _Forward(model, accelerator, own)
+    if own is not None:  # Not reached through `forward`, which someone may wrap in turn.
+        vars(model)["_forward_before_fxsplit"] = own
     _attach_parts(dict(model.named_modules()), accelerator)
 
 
@@ -97,7 +101,7 @@ def _forward(self: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _own_forward(self: Any, args: Any, kwargs: Any) -> Any:
-    return self.forward.own(*args, **kwargs)
+    return self._forward_before_fxsplit(*args, **kwargs)
 
 
 class _Thread(threading.local):
@@ -108,6 +112,8 @@ _thread = _Thread()
 
 
 class _Entrance:
+    own: Any = None
+
     def __init__(
         self, module: Module, accelerator: Accelerator, path: str, enter: Callable[..., Any]
     ) -> None:
@@ -117,10 +123,12 @@ class _Entrance:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or _thread.is_inside or frames.is_traced():
+            if self.own is not None:
+                return self.own(*args, **kwargs)
             return self._enter(self.module, args, kwargs)
         _thread.is_inside = True
         try:
-            if torch.is_grad_enabled() and self._learns():
+            if torch.is_grad_enabled() and self._learns(args, kwargs):
                 return self._enter(self.module, args, kwargs)
             compiled = self._compiled or self._compile()
             if not frames.is_switched_off():
@@ -139,7 +147,7 @@ class _Entrance:
         self._compiled = self.accelerator.compile(FunctionType(code, globals()))
         return self._compiled
 
-    def _learns(self) -> bool:
+    def _learns(self, *arguments: Any) -> bool:
         learns = any(parameter.requires_grad for parameter in self.module.parameters())
         if learns and not self.module.training and not self._has_warned:
             self._has_warned = True
@@ -148,7 +156,8 @@ class _Entrance:
                 "it runs in eager. To serve it, call it under torch.no_grad() or "
                 "torch.inference_mode()."
             )
-        return learns
+        leaves = _torch.tree_leaves(arguments)
+        return learns or any(torch.is_tensor(leaf) and leaf.requires_grad for leaf in leaves)
 
 
 for _function in (_call, _forward, _own_forward, _Entrance.__call__):

@@ -366,3 +366,35 @@ def test_torchs_stance_of_eager_is_obeyed():
             with torch.compiler.set_stance(stance):
                 assert_same(fast, plain, torch.randn(2, 8))
     assert served(report) == (2, 0)
+
+
+@pytest.mark.parametrize("view", [torch.t, lambda w: w[:3]])
+def test_a_weight_that_becomes_a_view_of_itself_is_seen(view):
+    models = pair(nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8, bias=False)).eval())
+    assert_same(*models, x := torch.randn(4, 8))
+    for model in models:
+        model[2].weight.data = view(model[2].weight.data)
+    assert_same(*models, x)
+
+
+def test_a_frozen_model_has_second_derivatives_for_its_input():
+    x, found = torch.randn(4, 8, requires_grad=True), []
+    for model in pair(perceptron().requires_grad_(False)):
+        with torch.enable_grad():
+            [slope] = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+            found += torch.autograd.grad(slope.square().sum(), x)
+    torch.testing.assert_close(*found)
+
+
+def test_forward_can_be_wrapped_before_and_after(work):
+    def wrap(model):
+        inner = model.forward
+        model.forward = lambda x: inner(x) * 2
+
+    model, x = perceptron(), torch.randn(4, 8)
+    want = model(x)
+    for factor in (4, 16):
+        wrap(model)
+        wrap(fxsplit.accelerate(model))
+        with work():
+            torch.testing.assert_close(model(x), want * factor, rtol=1e-4, atol=1e-4)

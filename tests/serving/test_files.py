@@ -12,6 +12,7 @@ import xxhash
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.fx.passes.operator_support import create_op_support
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.serving import archive
@@ -320,6 +321,25 @@ def test_an_edit_of_the_models_code_is_traced_again(saved, monkeypatch):
     monkeypatch.setattr(Model, "forward", forward)
     with pytest.warns(fxsplit.FxsplitWarning, match="Model.forward changed"):
         assert_same(fxsplit.load(Model(), file), Model(), ids(2, 2))
+
+
+@pytest.mark.parametrize("name", ["Child", "Base"])
+@pytest.mark.parametrize(("then", "now"), [(None, 3), (3, None), (3, 4)])
+def test_an_override_that_comes_goes_or_changes_is_traced_again(saved, name, then, now):
+    methods = {"forward": lambda self, x: self.post(Model.forward(self, x)), "post": lambda _, y: y}
+    overrides = {None: {}, 3: {"post": lambda _, y: y * 3}, 4: {"post": lambda _, y: y * 4}}
+    base = type("Base", (Model,), methods)
+    file = saved(type(name, (base,), overrides[then])(), call)
+    edited = type(name, (base,), overrides[now])
+    with pytest.warns(fxsplit.FxsplitWarning, match=f"{name}.post changed"):
+        assert_same(fxsplit.load(edited(), file), edited(), ids(2, 2))
+
+
+def test_an_option_that_the_file_cannot_hold_is_not_ignored(saved):
+    file, support = saved(Model(), call), create_op_support(lambda modules, node: False)
+    with fxsplit.record() as report, warnings.catch_warnings(action="ignore"):
+        call(fxsplit.load(Model(), file, {"operator_support": support}))
+    assert [piece["target"] for piece in pieces(report)] == [None]
 
 
 def test_a_copy_of_a_loaded_model_is_right(saved, work):
