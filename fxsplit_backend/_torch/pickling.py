@@ -33,7 +33,7 @@ def dumps(thing: Any, outside: Callable[[Any], Any] = lambda thing: None) -> byt
     """`outside` gives a key for each object that is to be left out, and None for the others."""
     file = io.BytesIO()
     pickler: Any = _Pickler(file, pickle.HIGHEST_PROTOCOL)
-    pickler.persistent_id = outside
+    pickler.outside = outside
     with without_modes():
         pickler.dump(thing)
     return file.getvalue()
@@ -46,14 +46,16 @@ def loads(
 ) -> Any:
     """`renamed` has the names that Python modules go by now, as a script's does once imported."""
     unpickler: Any = _Unpickler(io.BytesIO(data))
-    unpickler.renamed, unpickler.persistent_load = renamed or {}, outside
+    unpickler.renamed, unpickler.outside = renamed or {}, outside
     with without_modes(), torch.inference_mode(False):
         return unpickler.load()
 
 
 class _Pickler(pickle.Pickler):
+    outside: Any
+
     def persistent_id(self, thing: Any) -> Any:
-        return None
+        return self.outside(thing)
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, FakeTensor):
@@ -100,9 +102,10 @@ class Namespace(NamedTuple):
 
 class _Unpickler(pickle.Unpickler):
     renamed: Mapping[str, str]
+    outside: Any
 
     def persistent_load(self, key: Any) -> Any:
-        return None
+        return self.outside(key)
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (__name__, _module.__name__):

@@ -1,5 +1,6 @@
 import copy
 import json
+import mmap
 import struct
 import subprocess
 import sys
@@ -284,9 +285,10 @@ class TestSaving:
 
     def test_other_options_make_a_new_plan_from_the_saved_trace(self, saved, work):
         fast = fxsplit.load(Model(), saved(Model(), call), {"targets": ["onnxruntime"]})
-        with work() as done:
+        with work() as done, fxsplit.record() as report:
             assert_same(fast, Model(), ids(3, 3))
         assert done == {"plan", "translate"}
+        assert [piece["target"] for piece in pieces(report)] == ["onnxruntime"]
 
 
 @pytest.mark.parametrize(
@@ -340,6 +342,18 @@ def test_an_option_that_the_file_cannot_hold_is_not_ignored(saved):
     with fxsplit.record() as report, warnings.catch_warnings(action="ignore"):
         call(fxsplit.load(Model(), file, {"operator_support": support}))
     assert [piece["target"] for piece in pieces(report)] == [None]
+
+
+def test_an_engine_is_read_where_it_lies_in_the_file(saved, monkeypatch):
+    file, restore, owners = saved(Model(), call), OpenVINO.restore, []
+
+    def noting(target, stored, weights):
+        owners.append(type(stored.export.base))
+        return restore(target, stored, weights)
+
+    monkeypatch.setattr(OpenVINO, "restore", noting)
+    call(fxsplit.load(Model(), file))
+    assert set(owners) == {mmap.mmap}
 
 
 def test_a_copy_of_a_loaded_model_is_right(saved, work):
