@@ -137,3 +137,7 @@ def test_fusions_are_right_without_avx512_too(request):
 def test_a_strided_convolution_of_one_channel_is_right_on_narrow_images(on_engine, width, kernel):
     conv = nn.Conv2d(1, 4, (4, kernel), stride=(1, 2), padding=(2, 1), dilation=(2, 1))
     on_engine(conv).serves(torch.randn(3, 1, 4, width), atol=1e-5)
+
+
+def test_a_convolution_takes_in_a_long_bias(on_engine):
+    on_engine(nn.Conv2d(4, 300, 1)).serves(torch.randn(1, 4, 5, 5), atol=1e-5)

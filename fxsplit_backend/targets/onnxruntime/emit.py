@@ -56,7 +56,11 @@ class OnnxModel:
             results.append(_declare(name, port, symbols))
         self.input_names = [declared.name for declared in inputs]
         self.result_names = [declared.name for declared in results]
-        graph = onnx.helper.make_graph(self._nodes, "fxsplit", inputs, results, self._constants)
+        # ONNX Runtime drops a constant that no node reads, and then fails to find it.
+        read = {name for node in self._nodes for name in node.input}
+        self.weights = {name: array for name, array in self.weights.items() if name in read}
+        constants = [constant for constant in self._constants if constant.name in read]
+        graph = onnx.helper.make_graph(self._nodes, "fxsplit", inputs, results, constants)
         opsets = [onnx.helper.make_opsetid(*pair) for pair in (("", _OPSET), (integers.DOMAIN, 1))]
         self.proto = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
