@@ -241,7 +241,9 @@ def _guards_of(leaf: Any, source: str) -> Iterator[Guard]:
             numbers = re.findall(r"\w+", " ".join(layout.groups()))
             yield Guard("layout", source, tuple(number == "None" for number in numbers))
         elif not _IGNORED.search(f"{kind} {text}"):  # It says "set" of a frozenset too.
-            yield Guard("truth", text.replace("set.__contains__(", "operator.contains("))
+            # In torch 2.11 a set's guard reads the same whether it wants the item or its absence.
+            aspect = "value" if kind == "SET_CONTAINS" else "truth"
+            yield Guard(aspect, text.replace("set.__contains__(", "operator.contains("))
 
 
 def _without_comment(text: str) -> str:

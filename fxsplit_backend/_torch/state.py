@@ -179,12 +179,13 @@ def sizes_from_one() -> Iterator[None]:
     """
 
     def unguarded(choose: Callable[..., Any]) -> Callable[..., Any]:
-        def call(x: Any, *args: Any, **kwargs: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            x = args[0] if args else kwargs["input"]
             env = getattr(getattr(x, "fake_mode", None), "shape_env", None)
             if env is None or x.dim() > 4 or x.fake_device.type != "cpu":
-                return choose(x, *args, **kwargs)
+                return choose(*args, **kwargs)
             with env.suppress_guards():
-                return choose(x, *args, **kwargs)
+                return choose(*args, **kwargs)
 
         return call
 

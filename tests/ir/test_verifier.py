@@ -77,7 +77,7 @@ def test_a_size_that_changes_fits_any_other():
 def test_each_engine_emits_every_operation_that_can_reach_it():
     final = {op for op, schema in SCHEMAS.items() if schema.final} - {"input", "shared", "empty"}
     assert onnx_emit._EMITTERS.keys() == final - {"hidden", *OnnxRuntime.loses_tails}
-    assert {*openvino_emit._EMITTERS, "constant", "matmul"} == final
+    assert {*openvino_emit._EMITTERS, "constant", "dequantize", "matmul"} == final
 
 
 def test_the_verifier_sees_each_stage_of_a_real_lowering(target):

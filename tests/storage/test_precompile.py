@@ -19,6 +19,7 @@ def layer(x, weight):
     return (x @ weight).tanh().double().sort().values
 
 
+@torch._dynamo.config.patch(enable_aot_compile=True)  # Off by default in torch 2.11.
 def precompiled(**options):
     fast = torch.compile(layer, backend="fxsplit", fullgraph=True, dynamic=True, options=options)
     return fast.aot_compile(((torch.randn(3, 8), WEIGHT), {}))
