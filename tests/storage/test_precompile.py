@@ -15,11 +15,16 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 WEIGHT = torch.linspace(-1, 1, 64).view(8, 8)
 
 
+@pytest.fixture(autouse=True)
+def _with_aot_compile():
+    with torch._dynamo.config.patch(enable_aot_compile=True):  # Off by default in torch 2.11.
+        yield
+
+
 def layer(x, weight):
     return (x @ weight).tanh().double().sort().values
 
 
-@torch._dynamo.config.patch(enable_aot_compile=True)  # Off by default in torch 2.11.
 def precompiled(**options):
     fast = torch.compile(layer, backend="fxsplit", fullgraph=True, dynamic=True, options=options)
     return fast.aot_compile(((torch.randn(3, 8), WEIGHT), {}))
