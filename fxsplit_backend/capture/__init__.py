@@ -66,7 +66,8 @@ def for_each_aten_graph(
     _give_source_lines(graph)
     graph_break = _graph_break(graph)
     _check_exclusions(graph, root, options, last=graph_break is None)
-    _check_eager_quantization(enclosing[:1] if root is None else [root])
+    if enclosing:
+        _check_eager_quantization(enclosing[0])
     decompositions = quantized.decompositions_for(graph)
     takes_gradient = any(
         isinstance(x, torch.Tensor) and x.requires_grad and not isinstance(x, torch.nn.Parameter)
@@ -209,17 +210,16 @@ def _check_exclusions(
             warn_of_unmatched(pattern, known)
 
 
-def _check_eager_quantization(outermost: list[Module]) -> None:
-    for model in outermost:
-        warned = _warned_of.setdefault(model, set())
-        homes = (type(module).__module__ for module in model.modules())
-        if _check_eager_quantization not in warned and any(map(_EAGER_QUANTIZED.match, homes)):
-            warned.add(_check_eager_quantization)
-            warn(
-                f"{type(model).__name__} has layers from torch.ao.quantization, which Dynamo "
-                "cannot trace, so it is likely to be slower than in eager. Compile the float model "
-                "with precision='int8' instead, or quantize it with torchao."
-            )
+def _check_eager_quantization(model: Module) -> None:
+    warned = _warned_of.setdefault(model, set())
+    homes = (type(module).__module__ for module in model.modules())
+    if _check_eager_quantization not in warned and any(map(_EAGER_QUANTIZED.match, homes)):
+        warned.add(_check_eager_quantization)
+        warn(
+            f"{type(model).__name__} has layers from torch.ao.quantization, which Dynamo "
+            "cannot trace, so it is likely to be slower than in eager. Compile the float model "
+            "with precision='int8' instead, or quantize it with torchao."
+        )
 
 
 def _check_grad_mode(modules: list[Module]) -> None:

@@ -22,8 +22,8 @@ from fxsplit_backend.report import record, words
 from fxsplit_backend.serving import accelerate, warm_up
 from fxsplit_backend.verify.measures import precision_error
 
-#: The tolerances that `all` tries.
-_ALL = {"bf16": (0.02,), "f16": (0.02,), "int8": (0.02, 0.05, 0.1, 0.2), "int4": (0.3,)}
+#: Where `all` tries more tolerances than the default.
+_SWEPT = {"int8": (0.02, 0.05, 0.1, 0.2)}
 #: One sample in so many is kept out of the warm-up, and gives the error.
 _KEPT_OUT = 3
 _BAR = 24
@@ -80,8 +80,9 @@ def show_trade(
 def _settings(wanted: Sequence[str], options: dict[str, Any]) -> dict[str, dict[str, Any]]:
     others = {key: value for key, value in options.items() if key not in ("precision", "tolerance")}
     found = {"float32": others}
-    for precision in _ALL if "all" in wanted else wanted:
-        usual = _ALL[precision] if "all" in wanted else (TOLERANCES[precision],)
+    precisions, swept = (TOLERANCES, _SWEPT) if "all" in wanted else (wanted, {})
+    for precision in precisions:
+        usual = swept.get(precision, (TOLERANCES[precision],))
         for tolerance in (options["tolerance"],) if "tolerance" in options else usual:
             lower = {"precision": precision, "tolerance": tolerance}
             found[f"{precision} within {tolerance:g}"] = others | lower

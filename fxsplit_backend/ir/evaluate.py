@@ -19,7 +19,6 @@ _DTYPES = {BOOL: torch.bool, INT: torch.int64, FLOAT: torch.float32}
 
 def evaluate(program: Program, args: Sequence[Any], watch: Watch) -> list[Tensor]:
     """The results, with their axes in the engine's order."""
-    wanted = program.results
     values = program.values()
     last_user = {source: value for value in values for source in value.inputs}
     known: dict[Value, Tensor] = {}
@@ -33,9 +32,9 @@ def evaluate(program: Program, args: Sequence[Any], watch: Watch) -> list[Tensor
             tensor = compute(value, known)
         known[value] = watch(value, tensor)
         for source in value.inputs:
-            if last_user[source] is value and source not in wanted:
+            if last_user[source] is value and source not in program.results:
                 known.pop(source, None)
-    return [known[value] for value in wanted]
+    return [known[value] for value in program.results]
 
 
 def compute(value: Value, known: dict[Value, Tensor] | None = None) -> Tensor:

@@ -101,6 +101,12 @@ def array_of(value: Value) -> np.ndarray | None:
     return value.attrs["array"] if value.op == "constant" and "stored" not in value.attrs else None
 
 
+def number_of(value: Value) -> float | None:
+    """The one element of a constant that has no others."""
+    array = array_of(value)
+    return None if array is None or array.size != 1 else float(array.item())
+
+
 def as_value(operand: Operand) -> Value:
     return operand if isinstance(operand, Value) else constant(operand)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.rules.layers import LONGEST_ROW
-from fxsplit_backend.ir.value import FLOAT, Value, array_of, constant, elementwise
+from fxsplit_backend.ir.value import FLOAT, Value, constant, elementwise, number_of
 
 
 def recognise(program: Program) -> None:
@@ -37,11 +37,6 @@ def _origins(value: Value, inputs: tuple[Value, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*behind, *value.origins]))
 
 
-def _number(value: Value) -> float | None:
-    array = array_of(value)
-    return None if array is None or array.size != 1 else float(array.item())
-
-
 def _is(number: float | None, wanted: float) -> bool:
     """To float32's last digit or two, since models write these out to eight places or so."""
     return number is not None and math.isclose(number, wanted, rel_tol=2e-7)
@@ -53,11 +48,11 @@ def _factors(product: Value, shared: set[Value]) -> tuple[float, list[Value]]:
     while pending:
         value = pending.pop()
         is_open = value is product or value not in shared
-        if (known := _number(value)) is not None:
+        if (known := number_of(value)) is not None:
             number *= known
         elif value.op == "mul" and is_open:
             pending += value.inputs
-        elif value.op == "div" and is_open and (divisor := _number(value.inputs[1])):
+        elif value.op == "div" and is_open and (divisor := number_of(value.inputs[1])):
             number /= divisor
             pending.append(value.inputs[0])
         else:
@@ -71,7 +66,7 @@ def _orders(pair: tuple[Value, ...] | list[Value]) -> list[tuple[Value, Value]]:
 
 def _plus_number(value: Value) -> tuple[Value, float | None]:
     for x, other in _orders(value.inputs) if value.op == "add" else ():
-        if (number := _number(other)) is not None:
+        if (number := number_of(other)) is not None:
             return x, number
     return value, None
 
@@ -129,7 +124,7 @@ def _norm(value: Value, shared: set[Value]) -> Value | None:
     """x / sqrt(mean(x * x) + eps), which is a layer norm where x is y - mean(y)."""
     ratios = [value.inputs] if value.op == "div" else []
     for x, inverse in _orders(value.inputs) if value.op == "mul" else ():
-        if inverse.op == "div" and _number(inverse.inputs[0]) == 1:
+        if inverse.op == "div" and number_of(inverse.inputs[0]) == 1:
             ratios.append((x, inverse.inputs[1]))
     for x, root in ratios:
         mean, eps = _plus_number(root.inputs[0]) if root.op == "sqrt" else (root, None)

@@ -19,7 +19,16 @@ from fxsplit_backend.ir.quantization.layers import weight_of
 from fxsplit_backend.ir.quantization.recipes import Kernels
 from fxsplit_backend.ir.quantization.rewrite import quantize
 from fxsplit_backend.ir.quantization.rounding import dequantize
-from fxsplit_backend.ir.value import FLOAT, INT, Value, array_of, cast, constant, elementwise
+from fxsplit_backend.ir.value import (
+    FLOAT,
+    INT,
+    Value,
+    array_of,
+    cast,
+    constant,
+    elementwise,
+    number_of,
+)
 
 #: A folded weight may be this far from its codes times their scale, in steps.
 _ROUNDING = 1e-4
@@ -118,8 +127,9 @@ def _in_floats(value: Value, steps: int) -> Value | None:
     if value.op == "reshape":
         return shapes.reshape(x, value.shape)
     if value.op == "within":
-        low, high = map(_number, value.inputs[1:])
-        return x if None not in (low, high) and low <= ends[0] and ends[1] <= high else None
+        low, high = map(number_of, value.inputs[1:])
+        fits = low is not None and high is not None and low <= ends[0] and ends[1] <= high
+        return x if fits else None
     other = value.inputs[1]
     return elementwise(value.op, x, other) if other.op == "constant" else None
 
@@ -129,12 +139,7 @@ def _truncated(value: Value) -> Value | None:
     if value.op != "where" or [x.op for x in value.inputs] != ["lt", "ceil", "floor"]:
         return None
     (x, zero), (same,), (other,) = (part.inputs for part in value.inputs)
-    return x if x is same is other and _number(zero) == 0 else None
-
-
-def _number(value: Value) -> Any:
-    array = array_of(value)
-    return None if array is None or array.size != 1 else array.item()
+    return x if x is same is other and number_of(zero) == 0 else None
 
 
 def _is_whole(value: Value) -> bool:
@@ -192,12 +197,17 @@ def _fixed_scale(value: Value) -> Value | None:
     """`(clamp(round(x / scale) + zero) - zero) * scale`, with a fixed scale and zero."""
     if value.op != "mul" or (found := _bytes_behind(value)) is None or found[0].op != "clamp":
         return None
-    codes, zero, step = found[0], _number(found[1]), _number(found[2])
+    codes, zero, step = found[0], number_of(found[1]), number_of(found[2])
     rounded, added = _split(codes.inputs[0], "add", 0.0)
-    if None in (zero, step) or _number(added) != zero or rounded.op != "round":
+    if zero is None or step is None or number_of(added) != zero or rounded.op != "round":
         return None
     x, factor = rounded.inputs[0].inputs if rounded.inputs[0].op in ("mul", "div") else (None, None)
-    if x is None or factor is None or (number := _number(factor)) is None or x.shape != value.shape:
+    if (
+        x is None
+        or factor is None
+        or (number := number_of(factor)) is None
+        or x.shape != value.shape
+    ):
         return None
     one = number * step if rounded.inputs[0].op == "mul" else step / number
     low, high = codes.attrs["low"], codes.attrs["high"]
@@ -223,7 +233,7 @@ def _product_of_codes(product: Value) -> Value | None:
         return None
     inputs = quantize(codes, zero=int(-ends[0])), weight
     result = Value("matmul", inputs, FLOAT, [*source.shape[:-1], product.shape[-1]])
-    if _number(zero) != 0:
+    if number_of(zero) != 0:
         result = result - zero * constant(compute(weight).sum(0, dtype=torch.float64).numpy())
-    result = result if _number(scale) == 1 else elementwise("mul", result, scale)
+    result = result if number_of(scale) == 1 else elementwise("mul", result, scale)
     return shapes.reshape(result, product.shape)

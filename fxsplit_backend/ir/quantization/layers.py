@@ -35,6 +35,10 @@ class Layer:
         return self.products[0].inputs[self.kind == "table"]
 
     @property
+    def readers(self) -> tuple[Value, ...]:
+        return (*self.products, *self.residuals)
+
+    @property
     def channel_axis(self) -> int:
         return 1 if self.kind == "convolution" else self.input.rank - 1
 

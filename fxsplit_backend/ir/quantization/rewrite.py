@@ -35,7 +35,7 @@ def apply_mix(program: Program, mix: Mix, kernels: Kernels) -> None:
     layers = layers_of(program)
     readers: dict[Value, list[tuple[str, int]]] = {}
     for name in filter(mix.recipes.__contains__, layers):
-        for reader in (*layers[name].products, *layers[name].residuals):
+        for reader in layers[name].readers:
             readers.setdefault(reader, []).append((name, reader.inputs.index(layers[name].input)))
     users = program.users()
     rewriters: dict[str, Rewriter] = {}

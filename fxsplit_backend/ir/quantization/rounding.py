@@ -1,5 +1,6 @@
 """A weight as small integers and their scales."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,3 +49,10 @@ def in_nibbles(weight: Tensor, group: int, importance: Tensor | None) -> Value:
     best = torch.stack([error(clip) for clip in _CLIPS], -1).argmin(-1)
     codes, scale, zero = (part.flatten(1).T for part in rounded(torch.tensor(_CLIPS)[best]))
     return dequantize(codes.to(torch.uint8), scale, zero.to(torch.uint8), bits=4)
+
+
+def two_to_a_byte(nibbles: np.ndarray) -> np.ndarray:
+    """Along the last axis, the first of each pair in the low bits, as both engines take them."""
+    even = np.pad(nibbles, [(0, 0)] * (nibbles.ndim - 1) + [(0, nibbles.shape[-1] % 2)])
+    packed: np.ndarray = even[..., ::2] | even[..., 1::2] << 4
+    return packed

@@ -31,7 +31,7 @@ _MASK = 1e4
 
 @dataclass(frozen=True)
 class Option:
-    """For one layer. `saving` is in the units of `cost_of`, or in bytes for int4."""
+    """For one layer. `saving` is in the units of `cost_of`."""
 
     recipe: Recipe
     noise: float
@@ -92,7 +92,7 @@ def options_of(
     bits: int,
     calls: Sequence[Call],
 ) -> dict[str, list[Option]]:
-    """`calls` should be others than those that gave the `ranges`, so that clipping shows."""
+    """Clipping shows only in `calls` that did not give the `ranges`."""
     traces = list(_traces(program, layers, calls))
     found: dict[str, list[Option]] = {}
     for name, layer in layers.items():
@@ -122,9 +122,7 @@ class _Trace:
 def _traces(
     program: Program, layers: Mapping[str, Layer], calls: Sequence[Call]
 ) -> Iterator[_Trace]:
-    readers = {
-        reader for layer in layers.values() for reader in (*layer.products, *layer.residuals)
-    }
+    readers = {reader for layer in layers.values() for reader in layer.readers}
     held, generator = 0, torch.Generator().manual_seed(0)
     for call in calls:
         yield (trace := _trace(program, readers, call, generator))
@@ -162,7 +160,7 @@ def _trace(program: Program, readers: set[Value], call: Call, generator: torch.G
 @torch.no_grad()
 def _noise(layer: Layer, rewriter: Rewriter, traces: Sequence[_Trace]) -> float:
     """Errors of the input add up along a row, and errors of a weight along a column."""
-    new = {reader: rewriter.rewritten(reader) for reader in (*layer.products, *layer.residuals)}
+    new = {reader: rewriter.rewritten(reader) for reader in layer.readers}
     noises = []
     weights: dict[Value, Tensor] = {}
     for trace in traces:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fxsplit_backend.ir.quantization.rounding import two_to_a_byte
 from fxsplit_backend.ir.value import Value
 
 DOMAIN = "com.microsoft"
@@ -45,11 +46,11 @@ def product(model: Any, value: Value, names: Mapping[Value, str]) -> str:
         return node
     (depth, columns), bits = codes.shape, weight.attrs["bits"]
     group = depth // len(scale) if bits == 4 else value.attrs["group"]
-    unsigned = _packed(codes.T) if bits == 4 else codes.T.view(np.uint8) ^ 0x80
+    unsigned = two_to_a_byte(codes.T) if bits == 4 else codes.T.view(np.uint8) ^ 0x80
     constants = [
         model.constant(unsigned.reshape(columns, depth // group, -1), np.uint8),
         model.constant(np.broadcast_to(scale.T, (columns, depth // group)), np.float32),
-        *(model.constant(_packed(points.T), np.uint8) for points in zero),
+        *(model.constant(two_to_a_byte(points.T), np.uint8) for points in zero),
     ]
     settings = {"K": depth, "N": columns, "bits": bits, "block_size": group, "accuracy_level": 4}
     node = model.node("MatMulNBits", names[x], *constants, domain=DOMAIN, **settings)
@@ -67,9 +68,3 @@ def _in_bytes(model: Any, value: Value, x: str, *affine: str) -> tuple[str, str,
     step = model.constant(value.attrs["step"], np.float32)
     place = model.constant(value.attrs["zero"], np.uint8)
     return model.node("QuantizeLinear", x, step, place), step, place
-
-
-def _packed(nibbles: np.ndarray) -> np.ndarray:
-    even = np.pad(nibbles, ((0, 0), (0, nibbles.shape[1] % 2)))
-    packed: np.ndarray = even[:, ::2] | even[:, 1::2] << 4
-    return packed

@@ -10,6 +10,7 @@ import torch
 
 from fxsplit_backend.ir.memory import NUMPY_DTYPES
 from fxsplit_backend.ir.program import Program
+from fxsplit_backend.ir.quantization.rounding import two_to_a_byte
 from fxsplit_backend.ir.shapes import is_fixed
 from fxsplit_backend.ir.value import BOOL, FLOAT, INT, Value, array_of
 from fxsplit_backend.targets.openvino.engine import ov
@@ -106,8 +107,7 @@ class OpenVinoModel:
         shape, element_type = ov.Shape(array.shape), ov.Type(array.dtype)
         array = np.ascontiguousarray(array).ravel()
         if bits == 4 and array.dtype == np.uint8:
-            even = np.pad(array, (0, len(array) % 2))
-            array, element_type = even[::2] | even[1::2] << 4, ov.Type.u4
+            array, element_type = two_to_a_byte(array), ov.Type.u4
         self.memory.append(array)
         tensor = ov.Tensor(array, shape, element_type)
         return _as(ov.op.Constant(tensor, shared_memory=True).output(0), ov.Type.f32)
