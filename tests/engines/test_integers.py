@@ -10,6 +10,7 @@ from torch import nn
 import fxsplit_backend as fxsplit
 from fxsplit_backend import FxsplitWarning
 from fxsplit_backend.engines import mixes
+from fxsplit_backend.ir.quantization import recipes
 from fxsplit_backend.ir.quantization.recipes import Recipe
 from fxsplit_backend.ir.quantization.survey import Option
 from fxsplit_backend.storage import graphs
@@ -21,6 +22,12 @@ pytestmark = [
 ]
 WIDTH = 256
 both_engines = pytest.mark.parametrize("target", ["openvino", "onnxruntime"])
+
+
+@pytest.fixture
+def costs_as_with_vnni(monkeypatch):
+    """Without VNNI other recipes are faster, and fixed scales would not be chosen everywhere."""
+    monkeypatch.setattr(recipes, "_SATURATING_MULTIPLY_ADD", recipes._MULTIPLY_ADD["fixed"])
 
 
 class Blocks(nn.Module):
@@ -77,7 +84,7 @@ def test_without_a_warm_up_the_first_call_is_quantized_on_the_fly(run, target):
 
 
 @both_engines
-def test_a_warm_up_gives_fixed_scales_that_hold_on_other_inputs(target):
+def test_a_warm_up_gives_fixed_scales_that_hold_on_other_inputs(target, costs_as_with_vnni):
     model = warmed(Blocks(), targets=target)
     for _ in range(10):
         error, piece = served(model, rows())
@@ -149,8 +156,8 @@ def image():
     return torch.rand(1, 3, 48, 48) * 4 - 2
 
 
-def test_convolutions_are_quantized_by_a_warm_up():
-    error, piece = served(warmed(network(), image), image())
+def test_convolutions_are_quantized_by_a_warm_up(costs_as_with_vnni):
+    error, piece = served(warmed(network(), image, calls=32), image())
     assert 1e-3 < error <= 0.1
     assert list(precisions(piece).values()) == ["int8, fixed scales"] * 5
 
