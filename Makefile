@@ -81,6 +81,9 @@ build/integers: | $(READY)
 bench-integers: build/integers
 	PYTHONPATH=build/integers $(PYTHON) -m benchmarks.integers
 
+# GPU_PYTHON is the Python version of the machine with the GPU.
+GPU_PYTHON ?= 3.12
 gpu-kit: $(READY)
-	$(PYTHON) -m pip install -q --upgrade --no-deps --target build/gpu-kit \
-		. nvtx graphviz platformdirs xxhash nvidia-cudnn-frontend==1.23.0
+	rm -rf build/gpu-kit
+	$(PYTHON) -m pip install -q --no-deps --no-compile --python-version $(GPU_PYTHON) \
+		--target build/gpu-kit . nvtx graphviz platformdirs xxhash nvidia-cudnn-frontend==1.23.0

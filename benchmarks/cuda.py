@@ -30,6 +30,7 @@ TESTS = {
     "conformance-cudnn": "test_gpu_conformance.py::TestCuDNN",
     "tests-cudagraphs": "test_gpu_cudagraphs.py",
     "tests-cudnn": "test_gpu_cudnn.py",
+    "tests-checks": "test_gpu_checks.py",
     "profiler": "test_gpu_profiler.py",
 }
 STEPS = [*TESTS, *(case.name for case in (*PATTERNS, *MODELS))]

@@ -1,8 +1,11 @@
 """What fxsplit raises, and how it warns."""
 
 import difflib
+import re
 import warnings
 from collections.abc import Iterable
+
+import torch
 
 
 class FxsplitError(RuntimeError):
@@ -23,6 +26,15 @@ class Declined(Exception):
 
 class Unsuited(Declined):
     """The call's values do not suit a method that the engine chose. A `plain` one can serve it."""
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Only a GPU's allocator has an exception of its own."""
+    said = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
+    return bool(said) or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+_OUT_OF_MEMORY = re.compile("out of memory|DefaultCPUAllocator: |std::bad_alloc")
 
 
 def warn(message: str) -> None:

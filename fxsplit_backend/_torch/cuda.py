@@ -1,11 +1,9 @@
 """What the GPU targets need from torch's private parts."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-from torch._guards import TracingContext
-from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
@@ -23,20 +21,12 @@ def copy_each(destinations: Sequence[torch.Tensor], sources: Sequence[torch.Tens
         torch._foreach_copy_(list(destinations), list(sources))
 
 
-def static_inputs(positions: Sequence[int]) -> dict[str, Any]:
-    """Inductor's settings under which its CUDA graphs read these inputs where they are.
+def addresses(tensors: Sequence[torch.Tensor]) -> Hashable:
+    """Where their data is. Unlike `data_ptr`, asking takes no mark off a weight."""
+    starts = map(torch._C._data_address, tensors)  # type: ignore[attr-defined]
+    return *starts, *map(torch.Tensor.storage_offset, tensors)
 
-    Dynamo tells it which inputs are weights. Untold, it would copy them for each replay.
-    """
-    from torch._inductor.custom_graph_pass import CustomGraphPass
 
-    class MarkStatic(CustomGraphPass):
-        def __call__(self, graph: Graph) -> None:
-            metadata = TracingContext.get().fw_metadata
-            assert metadata is not None
-            metadata.static_input_indices = list(positions)
-
-        def uuid(self) -> str:
-            return f"static inputs {list(positions)}"
-
-    return {"joint_custom_pre_pass": MarkStatic()}
+def current_stream(device: torch.device) -> int:
+    """Its `cudaStream_t`, without the microseconds that it takes to make a `Stream`."""
+    return int(torch._C._cuda_getCurrentRawStream(device.index))

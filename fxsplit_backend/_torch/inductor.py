@@ -50,7 +50,8 @@ def inductor_compile(
 
     placeholders = module.graph.find_nodes(op="placeholder")
     # On a GPU, Inductor draws inputs to time its kernels with.
-    gpus = state.RandomState({x.device for x in args if isinstance(x, torch.Tensor) and x.is_cuda})
+    tensors = (x for x in args if isinstance(x, torch.Tensor))
+    gpus = state.RandomState({x.device for x in tensors if not (x.is_cpu or x.is_meta)})
     with state.tracing(), state.without_modes(), gpus, torch.inference_mode(False), torch.no_grad():
         fakes = list(map(fake, placeholders, args))
         # Inductor's cache keeps its assumptions only about sizes that are arguments themselves.

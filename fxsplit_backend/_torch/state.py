@@ -37,20 +37,31 @@ class RandomState:
     """
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        generators = [
-            torch.cuda.default_generators[d.index] if d.type == "cuda" else torch.default_generator
-            for d in devices
+        self.devices = tuple(devices)
+        self._states = [
+            torch.get_rng_state()
+            if d.type == "cpu"
+            else torch.get_device_module(d).get_rng_state(d)
+            for d in self.devices
         ]
-        self._states = [(generator, generator.get_state()) for generator in generators]
 
     @staticmethod
     def of_all_devices() -> "RandomState":
-        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        return RandomState([torch.device("cpu"), *(torch.device("cuda", i) for i in gpus)])
+        """Without starting a GPU that the process has not used."""
+        kind = torch.accelerator.current_accelerator()
+        gpus: Any = kind and torch.get_device_module(kind)
+        is_started = gpus and getattr(gpus, "is_initialized", gpus.is_available)()
+        count = gpus.device_count() if is_started else 0
+        return RandomState(
+            [torch.device("cpu"), *(torch.device(f"{kind}:{i}") for i in range(count))]
+        )
 
     def restore(self) -> None:
-        for generator, state in self._states:
-            generator.set_state(state)
+        for device, state in zip(self.devices, self._states, strict=True):
+            if device.type == "cpu":
+                torch.set_rng_state(state)
+            else:
+                torch.get_device_module(device).set_rng_state(state, device)
 
     def __enter__(self) -> None:
         pass

@@ -24,7 +24,14 @@ from fxsplit_backend.capture.deduplicate import compile_once
 from fxsplit_backend.errors import warn
 from fxsplit_backend.graph.modules import module_matches, warn_of_unmatched
 from fxsplit_backend.graph.origin import Source, modules_of
-from fxsplit_backend.graph.values import WEIGHT, is_call, is_tensor, value_of
+from fxsplit_backend.graph.values import (
+    SAVED,
+    WEIGHT,
+    has_fixed_layout,
+    is_call,
+    is_tensor,
+    value_of,
+)
 from fxsplit_backend.options import Options
 
 GraphKind = Literal["inference", "forward", "backward"]
@@ -83,9 +90,12 @@ def for_each_aten_graph(
         if kind == "inference":
             placeholders = aten.graph.find_nodes(op="placeholder")
             for position in _torch.weight_positions():
-                if _has_fixed_layout(value_of(placeholders[position])):
+                if has_fixed_layout(placeholders[position]):
                     placeholders[position].meta[WEIGHT] = True
-        elif kind == "forward" and not takes_gradient:
+        elif kind == "backward":
+            for node in aten.graph.find_nodes(op="placeholder"):
+                node.meta = {**node.meta, SAVED: True}
+        elif not takes_gradient:
             _check_grad_mode(modules)
         ending = None if kind == "backward" else graph_break
         captured = CapturedGraph(aten, cast(GraphKind, kind), options, ending)
@@ -104,13 +114,6 @@ def _describe_as_shape_prop_does(graph: GraphModule) -> None:
         node.meta.setdefault("type", type(value_of(node)))
         if is_tensor(node) and "tensor_meta" not in node.meta:
             node.meta["tensor_meta"] = fx.tensor_metadata(value_of(node), include_contiguity=False)
-
-
-def _has_fixed_layout(value: Any) -> bool:
-    """Whether Dynamo guards the whole layout, so that only the address is left to watch."""
-    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-        return False
-    return all(isinstance(_torch.expression(n), int) for n in (*value.shape, *value.stride()))
 
 
 def _graph_break(graph: GraphModule) -> GraphBreak | None:

@@ -14,6 +14,9 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 #: The key in `meta` that marks a placeholder as a weight.
 WEIGHT = "fxsplit_weight"
 
+#: The key in `meta` that marks a placeholder of a backward graph.
+SAVED = "fxsplit_saved"
+
 #: The key in `meta` for the names of the ATen operators that a plain FX node was seen to call.
 OPERATORS = "fxsplit_operators"
 
@@ -40,6 +43,14 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
 
 def is_weight(node: Node) -> bool:
     return node.op == "get_attr" or (node.op == "placeholder" and WEIGHT in node.meta)
+
+
+def has_fixed_layout(node: Node) -> bool:
+    """Whether Dynamo guards the whole layout, so that only the address is left to watch."""
+    value = value_of(node)
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return False
+    return all(isinstance(_torch.expression(n), int) for n in (*value.shape, *value.stride()))
 
 
 def unpacked_from(node: Node) -> Node | None:

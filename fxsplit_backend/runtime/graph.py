@@ -22,7 +22,7 @@ from fxsplit_backend.runtime.steps import Runner, Schedule, schedule_of
 from fxsplit_backend.runtime.tuning import Tuner
 from fxsplit_backend.target import Target
 from fxsplit_backend.targets.gpu import check_machine
-from fxsplit_backend.verify.check import generators_of
+from fxsplit_backend.verify.side_by_side import generators_of
 
 #: A call can bring out a fault, whose move makes new pieces, and so on.
 _MOST_REPEATS = 4

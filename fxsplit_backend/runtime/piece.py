@@ -11,13 +11,14 @@ import torch
 from torch.fx import GraphModule
 
 from fxsplit_backend import _torch
+from fxsplit_backend._torch.flex import for_the_host
 from fxsplit_backend._torch.memory import version
 from fxsplit_backend._torch.state import RandomState, without_modes
 from fxsplit_backend.engines.build import Engine, Example, Fault, Results, build
 from fxsplit_backend.engines.precision import choose_precision
 from fxsplit_backend.engines.stored import StoredEngine
 from fxsplit_backend.engines.table import EngineTable, Footprint, Slot, State, make_room
-from fxsplit_backend.errors import Declined, FxsplitError, Unsuited
+from fxsplit_backend.errors import Declined, FxsplitError, Unsuited, is_out_of_memory
 from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.graph.values import acts_on_the_world, is_weight, value_of
 from fxsplit_backend.options import Options
@@ -28,9 +29,10 @@ from fxsplit_backend.runtime.moves import Move
 from fxsplit_backend.runtime.quantizer import Quantizer
 from fxsplit_backend.target import INTEGER_BITS, Spec
 from fxsplit_backend.targets.extras import BorrowsWeights, Lowered, StoresEngines
-from fxsplit_backend.verify.check import check, differs, generators_of, run_on_host
+from fxsplit_backend.verify.check import check, differs, run_on_host, unless_out_of_memory
 from fxsplit_backend.verify.measures import precision_error
 from fxsplit_backend.verify.occasions import DOUBT, Occasions, fingerprint
+from fxsplit_backend.verify.side_by_side import generators_of
 from fxsplit_backend.verify.verdict import judge
 from fxsplit_backend.weights.binding import WeightBinding
 from fxsplit_backend.weights.notes import WeightNotes
@@ -53,7 +55,7 @@ Outcome = tuple[Results, str | None, Move | None]
 
 class HostPiece:
     def __init__(self, module: GraphModule, reason: str = PLANNED_FOR_HOST) -> None:
-        self._forward, self._reason = module.forward, reason
+        self._forward, self._reason = for_the_host(module).forward, reason
 
     def run(self, args: Sequence[Any]) -> Outcome:
         return self._forward(*args), self._reason, None
@@ -90,7 +92,7 @@ class AccPiece:
         self.stored: dict[Hashable, StoredSlot] = {}
         self._target = piece.target
         self._boundary = Boundary(module, piece.target)
-        self._core = self._boundary.core
+        self._core, self._for_the_host = self._boundary.core, for_the_host(module)
         self.sizes = ChangingSizes(self._core.graph)
         self._is_repeatable = not any(map(acts_on_the_world, self._core.graph.nodes))
         self._verifies = options.verify and self._is_repeatable
@@ -271,10 +273,10 @@ class AccPiece:
         """A difference may come of another thread's write, so it has to show again to count."""
         assert slot.engine is not None
         start, is_reduced = time.perf_counter(), slot.engine.spec.precision is not None
-        try:
-            wrong = differs(self._example(binding, inputs), results, before, roughly=is_reduced)
-        except torch.OutOfMemoryError:
-            wrong = None  # That costs the check, and not the call.
+        example = self._example(binding, inputs)
+        wrong = unless_out_of_memory(
+            lambda: differs(example, results, before, roughly=is_reduced), self._skip_check
+        )
         if wrong is None:
             self._passed(why, slot, inputs, results, time.perf_counter() - start)
             return results
@@ -292,6 +294,10 @@ class AccPiece:
                 f"another thread wrote to an input, or the engine is unreliable. {_EARLIER}"
             )
         return again
+
+    def _skip_check(self) -> None:
+        self.notes["checks skipped"] = self.notes.get("checks skipped", 0) + 1
+        self.warn(f"{self} ran unchecked on a call, since there was no memory for the check.")
 
     def _passed(
         self, why: str | None, slot: Slot, inputs: Sequence[Any], results: Results, seconds: float
@@ -332,10 +338,19 @@ class AccPiece:
             return self._move_to_host(engine, example)
         slot.engine, slot.state = engine, State.CHECKING
         compare = self._verifies and engine.spec.precision is None
-        results = check(engine, example, compare=compare)
+        before = RandomState(self._generators)
+
+        def unchecked() -> Results | Declined | Fault:
+            self._skip_check()
+            before.restore()
+            return check(engine, example, compare=False)
+
+        results = unless_out_of_memory(lambda: check(engine, example, compare=compare), unchecked)
         if isinstance(results, Fault):
             if not self._is_repeatable and results.cause is not None:
                 raise results.cause
+            if is_out_of_memory(results.cause):
+                return Declined("it ran out of memory")
             # Stale weights are no fault of the engine's.
             if self._is_repeatable:
                 if self._versions(inputs) != versions or binding.was_touched(inputs, stamps):
@@ -395,7 +410,7 @@ class AccPiece:
         """The host serves this call. A bad input raises what eager raises."""
         if isinstance(why, Fault) and why.cause is not None and not self._is_repeatable:
             raise why.cause
-        results = self.module.forward(*args)
+        results = self._for_the_host.forward(*args)
         if self._on_host is not None:
             return results, *self._on_host
         if isinstance(why, Fault) and self.options.on_error == "raise":

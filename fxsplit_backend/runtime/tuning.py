@@ -17,7 +17,7 @@ from fxsplit_backend.runtime.moves import Move
 from fxsplit_backend.runtime.piece import AccPiece, HostPiece, Outcome
 from fxsplit_backend.runtime.threads import with_threads
 from fxsplit_backend.target import Target
-from fxsplit_backend.verify.check import generators_of
+from fxsplit_backend.verify.side_by_side import generators_of
 
 _log = logging.getLogger(__name__)
 

@@ -14,7 +14,6 @@ from fxsplit_backend.graph.values import tensors_of
 from fxsplit_backend.options import Options
 from fxsplit_backend.target import Target
 from fxsplit_backend.targets import CudaGraphs, CuDNN, Eager, Inductor, OnnxRuntime, OpenVINO
-from fxsplit_backend.targets.cudagraphs.inductors import InductorWithGraphs
 
 ENTRY_POINT_GROUP = "fxsplit.targets"
 
@@ -51,7 +50,7 @@ def targets_for(graph: GraphModule, kind: str, options: Options) -> tuple[Target
     if options.targets != "auto":
         return options.targets
     if options.mode == "reduce-overhead" and "cuda" in devices:
-        return (InductorWithGraphs(),)
+        return CudaGraphs(max_shapes=128), Inductor()
     if kind == "inference" and devices <= {"cpu", "meta"} and importlib.util.find_spec("openvino"):
         return (OpenVINO(),)
     return (Inductor(),)

@@ -7,7 +7,7 @@ import torch
 from fxsplit_backend import _torch
 from fxsplit_backend.testing.run import Observation, Raised, Run
 
-_TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 1e-2}
+TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 1e-2}
 _WIDE = (torch.float64, torch.complex128)
 _WIDE_TOLERANCE = 1e-9
 
@@ -46,7 +46,7 @@ def _assert_equal(got: Any, want: Any, tolerance: float, label: str) -> None:
             tolerance = 0.0
         elif want.dtype in _WIDE:
             tolerance = _WIDE_TOLERANCE
-        tolerance = max(tolerance, _TOLERANCES.get(want.dtype, 0.0))
+        tolerance = max(tolerance, TOLERANCES.get(want.dtype, 0.0))
     elif not isinstance(want, float):
         _require(got == want, f"{label} is {got!r}; in eager, {want!r}")
         return

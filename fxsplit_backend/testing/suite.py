@@ -10,8 +10,9 @@ import torch
 from fxsplit_backend import FxsplitWarning, Target, record
 from fxsplit_backend.report import Report
 from fxsplit_backend.testing.cuts import CUTS, HostAt
-from fxsplit_backend.testing.equality import assert_runs_equal
+from fxsplit_backend.testing.equality import TOLERANCES, assert_runs_equal
 from fxsplit_backend.testing.run import Run, Scenario
+from fxsplit_backend.verify.rounding import float32_in
 
 
 class Suite:
@@ -63,8 +64,15 @@ class Suite:
         want = self.play(scenario, lambda function, **settings: function)
         with record() as report:
             got = self.play(scenario, lambda f, **settings: self.compile(f, on_host, **settings))
-        assert_runs_equal(got, want, self.tolerance)
+        assert_runs_equal(got, want, max(self.tolerance, self._tf32_tolerance(report)))
         return engine_calls(report, excused=got.hostile_reports)
+
+    def _tf32_tolerance(self, report: Report) -> float:
+        """Eager itself rounds some operators to TF32, which has the bits of float16."""
+        pieces = [piece for graph in report.to_dict()["graphs"] for piece in graph["pieces"]]
+        device = torch.device(self.device)
+        dtypes = {float32_in(op, device) for piece in pieces for op in piece["ops"]}
+        return max((TOLERANCES.get(dtype, 0.0) for dtype in dtypes), default=0.0)
 
     def play(self, scenario: Scenario, compiler: Callable[..., Callable[..., Any]]) -> Run:
         run = Run(self.device, compiler)

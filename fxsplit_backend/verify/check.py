@@ -1,30 +1,37 @@
 """Runs an engine on a real call, beside the host."""
 
 import math
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
-from torch.fx import GraphModule
 
+from fxsplit_backend._torch.flex import for_the_host
 from fxsplit_backend._torch.state import RandomState
 from fxsplit_backend.engines.build import Engine, Example, Fault, Results
-from fxsplit_backend.errors import Declined
-from fxsplit_backend.graph.values import is_opaque, is_random, is_weight, tensors_of
+from fxsplit_backend.errors import Declined, is_out_of_memory
+from fxsplit_backend.graph.values import SAVED, is_weight
 from fxsplit_backend.verify.compare import difference
 from fxsplit_backend.verify.measures import relative_error
+from fxsplit_backend.verify.side_by_side import generators_of, side_by_side
+
+T = TypeVar("T")
 
 
-def generators_of(module: GraphModule) -> set[torch.device]:
-    """The devices whose generators the graph may draw from. The others are left alone."""
-    nodes = module.graph.nodes
-    if not any(is_random(node) or is_opaque(node) for node in nodes):
-        return set()
-    return {torch.device("cpu"), *(t.device for n in nodes for t in tensors_of(n) if t.is_cuda)}
+def unless_out_of_memory(checking: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    """That costs the check, and neither the call nor the plan."""
+    try:
+        return checking()
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+    return otherwise()  # Here the error is gone, and the check's tensors with it.
 
 
 def run_on_host(example: Example) -> Results:
     """PyTorch's results or PyTorch's error, with the random state left where it was."""
     with RandomState(generators_of(example.module)):
-        results: Results = example.module.forward(*example.args)
+        results: Results = for_the_host(example.module).forward(*example.args)
     return results
 
 
@@ -64,7 +71,8 @@ def differs(
     with RandomState(generators_of(example.module)):
         if roughly:
             rewind()
-            errors = map(relative_error, got, example.module.forward(*example.args))
+            runs = side_by_side(example.module, example.args)
+            errors = (relative_error(got[position], want) for position, want, _ in runs)
             wrong = "gives other NaNs or infinities than PyTorch" if math.inf in errors else None
         else:
             wrong = difference(example.module, example.args, got, rewind)
@@ -84,11 +92,14 @@ _Copies = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 def _copies_of_inputs(example: Example) -> _Copies:
-    """An engine that writes to its inputs must not spoil the caller's, or the search's."""
+    """An engine that writes to its inputs must not spoil the caller's, or the search's.
+
+    Those of a backward graph are all the activations, for which there may be no room.
+    """
     pairs = zip(example.module.graph.find_nodes(op="placeholder"), example.args, strict=True)
-    tensors = [arg for node, arg in pairs if type(arg) is torch.Tensor and not is_weight(node)]
-    plain = [t for t in tensors if t.layout == torch.strided and not t.is_meta]
-    return [(t, t.clone()) for t in plain if 0 not in t.stride()]
+    given = [arg for node, arg in pairs if not is_weight(node) and SAVED not in node.meta]
+    plain = [t for t in given if type(t) is torch.Tensor and t.layout == torch.strided]
+    return [(t, t.clone()) for t in plain if not t.is_meta and 0 not in t.stride()]
 
 
 def _undo_writes(originals: _Copies) -> bool:

@@ -1,8 +1,10 @@
 """Compares an engine's results with the host's, and tells a fault from rounding."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,8 +12,9 @@ from torch.fx import GraphModule, Node
 
 from fxsplit_backend.graph.values import tensors_of
 from fxsplit_backend.verify.measures import relative_error, same_number, signature
-from fxsplit_backend.verify.rounding import RoundingProbe
-from fxsplit_backend.verify.uninitialised import arbitrary_elements, initialised
+from fxsplit_backend.verify.rounding import RoundingProbe, Smooth, Tipped, computed_in
+from fxsplit_backend.verify.side_by_side import Variation, side_by_side
+from fxsplit_backend.verify.uninitialised import arbitrary_elements, fillings, is_scratch
 
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4}
 _FLOAT64_TOLERANCE = 1e-9
@@ -24,13 +27,24 @@ _MISSED = 0.05
 #: In a quantized model one tipped rounding tips others, all over the result. So an error up to
 #: this many times that of the pushes is no fault, wherever it is.
 _CASCADE_MARGIN = 3
+#: Stands in a message for the allowed error, which is known last.
+_ALLOWED = "<allowed>"
 
 
 def tolerance_of(module: GraphModule) -> float:
     """The error allowed without question, by the coarsest floats in the graph."""
-    tensors = [tensor for node in module.graph.nodes for tensor in tensors_of(node)]
-    dtypes = {t.dtype.to_real() if t.is_complex() else t.dtype for t in tensors}
+    dtypes = {computed_in(n, tensor) for n in module.graph.nodes for tensor in tensors_of(n)}
     return next((t for dtype, t in _TOLERANCES.items() if dtype in dtypes), _FLOAT64_TOLERANCE)
+
+
+@dataclass
+class _Suspect:
+    """A result that is off by more than rounding has explained so far."""
+
+    got: Any
+    error: float
+    allowed: float
+    words: str
 
 
 def difference(
@@ -43,43 +57,49 @@ def difference(
 
     After `rewind()`, the graph draws the random numbers that the engine drew for `got`.
     """
-    arbitrary, module = arbitrary_elements(module, args, rewind), initialised(module, 0)
+    tolerance, suspects = tolerance_of(module), {}
+    results: Any = module.graph.output_node().args[0]
     rewind()
-    want = module.forward(*args)
-    tolerance = tolerance_of(module)
-    got = [_ignoring(arbitrary.get(i), *pair) for i, pair in enumerate(zip(got, want, strict=True))]
-    errors = dict(enumerate(map(relative_error, got, want)))
-    allowed = {i: tolerance if _is_inexact(want[i]) else 0.0 for i in errors}
-    wrong = [i for i in errors if errors[i] > allowed[i]]
-    if not wrong:
+    for i, want, filled in side_by_side(module, args, fillings(module)):
+        mine = _ignoring(arbitrary_elements(want, filled), got[i], want)
+        error, allowed = relative_error(mine, want), tolerance if _is_inexact(want) else 0.0
+        if error > allowed and not is_scratch(results[i]):
+            suspects[i] = _Suspect(mine, error, allowed, _in_words(mine, want, error))
+    if not suspects:
         return None
 
-    probe = RoundingProbe(module, args)
-    for pattern in range(2):
+    def acquit(variations: Sequence[Variation], explains: Callable[..., bool]) -> None:
         rewind()
-        shaken = probe.smooth(pattern) if wrong else None
-        if shaken is None:
-            break
-        for i in wrong:
-            noise = relative_error(shaken[i], want[i])
-            allowed[i] = max(allowed[i], _NOISE_MARGIN * noise if noise < math.inf else 0.0)
-        wrong = [i for i in wrong if errors[i] > allowed[i]]
-    if wrong and probe.decisions:
-        tipped = []
-        for pattern, sign in itertools.product(range(2), (1, -1)):
-            rewind()
-            tipped.append(probe.tipped(pattern, sign * _PUSH * tolerance))
-        runs = [run for run in tipped if run is not None]
-        if any(_rounds_to_bytes(node) for node in probe.decisions):
-            for i in filter(lambda i: _is_inexact(want[i]), wrong):
-                moved = filter(math.isfinite, (relative_error(run[i], want[i]) for run in runs))
-                allowed[i] = max(allowed[i], _CASCADE_MARGIN * max(moved, default=0.0))
-        wrong = [i for i in wrong if errors[i] > allowed[i]]
-        wrong = [i for i in wrong if not _tipped(got[i], want[i], [r[i] for r in runs], allowed[i])]
-    if not wrong:
+        runs, waiting = side_by_side(module, args, variations), set(suspects)
+        while waiting:
+            i, want, others = next(runs)
+            waiting.discard(i)
+            if i in suspects and explains(suspects[i], want, others):
+                del suspects[i]
+
+    probe = RoundingProbe(module)
+    for pattern in range(2):
+        acquit([Smooth(probe, pattern)], functools.partial(_is_within, _NOISE_MARGIN))
+    if probe.decisions:
+        cascades = any(map(_rounds_to_bytes, probe.decisions))
+        pushes = itertools.product(range(2), (_PUSH * tolerance, -_PUSH * tolerance))
+        acquit([Tipped(probe, *push) for push in pushes], functools.partial(_is_tipped, cascades))
+    if not suspects:
         return None
-    worst = max(wrong, key=errors.__getitem__)
-    return _in_words(got[worst], want[worst], errors[worst], allowed[worst])
+    worst = max(suspects.values(), key=lambda suspect: suspect.error)
+    return worst.words.replace(_ALLOWED, f"{worst.allowed:.0e}")
+
+
+def _is_within(margin: float, suspect: _Suspect, want: Any, others: Sequence[Any]) -> bool:
+    moved = filter(math.isfinite, (relative_error(other, want) for other in others))
+    suspect.allowed = max(suspect.allowed, margin * max(moved, default=0.0))
+    return suspect.error <= suspect.allowed
+
+
+def _is_tipped(cascades: bool, suspect: _Suspect, want: Any, others: Sequence[Any]) -> bool:
+    if cascades and _is_inexact(want) and _is_within(_CASCADE_MARGIN, suspect, want, others):
+        return True
+    return _tipped(suspect.got, want, others, suspect.allowed)
 
 
 def _rounds_to_bytes(node: Node) -> bool:
@@ -103,7 +123,7 @@ def _tipped(got: Any, want: Any, others: Sequence[Any], allowed: float) -> bool:
     if not others or signature(got) != signature(want) or want.layout != torch.strided:
         return False
     if _is_inexact(want):
-        moved = torch.stack([(other - want).abs().nan_to_num(0) for other in others]).amax(0)
+        moved = functools.reduce(torch.maximum, ((o - want).abs().nan_to_num(0) for o in others))
         size = want.abs().nan_to_num(0, 0, 0)
         excused = moved > allowed / _NOISE_MARGIN * (size + size.median())
         excused &= (got - want).abs() <= _NOISE_MARGIN * moved.max()
@@ -112,7 +132,7 @@ def _tipped(got: Any, want: Any, others: Sequence[Any], allowed: float) -> bool:
     return int(((got != want) & ~excused).sum()) <= _MISSED * int(excused.sum())
 
 
-def _in_words(got: Any, want: Any, error: float, allowed: float) -> str:
+def _in_words(got: Any, want: Any, error: float) -> str:
     tensors = isinstance(got, torch.Tensor) and isinstance(want, torch.Tensor)
     if not tensors or signature(got) != signature(want):
         return f"gives {_kind(got)} where PyTorch gives {_kind(want)}"
@@ -120,7 +140,7 @@ def _in_words(got: Any, want: Any, error: float, allowed: float) -> str:
         count = round(error * want.numel())
         return f"differs from PyTorch in {count} of {want.numel()} elements (error {error:.1e})"
     special = " in its NaNs or infinities" if error == math.inf else ""
-    return f"differs from PyTorch by {error:.1e}{special} (allowed {allowed:.0e})"
+    return f"differs from PyTorch by {error:.1e}{special} (allowed {_ALLOWED})"
 
 
 def _kind(value: Any) -> str:

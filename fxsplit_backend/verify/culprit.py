@@ -9,13 +9,15 @@ from typing import Any
 
 from torch.fx import Interpreter, Node
 
+from fxsplit_backend._torch.flex import for_the_host
 from fxsplit_backend._torch.state import RandomState
 from fxsplit_backend.engines.build import Example, Fault, build
 from fxsplit_backend.graph.sizes import find_sizes
 from fxsplit_backend.graph.values import is_call, is_view, unpacked_from, value_of
 from fxsplit_backend.plan.cut import ORIGINAL, Excerpt
 from fxsplit_backend.target import Spec, Target
-from fxsplit_backend.verify.check import generators_of, try_out
+from fxsplit_backend.verify.check import try_out
+from fxsplit_backend.verify.side_by_side import generators_of
 
 #: If this many other nodes fail alone too, and nothing has passed, the engine itself is at fault.
 _WITNESSES = 3
@@ -80,10 +82,11 @@ class _Search:
         #: Each step is an operator and the nodes that unpack its result.
         self.steps = list(steps.values())
         self._kinds = [step[0].target for step in self.steps]
-        interpreter = Interpreter(self._module, garbage_collect_values=False)
+        interpreter = Interpreter(for_the_host(self._module), garbage_collect_values=False)
         with RandomState(generators_of(self._module)):
             interpreter.run(*failure.example.args)
-        self._values = interpreter.env
+        twins = zip(graph.nodes, interpreter.graph.nodes, strict=True)
+        self._values = {node: interpreter.env[twin] for node, twin in twins}
         self._passed_stages = _STAGES[: _STAGES.index(failure.fault.stage)]
         self._detours = 0
         self._tried: dict[Steps, Failure | None] = {tuple(range(len(steps))): failure}

@@ -29,23 +29,30 @@ def relative_error(got: Any, want: Any) -> float:
     got, want = (t.detach().to_dense().resolve_conj() for t in (got, want))
     if want.is_complex():
         got, want = torch.view_as_real(got), torch.view_as_real(want)
+    # In parts, so that the temporaries are small whatever the result's size.
+    order = sorted(range(want.dim()), key=want.stride, reverse=True)
+    flat = (t.permute(order).reshape(-1).split(1 << (18 if t.is_cpu else 22)) for t in (got, want))
+    parts = list(zip(*flat, strict=True))
     if not want.is_floating_point():
-        return float((got != want).sum()) / want.numel()
-    if want.element_size() < 4:
-        got, want = got.float(), want.float()
-    size = want.abs()
+        return sum(int((mine != theirs).sum()) for mine, theirs in parts) / want.numel()
+    wide = torch.float32 if want.element_size() < 4 else want.dtype
     mask = 1e30  # Values this large are masks, and say nothing about the scale of the others.
-    if not bool(size.max() < mask):
-        special = ~want.isfinite()
-        if not torch.allclose(got[special], want[special], equal_nan=True):
-            return math.inf
-        got, want = got.masked_fill(special, 0), want.masked_fill(special, 0)
-        size = want.abs()
-    ordinary = size.masked_fill(size >= mask, 0)
-    scale = float(torch.linalg.vector_norm(ordinary, dtype=torch.float64)) / want.numel() ** 0.5
-    scale = max(scale, torch.finfo(want.dtype).tiny) if scale else 1.0
-    error = float((got - want).abs_().div_(size.add_(scale)).max())
-    return math.inf if math.isnan(error) else error
+    norm, has_masks = 0.0, False
+    for _, theirs in parts:
+        size = theirs.to(wide).abs()
+        if not (peak := float(size.max())) < mask:
+            has_masks, peak = True, float(size.masked_fill_(~(size < mask), 0).max())
+        peak = max(peak, torch.finfo(wide).tiny)  # Divided by it, no square overflows.
+        norm = math.hypot(norm, peak * float(torch.linalg.vector_norm(size.div_(peak))))
+    scale = max(norm / want.numel() ** 0.5, torch.finfo(wide).tiny) if norm else 1.0
+    worst = 0.0
+    for mine, theirs in ((a.to(wide), b.to(wide)) for a, b in parts):
+        errors = (mine - theirs).abs_().div_(theirs.abs().add_(scale))
+        if has_masks:
+            errors.masked_fill_((mine == theirs) | (mine.isnan() & theirs.isnan()), 0)
+        error = float(errors.max())
+        worst = math.inf if math.isnan(error) else max(worst, error)
+    return worst
 
 
 def same_number(got: Any, want: Any) -> bool:
@@ -66,7 +73,7 @@ def precision_error(got: torch.Tensor, want: torch.Tensor) -> float:
         return 0.0 if torch.equal(got, want) else math.inf
     # Large values that the engine gets right are masks, and would hide any error.
     masks = ~(want.abs() < 1e4) & torch.isclose(got, want, rtol=1e-6, equal_nan=True)
-    got, want = (tensor.double().masked_fill(masks, 0) for tensor in (got, want))
+    got, want = (tensor.masked_fill(masks, 0).cpu().double() for tensor in (got, want))
     if not want.any():
         return relative_error(got, want)
     norm = torch.linalg.vector_norm
@@ -79,7 +86,7 @@ def peak_error(got: torch.Tensor, want: torch.Tensor) -> float:
     if got.shape != want.shape:
         return math.inf
     wide = torch.complex128 if want.is_complex() else torch.float64
-    got, want = got.to_dense().to(wide), want.to_dense().to(wide)
+    got, want = (t.to_dense().cpu().to(wide) for t in (got, want))  # Apple's GPUs have no float64.
     same = (got == want) | (got.isnan() & want.isnan())
     difference = torch.where(same, 0, (got - want).abs().nan_to_num(math.inf, math.inf)).max()
     return float(difference) / (float(want.abs().nan_to_num(0, 0).max()) or 1)

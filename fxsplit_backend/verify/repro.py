@@ -17,11 +17,11 @@ from fxsplit_backend.graph.values import SYMBOLIC, is_opaque, op_name, tensors_o
 from fxsplit_backend.plan import Refusal
 from fxsplit_backend.target import Target
 from fxsplit_backend.targets.registry import constructor_of
-from fxsplit_backend.verify.check import generators_of
 from fxsplit_backend.verify.compare import tolerance_of
 from fxsplit_backend.verify.culprit import Failure
 from fxsplit_backend.verify.measures import relative_error, same_number, signature
-from fxsplit_backend.verify.uninitialised import arbitrary_elements
+from fxsplit_backend.verify.side_by_side import generators_of, side_by_side
+from fxsplit_backend.verify.uninitialised import arbitrary_elements, fillings, is_scratch
 
 _FORMAT = 1
 
@@ -34,9 +34,14 @@ def write_repro(folder: Path, target: Target, refusal: Refusal, failure: Failure
     for node in filter(is_opaque, module.graph.nodes):
         raise NotImplementedError(f"a script could not define {op_name(node)}")
     names = [node.name for node in module.graph.find_nodes(op="placeholder")]
+    results: Any = module.graph.output_node().args[0]
     with RandomState(generators_of(module)):
-        start = RandomState(generators_of(module))
-        arbitrary = arbitrary_elements(module, failure.example.args, start.restore)
+        runs = side_by_side(module, failure.example.args, fillings(module))
+        ignored = [
+            position
+            for position, want, filled in runs
+            if is_scratch(results[position]) or arbitrary_elements(want, filled) is not None
+        ]
     template = resources.files(__package__).joinpath("repro.py.jinja").read_text("utf-8")
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["repr"] = repr  # Whatever comes from outside is a literal, never code.
@@ -49,7 +54,7 @@ def write_repro(folder: Path, target: Target, refusal: Refusal, failure: Failure
         frozen=[names[position] for position in failure.example.frozen],
         measure=[inspect.getsource(f) for f in (relative_error, same_number, signature)],
         tolerance=tolerance_of(module),
-        ignored=list(arbitrary),
+        ignored=sorted(ignored),
         tracing_mode="symbolic" if _is_dynamic(module) else "fake",
         engine=constructor_of(target),
     )

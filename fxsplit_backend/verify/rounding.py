@@ -6,14 +6,15 @@ tips decisions, such as an `argmax` between near equals, after which results dif
 
 import re
 import zlib
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 
 from fxsplit_backend import _torch
 from fxsplit_backend.graph.values import is_tensor, is_weight, op_name, tensors_of, value_of
+from fxsplit_backend.verify.side_by_side import Values, Variation
 
 _ROUNDS = re.compile(
     r"mm\.|dot|mv\.|conv|attention|norm|softmax|sum|mean|var|std|prod|exp\.|expm1|log(?!ical)|tan"
@@ -28,75 +29,81 @@ _STEPS = re.compile(
 
 
 class RoundingProbe:
-    """Each method gives the graph's results, or None if the perturbation made the graph raise."""
+    """Makes the variations of a graph's run."""
 
-    def __init__(self, module: GraphModule, args: Sequence[Any]) -> None:
-        self._module, self._args = module, args
-        rounded: set[Node] = set()
-        self._deciders: set[Node] = set()
+    def __init__(self, module: GraphModule) -> None:
+        self.rounded: set[Node] = set()
+        self.deciders: set[Node] = set()
         #: Those that depend on a rounded value. On exact inputs, a tie has one right answer.
         self.decisions: set[Node] = set()
         for node in module.graph.nodes:
             floats = list(filter(_is_float, node.all_input_nodes))
             if floats and _decides(node):
-                self._deciders.add(node)
-                if not rounded.isdisjoint(floats):
+                self.deciders.add(node)
+                if not self.rounded.isdisjoint(floats):
                     self.decisions.add(node)
-            if _rounds(node) or not rounded.isdisjoint(node.all_input_nodes):
-                rounded.add(node)
-        self._rounded = rounded
-        self._decided: dict[Node, Any] = {}
+            if _rounds(node) or not self.rounded.isdisjoint(node.all_input_nodes):
+                self.rounded.add(node)
 
-    def smooth(self, pattern: int) -> Any:
-        """Each rounded value is off by a few units in its last place, and no decision changes."""
-        if self._deciders and not self._decided:
-            self._run(self._note_decision)
-        return self._run(lambda run, node: self._smooth_step(run, node, pattern))
 
-    def tipped(self, pattern: int, push: float) -> Any:
-        """What each decision looks at is off by up to `push`, relative to its scale."""
+@dataclass(eq=False)
+class Smooth(Variation):
+    """Each rounded value is off by a few units in its last place, and no decision changes."""
 
-        def step(run: Interpreter, node: Node) -> Any:
-            if node not in self.decisions:
-                return Interpreter.run_node(run, node)
-            exact = {n: run.env[n] for n in node.all_input_nodes if n in self._rounded}
-            for number, (source, value) in enumerate(exact.items()):
-                if _is_float(source):
-                    run.env[source] = _pushed(value, pattern + 100 * number, push)
-            result = Interpreter.run_node(run, node)
-            run.env.update(exact)
-            return result
+    probe: RoundingProbe
+    pattern: int
 
-        return self._run(step)
-
-    def _note_decision(self, run: Interpreter, node: Node) -> Any:
-        result = Interpreter.run_node(run, node)
-        if node in self._deciders:
-            self._decided[node] = result
-        return result
-
-    def _smooth_step(self, run: Interpreter, node: Node, pattern: int) -> Any:
-        result = Interpreter.run_node(run, node)
-        if node in self._deciders:
-            decided = self._decided[node]
-            if not isinstance(decided, tuple | list):
-                return decided
-            pairs = zip(result, decided, strict=True)
+    def result(self, node: Node, value: Any, exact: Any) -> Any:
+        if node in self.probe.deciders:
+            if not isinstance(exact, tuple | list):
+                return exact
+            pairs = zip(value, exact, strict=True)
             return [new if _can_be_perturbed(new) else old for new, old in pairs]
         if _rounds(node) or (node.op == "placeholder" and not is_weight(node)):
-            phase = zlib.crc32(node.name.encode(), pattern)
-            return _torch.tree_map_only(torch.Tensor, lambda t: _misrounded(t, phase), result)
-        return result
+            phase = zlib.crc32(node.name.encode(), self.pattern)
+            return _torch.tree_map_only(torch.Tensor, lambda t: _misrounded(node, t, phase), value)
+        return value
 
-    def _run(self, step: Any) -> Any:
-        class Stepper(Interpreter):
-            def run_node(self, node: Node) -> Any:
-                return step(self, node)
 
-        try:
-            return Stepper(self._module).run(*self._args)
-        except (RuntimeError, IndexError):  # Such as an index that moved out of range.
-            return None
+@dataclass(eq=False)
+class Tipped(Variation):
+    """What each decision looks at is off by up to `push`, relative to its scale."""
+
+    probe: RoundingProbe
+    pattern: int
+    push: float
+
+    def inputs(self, node: Node, values: Values) -> Values:
+        if node not in self.probe.decisions:
+            return values
+        rounded = enumerate(source for source in values if source in self.probe.rounded)
+        return values | {
+            source: _pushed(values[source], self.pattern + 100 * number, self.push)
+            for number, source in rounded
+            if _is_float(source)
+        }
+
+
+def computed_in(node: Node, tensor: torch.Tensor) -> torch.dtype:
+    """The dtype that has as many bits as torch's settings leave to this result of the node."""
+    dtype = tensor.dtype.to_real() if tensor.is_complex() else tensor.dtype
+    return float32_in(op_name(node), tensor.device) if dtype is torch.float32 else dtype
+
+
+def float32_in(operator: str, device: torch.device) -> torch.dtype:
+    """By default cuDNN rounds float32 operands to TF32, which has the bits of float16."""
+    if not (kind := _MAY_BE_COARSE.search(operator)):
+        return torch.float32
+    backends: Any = torch.backends
+    name = kind.lastgroup or "matmul"
+    library = backends.cuda if name == "matmul" else backends.cudnn
+    precision = getattr(library if device.type == "cuda" else backends.mkldnn, name).fp32_precision
+    if precision == "tf32" and device.type in ("cuda", "xpu"):
+        return torch.float16
+    return torch.bfloat16 if precision == "bf16" and device.type == "cpu" else torch.float32
+
+
+_MAY_BE_COARSE = re.compile(r"(?P<conv>convolution)|(?P<rnn>rnn)|mm\.|flex_attention")
 
 
 def _is_float(node: Node) -> bool:
@@ -121,30 +128,30 @@ def _can_be_perturbed(value: Any) -> bool:
     return value.layout == torch.strided and not value.is_meta and value.element_size() > 1
 
 
-def _misrounded(tensor: torch.Tensor, phase: int) -> torch.Tensor:
+def _misrounded(node: Node, tensor: torch.Tensor, phase: int) -> torch.Tensor:
     if not _can_be_perturbed(tensor) or 0 in tensor.stride():
         return tensor
-    wide = tensor.double()
-    step = torch.finfo(tensor.dtype).eps * (4 if tensor.element_size() >= 4 else 1)
-    return _replace(tensor, wide, wide * (1 + step * _noise(wide, phase)))
+    bits = torch.finfo(computed_in(node, tensor))
+    step = bits.eps * (4 if bits.bits >= 32 else 1)
+    return _moved(tensor, _noise(tensor, phase).mul_(step).mul_(tensor))
 
 
 def _pushed(tensor: torch.Tensor, phase: int, push: float) -> torch.Tensor:
     if not _can_be_perturbed(tensor):
         return tensor
-    wide = tensor.double()
+    size = tensor.abs()
     # Masks hold huge values, which say nothing about the scale of the others.
-    scale = wide.abs().nan_to_num(0, 0, 0).flatten().median() if wide.numel() else 0
-    return _replace(tensor, wide, wide + push * (wide.abs() + scale) * _noise(wide, phase))
+    size += size.nan_to_num(0, 0, 0).median() if size.numel() else 0
+    return _moved(tensor, _noise(tensor, phase).mul_(push).mul_(size))
 
 
-def _replace(tensor: torch.Tensor, wide: torch.Tensor, moved: torch.Tensor) -> torch.Tensor:
+def _moved(tensor: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
     """Whole numbers stay: they are masks, counts and positions, which no engine rounds."""
-    return torch.empty_like(tensor).copy_(torch.where(wide == wide.round(), wide, moved))
+    steps.masked_fill_(tensor == tensor.round(), 0)
+    return torch.add(tensor, steps, out=torch.empty_like(tensor))
 
 
 def _noise(like: torch.Tensor, phase: int) -> torch.Tensor:
     """Values spread over [-1, 1), from a generator of its own: torch's is left alone."""
-    generator = torch.Generator().manual_seed(phase)
-    noise = torch.rand(like.shape, generator=generator, device="cpu") * 2 - 1
-    return noise.to(like.device)
+    noise = like.new_empty(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
+    return noise.uniform_(-1, 1, generator=torch.Generator(like.device).manual_seed(phase))

@@ -1,49 +1,52 @@
-"""Finds the elements of a graph's results that depend on what `empty` happened to hold."""
+"""Finds the elements of a graph's results that depend on what some memory happened to hold."""
 
-import contextlib
-import copy
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from fxsplit_backend.graph.values import op_name, value_of
+from fxsplit_backend.graph.values import is_tensor, op_name, unpacked_from, value_of
+from fxsplit_backend.verify.side_by_side import Variation, is_empty
 
 
-def empties_of(module: GraphModule) -> list[Node]:
-    names = "aten.empty", "aten.new_empty", "prims.empty"
-    return [node for node in module.graph.nodes if op_name(node).startswith(names)]
-
-
-def initialised(module: GraphModule, number: float) -> GraphModule:
+class _Filled(Variation):
     """With `number` in each empty tensor of floats, and its truth in the others."""
-    if not empties_of(module):
-        return module
-    module = copy.deepcopy(module)
-    for node in empties_of(module):
-        fill = number if value_of(node).is_floating_point() else bool(number)
-        with module.graph.inserting_after(node):
-            module.graph.call_method("fill_", (node, fill))
-    module.recompile()
-    return module
+
+    def __init__(self, number: float) -> None:
+        self._number = number
+
+    def result(self, node: Node, value: Any, exact: Any) -> Any:
+        if not is_empty(node):
+            return value
+        fill = self._number if value.is_floating_point() else bool(self._number)
+        return value.new_empty_strided(value.shape, value.stride()).fill_(fill)
 
 
-def arbitrary_elements(
-    module: GraphModule, args: Sequence[Any], rewind: Callable[[], None] = lambda: None
-) -> dict[int, torch.Tensor]:
-    """A mask for each result that has any. `rewind` has the graph draw the same numbers again."""
-    runs = []
-    for number in (0, 7, -7, math.nan) if empties_of(module) else ():
-        rewind()
-        with contextlib.suppress(RuntimeError, IndexError):  # It became an index, say.
-            runs.append(initialised(module, number).forward(*args))
-    found = {}
-    for position, (first, *others) in enumerate(zip(*runs, strict=True)):
-        if isinstance(first, torch.Tensor) and not first.is_meta:
-            alike = [other for other in others if other.shape == first.shape]
-            changes = [(other != first) & ~(other.isnan() & first.isnan()) for other in alike]
-            if changes and (mask := torch.stack(changes).any(0)).any():
-                found[position] = mask
-    return found
+def fillings(module: GraphModule) -> list[Variation]:
+    return list(map(_Filled, (7, -7, math.nan))) if any(map(is_empty, module.graph.nodes)) else []
+
+
+def arbitrary_elements(want: Any, filled: Sequence[Any]) -> torch.Tensor | None:
+    """A mask, if there are any. `filled` has the same result under the `fillings`."""
+    if not isinstance(want, torch.Tensor) or want.is_meta:
+        return None
+    alike = [other for other in filled if other is not want and other.shape == want.shape]
+    changes = [(other != want) & ~(other.isnan() & want.isnan()) for other in alike]
+    mask = functools.reduce(torch.logical_or, changes) if changes else None
+    return mask if mask is not None and mask.any() else None
+
+
+def is_scratch(result: Any) -> bool:
+    """What a fused kernel keeps for its backward pass besides floats: a workspace, or a seed that
+    it leaves unset without dropout."""
+    kernel = unpacked_from(result) if isinstance(result, Node) and is_tensor(result) else None
+    if kernel is None or value_of(result).is_floating_point():
+        return False
+    name = op_name(kernel)
+    return name.startswith("aten.") and any(map(name.__contains__, _WITH_SCRATCH))
+
+
+_WITH_SCRATCH = ("attention", "rnn", "batch_norm")

@@ -59,7 +59,9 @@ class CudaGraphs(GpuTarget):
         draws = any(map(is_random, graph.nodes)) or bool(self._capturable)
         function = self._compiler.lower(region) if self._compiler else region.module.forward
         capture = functools.partial(Replay, function, devices.pop(), draws)
-        captures = Captures(capture, weight_positions(region), self._max_shapes)
+        captures = Captures(
+            capture, len(region.example_inputs), weight_positions(region), self._max_shapes
+        )
 
         def run(*args: Any) -> Any:
             if torch.cuda.is_current_stream_capturing():  # The caller is making a larger graph.

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from fxsplit_backend._torch import cuda
 from fxsplit_backend._torch.state import tracing, without_modes
 from fxsplit_backend.errors import Declined, warn
+from fxsplit_backend.graph.arguments import picker
 
 #: Runs a piece on one call's arguments.
 Run = Callable[[Sequence[Any]], Any]
@@ -20,9 +22,7 @@ MAX_WEIGHT_SETS = 128
 
 @dataclass
 class _Shape:
-    by_addresses: dict[tuple[int, ...], tuple[Run, list[weakref.ref[Any]]]] = field(
-        default_factory=dict
-    )
+    by_addresses: dict[Hashable, tuple[Run, list[weakref.ref[Any]]]] = field(default_factory=dict)
     made: int = 0
     copying: Run | None = None
     failure: str | None = None
@@ -32,28 +32,32 @@ class Captures:
     """`capture(args, in_place)` makes a graph that copies in all arguments but `in_place`.
 
     A capture holds no weight. It is replayed only for a call whose weights have its addresses, so
-    it sees a weight that was written, and is passed over when one has moved.
+    it sees a weight that was written, and is passed over when one has moved. Of the `count`
+    arguments, the weights have layouts that never change.
     """
 
     def __init__(
         self,
         capture: Callable[[Sequence[Any], Collection[int]], Run],
+        count: int,
         weights: Sequence[int],
         max_shapes: int,
     ) -> None:
         self._capture, self._weights, self._max_shapes = capture, weights, max_shapes
+        self._pick_weights = picker(weights)
+        self._others = picker(sorted(set(range(count)).difference(weights)))
         self._shapes: dict[Hashable, _Shape] = {}
 
     def __call__(self, args: Sequence[Any]) -> Any:
-        key = tuple(map(_signature, args))
-        addresses = tuple([args[position].data_ptr() for position in self._weights])
+        key = tuple(map(_signature, self._others(args)))
+        addresses = cuda.addresses(self._pick_weights(args))
         run = self._find(key, addresses)
         if run is None:
             with tracing(), without_modes():  # The warm-up may compile; captures cannot overlap.
                 run = self._find(key, addresses) or self._add(key, addresses, args)
         return run(args)
 
-    def _find(self, key: Hashable, addresses: tuple[int, ...]) -> Run | None:
+    def _find(self, key: Hashable, addresses: Hashable) -> Run | None:
         shape = self._shapes.get(key)
         if shape is None:
             if len(self._shapes) >= self._max_shapes:
@@ -65,7 +69,7 @@ class Captures:
             raise Declined(f"its capture failed: {shape.failure}")
         return shape.copying
 
-    def _add(self, key: Hashable, addresses: tuple[int, ...], args: Sequence[Any]) -> Run:
+    def _add(self, key: Hashable, addresses: Hashable, args: Sequence[Any]) -> Run:
         self._forget_freed_weights()
         shape = self._shapes.setdefault(key, _Shape())
         in_place = shape.made < MAX_WEIGHT_SETS

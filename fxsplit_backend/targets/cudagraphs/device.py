@@ -1,13 +1,13 @@
 """Warm-up, capture and replay: the only part of the target that touches the device."""
 
-import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
+from fxsplit_backend._torch import cuda
 from fxsplit_backend._torch.state import RandomState, fresh_cublas_workspaces, stop_allocating_to
 from fxsplit_backend.targets.cudagraphs.staging import Staging, owned
 
@@ -25,7 +25,7 @@ class _Pool:
         self.stream = torch.cuda.Stream(device)
         self._device = device
         self._lock = threading.RLock()
-        self._finished = torch.cuda.Event()
+        self._last, self._finished = torch.cuda.current_stream(device), torch.cuda.Event()
         # A pool lives as long as one of its graphs does.
         self._anchor = self.capture(lambda: torch.zeros(1, device=device))
 
@@ -40,16 +40,19 @@ class _Pool:
             results = function()
         return graph, results
 
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """Orders the work inside after the last turn's, whichever stream and thread that had."""
-        stream = torch.cuda.current_stream(self._device)
-        with self._lock:
-            stream.wait_event(self._finished)
-            try:
-                yield
-            finally:
-                self._finished.record(stream)
+    def __enter__(self) -> None:
+        """A turn. Its work comes after the last turn's, whichever stream and thread that had."""
+        stream = cuda.current_stream(self._device)
+        self._lock.acquire()
+        if stream != self._last.cuda_stream:
+            self._last = torch.cuda.current_stream(self._device)
+            self._last.wait_event(self._finished)
+
+    def __exit__(self, *_exception: object) -> None:
+        try:
+            self._finished.record(self._last)
+        finally:
+            self._lock.release()
 
 
 _pools: weakref.WeakValueDictionary[torch.device, _Pool] = weakref.WeakValueDictionary()
@@ -73,7 +76,7 @@ class Replay:
         self._device = device
         with torch.cuda.device(device), torch.inference_mode(False), torch.no_grad():
             self._pool = _pools.get(device) or _pools.setdefault(device, _Pool(device))
-            with self._pool.turn():
+            with self._pool:
                 self._staging = Staging(args, in_place)
                 self._staging.load(args)
                 staged = self._staging.staged(args)
@@ -102,7 +105,7 @@ class Replay:
             before.restore()
 
     def __call__(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        with torch.cuda.device(self._device), torch.no_grad(), self._pool.turn():
+        with torch.no_grad(), self._pool:
             self._staging.load(args)
             self._graph.replay()
             return owned(self._results)

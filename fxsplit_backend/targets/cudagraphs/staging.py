@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fxsplit_backend._torch.cuda import copy_each
-from fxsplit_backend.graph.values import is_weight
+from fxsplit_backend.graph.values import has_fixed_layout, is_weight
 from fxsplit_backend.target import Region
 
 
@@ -18,7 +18,7 @@ def weight_positions(region: Region) -> list[int]:
     return [
         position
         for position, (node, arg) in enumerate(given)
-        if is_weight(node) or isinstance(arg, torch.nn.Parameter)
+        if is_weight(node) or (isinstance(arg, torch.nn.Parameter) and has_fixed_layout(node))
     ]
 
 

@@ -87,7 +87,9 @@ def _plan_or_reason(
 ) -> Plan | str:
     try:
         return Plan(graph, device, heuristics, avoid)
-    except Exception as error:
+    except (
+        frontend.load().cudnnGraphNotSupportedError
+    ) as error:  # Others may pass, or be our fault.
         return f"cuDNN declines it: {' '.join(str(error).split())[:400]}"
 
 

@@ -19,7 +19,7 @@ from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.testing.sweep.cases import Case, Mode, samples_of
 from fxsplit_backend.testing.sweep.variations import INFINITIES, grown, like, other_values
-from fxsplit_backend.verify.uninitialised import empties_of
+from fxsplit_backend.verify.side_by_side import is_empty
 
 #: A case is given up after this many samples with results, if no target took any part of them.
 _PATIENCE = 2
@@ -191,7 +191,7 @@ class _Trial:
 
 
 def _returns_empty(module: GraphModule) -> bool:
-    return not set(empties_of(module)).isdisjoint(module.graph.output_node().all_input_nodes)
+    return any(map(is_empty, module.graph.output_node().all_input_nodes))
 
 
 def _copy_returned_views(module: GraphModule) -> None:

@@ -7,11 +7,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch._inductor import compile_fx
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend._torch import marks
 from fxsplit_backend.targets.cudagraphs.captures import MAX_WEIGHT_SETS, Captures
-from fxsplit_backend.targets.cudagraphs.inductors import InductorWithGraphs
 from fxsplit_backend.targets.cudagraphs.staging import Staging, owned
 
 
@@ -69,13 +68,13 @@ class Log:
 
 
 def test_a_capture_serves_one_shape_layout_and_set_of_numbers():
-    captures, x = Captures(Log(), [], 8), torch.zeros(2, 2)
+    captures, x = Captures(Log(), 2, [], 8), torch.zeros(2, 2)
     calls = [(x, 0.0), (x + 1, 0.0), (x.T, 0.0), (x[:1], 0.0), (x, -0.0), (x, 0.0)]
     assert list(map(captures, calls)) == [1, 1, 2, 3, 4, 1]
 
 
 def test_shapes_past_the_limit_are_declined_and_the_others_still_served():
-    captures = Captures(Log(), [], 2)
+    captures = Captures(Log(), 1, [], 2)
     assert [captures([torch.zeros(n)]) for n in (1, 2)] == [1, 2]
     with pytest.raises(fxsplit.Declined, match="max_shapes"):
         captures([torch.zeros(3)])
@@ -84,7 +83,7 @@ def test_shapes_past_the_limit_are_declined_and_the_others_still_served():
 
 def test_a_weight_that_moves_gets_a_new_capture_and_its_old_one_is_freed():
     log, x = Log(), torch.zeros(2)
-    captures, mine, other = Captures(log, [1], 1), torch.ones(2), torch.ones(2)
+    captures, mine, other = Captures(log, 2, [1], 1), torch.ones(2), torch.ones(2)
     assert [captures([x, w]) for w in (mine, other, mine.mul_(2))] == [1, 2, 1]
     mine.data = mine.data.clone()
     assert [captures([x, w]) for w in (mine, other)] == [3, 2]
@@ -94,7 +93,7 @@ def test_a_weight_that_moves_gets_a_new_capture_and_its_old_one_is_freed():
 
 def test_weights_that_keep_moving_are_copied_in_with_one_warning():
     log, weights = Log(), [torch.ones(2) for _ in range(MAX_WEIGHT_SETS + 5)]
-    captures = Captures(log, [0], 1)
+    captures = Captures(log, 1, [0], 1)
     with pytest.warns(fxsplit.FxsplitWarning, match="copies them in") as warned:
         for weight in weights:
             captures([weight])
@@ -106,24 +105,21 @@ def test_a_capture_that_failed_is_not_tried_again():
     def capture(args, in_place):
         raise RuntimeError("operation not permitted when stream is capturing\nmore")
 
-    captures = Captures(capture, [], 4)
+    captures = Captures(capture, 1, [], 4)
     with pytest.raises(RuntimeError, match="more"):
         captures([torch.zeros(1)])
     with pytest.raises(fxsplit.Declined, match=r"capture failed: .* is capturing$"):
         captures([torch.zeros(1)])
 
 
-def test_reduce_overhead_tells_inductor_to_use_graphs_and_where_the_weights_are(monkeypatch):
-    seen, inner = [], compile_fx._compile_fx_inner
+def test_looking_for_a_capture_takes_no_mark_off_a_weight():
+    weight = torch.ones(2)
+    mark = marks.mark_of(weight.untyped_storage())
+    assert mark.put_on(weight)
+    assert Captures(Log(), 1, [0], 1)([weight]) == 1
+    assert mark.is_on(weight)
 
-    def watch(graph, inputs, **settings):
-        seen.append((torch._inductor.config.triton.cudagraphs, settings["static_input_idxs"]))
-        return inner(graph, inputs, **settings)
 
-    monkeypatch.setattr(compile_fx, "_compile_fx_inner", watch)
-    x, weight = torch.randn(4, 4), torch.nn.Parameter(torch.randn(4, 4))
-    options = {"targets": [InductorWithGraphs()], "on_error": "raise"}
-    with torch.no_grad(), torch._functorch.config.patch(enable_autograd_cache=False):
-        got = torch.compile(lambda x: x @ weight, backend="fxsplit", options=options)(x)
-    torch.testing.assert_close(got, x @ weight)
-    assert seen == [(True, [1])]
+def test_weights_that_are_parts_of_one_storage_have_a_capture_each():
+    captures = Captures(Log(), 1, [0], 1)
+    assert [captures([weight]) for weight in torch.ones(2, 3)] == [1, 2]

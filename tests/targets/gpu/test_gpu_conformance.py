@@ -9,12 +9,6 @@ if not torch.cuda.is_available():
     pytest.skip("it needs a GPU", allow_module_level=True)
 
 
-@pytest.fixture(autouse=True)
-def _full_float32(monkeypatch):
-    """By default eager's convolutions round to TF32, which is past the suite's tolerance."""
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
 class TestInductor(Conformance):
     target, device = "inductor", "cuda"
 

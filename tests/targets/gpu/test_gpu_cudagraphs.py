@@ -1,11 +1,16 @@
 """What only a GPU can show of the cudagraphs target, beyond the conformance suite."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.targets import CudaGraphs
+from fxsplit_backend.testing.suite import engine_calls
 from tests.targets.gpu.gpu import compiled, keep_the_stream_busy, needs_gpu, on_the_engine
 
 pytestmark = needs_gpu
@@ -128,3 +133,56 @@ def test_under_reduce_overhead_the_caller_owns_each_result():
     fast = torch.compile(model, backend="fxsplit", mode="reduce-overhead")
     with on_the_engine():
         torch.testing.assert_close(list(map(fast, inputs)), list(map(model, inputs)))
+
+
+def test_under_reduce_overhead_no_thread_gets_anothers_result():
+    model = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 256)).cuda()
+    fast, requests = (
+        torch.compile(model, backend="fxsplit", mode="reduce-overhead"),
+        rand(8, 50, 256),
+    )
+
+    @torch.no_grad()
+    def serve(number):
+        with torch.cuda.stream(torch.cuda.Stream() if number % 2 else None):
+            return torch.cat([fast(x[None].clone()) for x in requests[number]]).cpu()
+
+    torch.cuda.synchronize()
+    with on_the_engine(), ThreadPoolExecutor(8) as pool:
+        results = torch.stack(list(pool.map(serve, range(8))))
+        torch.testing.assert_close(results, model(requests).cpu(), atol=1e-4, rtol=1e-4)
+
+
+def test_a_capture_while_other_threads_use_the_gpu_spoils_neither():
+    fast, done = compiled(lambda x: x.sin() * 2, "cudagraphs", dynamic=True), threading.Event()
+
+    def work():
+        while not done.is_set():
+            assert torch.ones(1000, device="cuda").sum().item() == 1000
+
+    with ThreadPoolExecutor(2) as pool, on_the_engine():
+        others = [pool.submit(work) for _ in range(2)]
+        try:
+            for x in map(rand, range(2, 12)):
+                torch.testing.assert_close(fast(x), x.sin() * 2)
+        finally:
+            done.set()
+    assert [other.result() for other in others] == [None, None]
+
+
+def test_training_under_reduce_overhead_follows_eager():
+    def losses(compile):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 32), nn.Dropout(), nn.GELU(), nn.Linear(32, 1)).cuda()
+        step, optimizer, found = compile(model), torch.optim.SGD(model.parameters(), 0.1), []
+        for x in rand(6, 16, 8):
+            found.append(step(x).square().mean() + step(-x).square().mean())
+            found[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return found
+
+    with fxsplit.record() as report:
+        got = losses(partial(torch.compile, backend="fxsplit", mode="reduce-overhead"))
+    torch.testing.assert_close(got, losses(lambda model: model))
+    assert engine_calls(report) == 24

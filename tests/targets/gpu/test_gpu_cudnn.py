@@ -27,7 +27,7 @@ def conv_operands():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_pattern_equals_eager_or_is_refused_with_cudnns_reason(name):
+def test_each_pattern_runs_on_cudnn_and_equals_eager(name):
     program, *args = (x.cuda() if hasattr(x, "cuda") else x for x in CASES[name].make())
     with torch.no_grad(), fxsplit.record() as report:
         got, want = compiled(program, "cudnn")(*args), program(*args)
@@ -35,8 +35,7 @@ def test_each_pattern_equals_eager_or_is_refused_with_cudnns_reason(name):
     assert got.stride() == want.stride()
     (graph,) = report.to_dict()["graphs"]
     reasons = [refusal["reason"] for refusal in graph["refusals"]]
-    if declined := [reason for reason in reasons if "cuDNN declines" in reason]:
-        pytest.skip(declined[0])
+    assert not [reason for reason in reasons if "cuDNN declines" in reason]
     assert any(piece["target"] and piece["calls"]["engine"] for piece in graph["pieces"])
 
 

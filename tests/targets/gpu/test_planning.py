@@ -220,12 +220,12 @@ def test_an_old_cudnn_is_an_error_that_names_both_versions(version, named):
     check_version(91200)
 
 
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_neither_auto_nor_a_mode_chooses_these_targets(mode):
+@pytest.mark.parametrize(
+    ("mode", "names"), [("default", ["inductor"]), ("reduce-overhead", ["cudagraphs", "inductor"])]
+)
+def test_on_a_gpu_the_mode_chooses_the_targets(mode, names):
     graph = traced_on_cuda(lambda x, _: x @ x)
-    (target,) = targets_for(graph, "inference", parse_options(None, mode))
-    assert target.name == "inductor"
-    assert (type(target).__name__ == "InductorWithGraphs") == (mode == "reduce-overhead")
+    assert [t.name for t in targets_for(graph, "inference", parse_options(None, mode))] == names
 
 
 @pytest.mark.parametrize(

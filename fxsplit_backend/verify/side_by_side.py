@@ -1,0 +1,127 @@
+"""Runs a graph on the host, and variations of that run beside it, one node at a time.
+
+A result is handed over as soon as it is made, and then dropped. So checking a training graph, whose
+results are all its activations, keeps no second set of them.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node
+
+from fxsplit_backend import _torch
+from fxsplit_backend._torch.flex import within_memory
+from fxsplit_backend._torch.state import RandomState
+from fxsplit_backend.errors import is_out_of_memory
+from fxsplit_backend.graph.values import is_opaque, is_random, is_view, op_name, tensors_of
+
+Values = dict[Node, Any]
+
+
+class Variation:
+    """This one varies nothing. A subclass must not write to the values that it is shown."""
+
+    def inputs(self, node: Node, values: Values) -> Values:
+        return values
+
+    def result(self, node: Node, value: Any, exact: Any) -> Any:
+        return value
+
+
+def generators_of(module: GraphModule) -> set[torch.device]:
+    """The devices whose generators the graph may draw from. The others are left alone."""
+    nodes = module.graph.nodes
+    if not any(map(_may_draw, nodes)):
+        return set()
+    return {torch.device("cpu"), *(t.device for n in nodes for t in tensors_of(n) if not t.is_meta)}
+
+
+def _may_draw(node: Node) -> bool:
+    return is_random(node) or is_opaque(node)
+
+
+def is_empty(node: Node) -> bool:
+    return op_name(node).startswith(("aten.empty", "aten.new_empty", "prims.empty"))
+
+
+def side_by_side(
+    module: GraphModule, args: Sequence[Any], variations: Sequence[Variation] = ()
+) -> Iterator[tuple[int, Any, list[Any]]]:
+    """Each result's position, its value, and its values in the variations that have not raised.
+
+    All draw the same random numbers. Unless varied, empty tensors hold zeros.
+    """
+    graph, interpreter = module.graph, Interpreter(module)
+    results: Any = graph.output_node().args[0]
+    positions: dict[Node, list[int]] = {}
+    for position, result in enumerate(results):
+        if isinstance(result, Node):
+            positions.setdefault(result, []).append(position)
+        else:
+            yield position, result, []
+    arguments = dict(zip(graph.find_nodes(op="placeholder"), args, strict=True))
+    nodes = [node for node in graph.nodes if node.op != "output"]
+    last_user = {source: node for node in nodes for source in (node, *node.all_input_nodes)}
+    generators = generators_of(module) if variations else set()
+
+    def run(node: Node, values: Values) -> Any:
+        if node.op == "placeholder":
+            return arguments[node]
+        given = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        value = getattr(interpreter, node.op)(within_memory(node.target), *given)
+        return value.zero_() if is_empty(node) else value
+
+    def vary(variation: Variation, node: Node, values: Values, before: RandomState) -> Any:
+        inputs = variation.inputs(node, {n: values[n] for n in node.all_input_nodes})
+        changed = {n: value for n, value in inputs.items() if value is not exact[n]}
+        if not changed:
+            return variation.result(node, exact[node], exact[node])
+        with RandomState(before.devices):
+            if _may_assert_on_the_device(node, changed, exact):
+                run(node, _torch.tree_map_only(torch.Tensor, torch.Tensor.cpu, inputs))
+            before.restore()
+            return variation.result(node, run(node, inputs), exact[node])
+
+    exact: Values = {}
+    varied: dict[Variation, Values] = {variation: {} for variation in variations}
+    for node in nodes:
+        before = RandomState(generators if generators and _may_draw(node) else ())
+        exact[node] = run(node, exact)
+        for variation, values in list(varied.items()):
+            try:
+                values[node] = vary(variation, node, values, before)
+            except (RuntimeError, IndexError) as error:  # Such as an index that moved out of range.
+                if is_out_of_memory(error):
+                    raise
+                del varied[variation]
+        for position in positions.get(node, ()):
+            yield position, exact[node], [values[node] for values in varied.values()]
+        for source in (node, *node.all_input_nodes):
+            if last_user[source] is node:
+                for values in (exact, *varied.values()):
+                    del values[source]
+
+
+#: Their kernels assert on the values of floats or booleans.
+_ASSERTING = (
+    *("aten._assert_async.", "aten._functional_assert_async.", "aten.masked_scatter."),
+    *("aten.bernoulli.", "aten.binary_cross_entropy.", "aten.multinomial.", "aten.poisson."),
+)
+
+
+def _may_assert_on_the_device(node: Node, changed: Values, exact: Values) -> bool:
+    """That would end the process's use of the device. On the CPU the same input only raises."""
+    tensors = {n: t for n, t in changed.items() if isinstance(t, torch.Tensor) and _is_on_a_gpu(t)}
+    if op_name(node).startswith(_ASSERTING):
+        return bool(tensors)
+    if is_view(node) or torch.Tag.pointwise in getattr(node.target, "tags", ()):
+        return False
+    return any(
+        tensor.dtype in (torch.int32, torch.int64) and not torch.equal(tensor, exact[source])
+        for source, tensor in tensors.items()
+    )
+
+
+def _is_on_a_gpu(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_cpu or tensor.is_meta)
