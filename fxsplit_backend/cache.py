@@ -94,9 +94,9 @@ class Cache:
             self.put(key, lambda draft: draft.write_bytes(contents))
         try:
             with path.open("rb") as file:
-                data = np.memmap(file, np.uint8, "c")
-                if _trailer(file, len(data) - _TRAILER.size) != file.read():
+                if _trailer(file, file.seek(0, os.SEEK_END) - _TRAILER.size) != file.read():
                     raise ValueError("it is truncated or damaged")
+                data = np.memmap(file, np.uint8, "c")
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError) as error:
@@ -127,7 +127,8 @@ class Cache:
             with path.open("r+b") as file:
                 file.write(_trailer(file, path.stat().st_size))
             if path.stat().st_size <= self.max_bytes:
-                path.replace(self.folder / (key + _ENTRY))
+                with _unless_in_use():
+                    path.replace(self.folder / (key + _ENTRY))
                 self._offer(key)
                 self._trim()
         except OSError as error:
@@ -155,22 +156,32 @@ class Cache:
 
     def clear(self) -> None:
         for path, _ in self.entries() + self.entries(_UNFINISHED):
-            path.unlink(missing_ok=True)
+            _remove(path)
 
     def _trim(self) -> None:
         total = 0
         for count, (path, status) in enumerate(self.entries()):
             total += status.st_size
             if total > self.max_bytes or count >= _MAX_ENTRIES:
-                path.unlink(missing_ok=True)
+                _remove(path)
         for path, status in self.entries(_UNFINISHED):
             if time.time() - status.st_mtime > _ABANDONED_SECONDS:
-                path.unlink(missing_ok=True)
+                _remove(path)
 
     def _warn(self, kind: str, problem: str) -> None:
         if (self.folder, kind) not in _warned_of:
             _warned_of.add((self.folder, kind))
             warn(problem)
+
+
+def _unless_in_use() -> contextlib.AbstractContextManager[None]:
+    """Windows neither replaces nor deletes a file that a process has open or mapped."""
+    return contextlib.suppress(PermissionError)
+
+
+def _remove(path: Path) -> None:
+    with _unless_in_use():
+        path.unlink(missing_ok=True)
 
 
 def _trailer(file: BinaryIO, length: int) -> bytes:

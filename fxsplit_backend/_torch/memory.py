@@ -4,8 +4,8 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -77,15 +77,27 @@ def is_from_torchs_allocator(tensor: Tensor) -> bool:
     return storage.resizable() or is_copy_on_write(tensor) or _start(tensor) in owner_of(storage)
 
 
-def is_from_an_array(tensor: Tensor) -> bool:
-    """As with `torch.from_numpy` and `torch.frombuffer`."""
-    return not _array_deleter().isdisjoint(owner_of(tensor.untyped_storage()))
+def is_from_a_checkpoint(tensor: Tensor) -> bool:
+    """Whether it is in a file that torch has mapped privately, so that nothing else can write it.
+
+    safetensors and `torch.load(mmap=True)` both hand out slices of such a storage.
+    """
+    of_slices, of_mappings = _deleters()
+    storage: Any = tensor.untyped_storage()
+    while of_slices in (owner := owner_of(storage)):
+        owner.remove(of_slices)
+        storage = UntypedStorage._new_with_weak_ptr(*owner)  # The slice keeps it alive.
+    if of_mappings not in owner or storage.filename is not None:
+        return False
+    # Shared memory has no file name either. Windows shares it with another deleter.
+    return sys.platform == "win32" or bool(storage._get_shared_fd() < 0)
 
 
 @functools.cache
-def _array_deleter() -> set[int]:
-    first, second = (torch.from_numpy(np.zeros(1)).untyped_storage() for _ in range(2))
-    return set(owner_of(first)).intersection(owner_of(second))
+def _deleters() -> list[int]:
+    wholes: list[Any] = [UntypedStorage.from_file(torch.__file__, False, 1) for _ in range(2)]
+    slices = [whole[:1] for whole in wholes]
+    return [(set(owner_of(a)) & set(owner_of(b))).pop() for a, b in (slices, wholes)]
 
 
 def owner_of(storage: UntypedStorage) -> list[int]:
@@ -93,6 +105,5 @@ def owner_of(storage: UntypedStorage) -> list[int]:
 
     The argument is the data's address if torch allocated it, and the `storage_id` of `whole` if
     this is `whole[start:stop]`. A `StorageImpl` has them after its vtable, counts and data pointer.
-    They are only compared, never followed.
     """
     return list((ctypes.c_size_t * 5).from_address(storage._cdata))[3:]

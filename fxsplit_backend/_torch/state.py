@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from types import CodeType
 from typing import Any, NoReturn
 from unittest import mock
@@ -335,15 +336,19 @@ def wrap_lazy_clone(wrapper: Callable[[Callable[[], Any], torch.Tensor], Any]) -
 # The OpenMP threads behind CPU operators. These act on the calling thread alone, unlike
 # `torch.set_num_threads`: a thread that first uses torch meanwhile keeps that count for good.
 
-_LIBRARY = ctypes.PyDLL(torch._C.__file__)  # Its symbols include those of the libraries it links.
+#: A library's symbols include those of the libraries that it links, except on Windows.
+_LIBRARIES = [
+    ctypes.PyDLL(str(path))
+    for path in (torch._C.__file__, *Path(torch.__file__).with_name("lib").glob("libiomp5md.dll"))
+]
 _PAUSE_SOFT = 1
 _PROCESS = os.getpid()
 
 
 def _function(name: str) -> Callable[[int], Any]:
     """A build of torch without OpenMP or MKL has no such threads to restrain."""
-    function: Callable[[int], Any] = getattr(_LIBRARY, name, lambda argument: 0)
-    return function
+    found = (getattr(library, name) for library in _LIBRARIES if hasattr(library, name))
+    return next(found, lambda argument: 0)
 
 
 _set_openmp_threads = _function("omp_set_num_threads")

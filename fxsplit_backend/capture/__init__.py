@@ -21,12 +21,14 @@ from fxsplit_backend._torch import fx
 from fxsplit_backend._torch.dynamo import Convention, convention
 from fxsplit_backend.capture import quantized
 from fxsplit_backend.capture.deduplicate import compile_once
+from fxsplit_backend.capture.regions import inline_regions
 from fxsplit_backend.errors import warn
 from fxsplit_backend.graph.modules import module_matches, warn_of_unmatched
 from fxsplit_backend.graph.origin import Source, modules_of
 from fxsplit_backend.graph.values import (
     SAVED,
     WEIGHT,
+    all_nodes,
     has_fixed_layout,
     is_call,
     is_tensor,
@@ -82,6 +84,7 @@ def for_each_aten_graph(
     )
 
     def compile_aten(aten: GraphModule, kind: str) -> Any:
+        inline_regions(aten)
         if decompositions:
             quantized.without_float64_scales(aten)
         _inherit_source_lines(aten)
@@ -135,7 +138,7 @@ def _name_modules(graph: GraphModule, enclosing: list[Module]) -> list[Module]:
     used = dict.fromkeys(enclosing)
     renamed: dict[str, str] = {}
     by_id = {str(id(m)): m for outer in enclosing[:1] for m in outer.modules()}
-    for node in graph.graph.nodes:
+    for node in all_nodes(graph):
         stack = dict(around)
         for key, (path, kind) in node.meta.get("nn_module_stack", {}).items():
             if path not in renamed:
@@ -154,7 +157,7 @@ def _name_modules(graph: GraphModule, enclosing: list[Module]) -> list[Module]:
 
 def _give_source_lines(graph: GraphModule) -> None:
     """Dynamo leaves out torch.nn's frames, which for a bare `nn.Sequential` are all there are."""
-    for node in graph.graph.nodes:
+    for node in all_nodes(graph):
         if is_call(node) and not node.stack_trace:
             node.stack_trace = "".join(traceback.format_list(_frames_for(node)[-1:]))
 
@@ -200,7 +203,7 @@ def _check_exclusions(
     patterns = options.exclude_modules
     if not patterns:
         return
-    known = {module for node in graph.graph.nodes for module in modules_of(node)}
+    known = {module for node in all_nodes(graph) for module in modules_of(node)}
     if root is not None:
         known.update((path, type(module)) for path, module in root.named_modules())
         settled: set[Any] = _warned_of.setdefault(root, set())

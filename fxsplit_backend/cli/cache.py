@@ -1,6 +1,8 @@
 """`fxsplit cache`: where the cache is and how large, and a way to empty it."""
 
 import argparse
+import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +25,16 @@ def add_parser(subparsers: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     cache = Cache(arguments.cache_dir.expanduser())
-    sizes = [status.st_size for _, status in cache.entries()]
-    if arguments.action == "clear":
-        cache.clear()
-    verb = "removed" if arguments.action == "clear" else "holds"
-    print(f"{cache.folder}: {verb} {len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB")
+    entries = dict(cache.entries())
+    if arguments.action == "show":
+        print(f"{cache.folder}: holds {_counted(entries.values())}")
+        return
+    cache.clear()
+    left = [entries.pop(path) for path in list(entries) if path.exists()]
+    print(f"{cache.folder}: removed {_counted(entries.values())}")
+    if left:
+        raise PermissionError(f"{_counted(left)}, are in use or may not be deleted")
+
+
+def _counted(entries: Collection[os.stat_result]) -> str:
+    return f"{len(entries)} entries, {sum(entry.st_size for entry in entries) / 1e6:.1f} MB"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from fxsplit_backend import _torch
 
@@ -19,6 +19,13 @@ SAVED = "fxsplit_saved"
 
 #: The key in `meta` for the names of the ATen operators that a plain FX node was seen to call.
 OPERATORS = "fxsplit_operators"
+
+
+def all_nodes(module: GraphModule) -> list[Node]:
+    """With those of the graphs that its higher-order operators call."""
+    return [
+        n for part in module.modules() if isinstance(part, GraphModule) for n in part.graph.nodes
+    ]
 
 
 def is_call(node: Node) -> bool:
@@ -97,6 +104,33 @@ def is_opaque(node: Node) -> bool:
     return isinstance(node.target, _torch.HigherOrderOperator)
 
 
+def why_opaque(node: Node) -> str | None:
+    """For a higher-order operator, why its insides stay with PyTorch, and what to do about it."""
+    name = op_name(node)
+    if not name.startswith("higher_order."):
+        return None
+    name = name.removeprefix("higher_order.")
+    found = (reason for starts, reason in _HIGHER_ORDER.items() if name.startswith(starts))
+    return next(found, f"{name} is a higher-order operator, and PyTorch runs all that is inside it")
+
+
+_HIGHER_ORDER = {
+    ("cond", "switch"): (
+        "it chooses its branch at run time, so PyTorch runs the branches; with torch.where, or a "
+        "plain `if`, they reach the engine"
+    ),
+    ("while_loop", "scan", "associative_scan", "map_impl"): (
+        "it is a loop, whose body PyTorch runs; the body of a Python loop reaches the engine"
+    ),
+    ("flex_attention",): "only Inductor compiles FlexAttention; add 'inductor' to targets",
+    ("invoke_subgraph",): (
+        "this nested_compile_region writes to an input or has a data-dependent shape; without the "
+        "decorator, its operators reach the engine"
+    ),
+    ("triton_kernel",): "only Inductor compiles a Triton kernel",
+}
+
+
 def acts_on_the_world(node: Node) -> bool:
     """Whether running the node a second time would show: it prints, communicates or mutates."""
     name = _torch.operator_name(node.target) or ""
@@ -109,9 +143,9 @@ def op_name(node: Node) -> str:
         assert node.graph.owning_module is not None
         return type(node.graph.owning_module.get_submodule(str(node.target))).__name__
     if isinstance(node.target, _torch.HigherOrderOperator):
-        wrapped = [arg for arg in node.args[:2] if isinstance(arg, _torch.OpOverload)]
+        wrapped = list(filter(None, map(_torch.operator_name, node.args[:2])))
         if wrapped:
-            return str(wrapped[0])
+            return wrapped[0]
     if isinstance(node.target, str):
         return f"Tensor.{node.target}" if node.op == "call_method" else node.target
     module = (getattr(node.target, "__module__", None) or "").lstrip("_")

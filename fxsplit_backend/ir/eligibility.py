@@ -4,7 +4,7 @@ import torch
 from torch.fx import Node
 
 from fxsplit_backend import _torch
-from fxsplit_backend.graph.values import is_opaque, is_random, tensors_of, value_of
+from fxsplit_backend.graph.values import is_opaque, is_random, tensors_of, value_of, why_opaque
 from fxsplit_backend.ir.memory import NUMPY_DTYPES
 from fxsplit_backend.ir.value import BOOL, FLOAT, INT, Kind, Unsupported
 
@@ -35,7 +35,7 @@ def _is_empty(tensor: torch.Tensor) -> bool:
 
 
 def _opaque(node: Node) -> str | None:
-    return "the engine has no such operator" if is_opaque(node) else None
+    return why_opaque(node) or "the engine has no such operator" if is_opaque(node) else None
 
 
 def _effects(node: Node) -> str | None:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from fxsplit_backend.placement.devices import Device
 from fxsplit_backend.placement.errors import PlacementError
 from fxsplit_backend.placement.prediction import Prediction
+from fxsplit_backend.targets.ir_target.process import default_in_environment
 
 
 class Rank:
@@ -50,7 +51,9 @@ class Rank:
             atexit.register(_leave)
         starts = range(0, needed, len(stages))
         for start, end in zip(starts, [*starts[1:], world], strict=True):
-            group = dist.new_group(list(range(start, end)), limit, backend)
+            # Otherwise NCCL ends the process at a timeout, where gloo raises.
+            with default_in_environment("TORCH_NCCL_BLOCKING_WAIT", "1"):
+                group = dist.new_group(list(range(start, end)), limit, backend)
             if start <= self.number < end:
                 self.group, self.stage, self.stages = group, self.number - start, end - start
 

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import os
 import re
 from collections.abc import Callable, Iterator
+from typing import Any
 from urllib.parse import quote
 
-import nvtx
 from torch.profiler import record_function
 
 from fxsplit_backend._torch.profiler import is_recording
@@ -18,8 +19,14 @@ MESSAGES_IN_ALL = 100_000
 
 
 @functools.cache
-def nvtx_domain(name: str | None = None) -> nvtx.Domain | None:
+def nvtx_domain(name: str | None = None) -> Any:
     """None when no tool is attached. A tool attaches as the process starts, or never."""
+    try:
+        import nvtx
+    except ImportError:  # It has no wheel for some systems, such as macOS.
+        if "NVTX_INJECTION64_PATH" in os.environ:
+            warn("An NVTX tool is attached, but gets no ranges: pip install nvtx")
+        return None
     domain = nvtx.get_domain(name)
     return domain if nvtx.enabled() and isinstance(domain, nvtx.Domain) else None
 

@@ -14,6 +14,7 @@ from fxsplit_backend.graph.values import tensors_of
 from fxsplit_backend.options import Options
 from fxsplit_backend.target import Target
 from fxsplit_backend.targets import CudaGraphs, CuDNN, Eager, Inductor, OnnxRuntime, OpenVINO
+from fxsplit_backend.targets.inductor import InductorForFlexAttention, is_flex_attention
 
 ENTRY_POINT_GROUP = "fxsplit.targets"
 
@@ -52,7 +53,8 @@ def targets_for(graph: GraphModule, kind: str, options: Options) -> tuple[Target
     if options.mode == "reduce-overhead" and "cuda" in devices:
         return CudaGraphs(max_shapes=128), Inductor()
     if kind == "inference" and devices <= {"cpu", "meta"} and importlib.util.find_spec("openvino"):
-        return (OpenVINO(),)
+        has_flex = any(map(is_flex_attention, graph.graph.nodes))
+        return (OpenVINO(), InductorForFlexAttention()) if has_flex else (OpenVINO(),)
     return (Inductor(),)
 
 

@@ -1,39 +1,15 @@
 """Weights that are mapped from a checkpoint, as those of `from_pretrained` are."""
 
-import bisect
 import contextlib
 import ctypes
-import functools
 import mmap
 import os
-import sys
-from pathlib import Path
 
 import numpy as np
 import torch
 
-from fxsplit_backend._torch import memory
-
 #: The bits of a page in /proc/self/pagemap.
 _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
-
-
-class Checkpoints:
-    """The private mappings of files that the process has now."""
-
-    def __contains__(self, weight: torch.Tensor) -> bool:
-        if memory.is_from_an_array(weight):  # A `numpy.memmap`, which can write it.
-            return False
-        place = bisect.bisect(self._mappings, (memory.address(weight), True))
-        return place > 0 and self._mappings[place - 1][1]
-
-    @functools.cached_property
-    def _mappings(self) -> list[tuple[int, bool]]:
-        """Where each mapping starts, and whether it is such a one."""
-        if sys.platform != "linux":
-            return []
-        rows = [line.split() for line in Path("/proc/self/maps").read_bytes().splitlines()]
-        return [(int(r[0].split(b"-")[0], 16), r[1].endswith(b"p") and r[4] != b"0") for r in rows]
 
 
 def move_out(weight: torch.Tensor) -> torch.Tensor:
@@ -53,7 +29,7 @@ def move_out(weight: torch.Tensor) -> torch.Tensor:
 
 
 def _release(address: int, size: int) -> None:
-    """Unmap a file's pages, unless one was written: a reader would then see the file's again."""
+    """On Linux, unmap a file's pages, unless one was written: a reader would see the file's."""
     first, end = -(-address // mmap.PAGESIZE), (address + size) // mmap.PAGESIZE
     with contextlib.suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as table:
         pages = np.frombuffer(

@@ -15,7 +15,6 @@ from torch import Tensor, UntypedStorage
 
 from fxsplit_backend._torch import memory
 from fxsplit_backend.locks import ForkSafeLock
-from fxsplit_backend.weights.checkpoints import Checkpoints
 
 ALIASED = "a NumPy array, a DLPack export or another alias can write it"
 
@@ -25,10 +24,11 @@ _KINDS = (Tensor, torch.nn.Parameter, UntypedStorage)
 _lock = ForkSafeLock()
 
 
-def foreign_memory(weight: Tensor, checkpoints: Checkpoints) -> str | None:
+def foreign_memory(weight: Tensor) -> str | None:
     """Why the weight is exposed for as long as it has this storage, if it is."""
     is_shared = weight.is_cpu and weight.is_shared()
-    if (memory.is_from_torchs_allocator(weight) and not is_shared) or weight in checkpoints:
+    is_own = memory.is_from_torchs_allocator(weight) and not is_shared
+    if is_own or memory.is_from_a_checkpoint(weight):
         return None
     if is_shared:
         return "it is in shared memory, where another process may write it"

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from fxsplit_backend._torch import marks, memory
 from fxsplit_backend.weights import exposure
-from fxsplit_backend.weights.checkpoints import Checkpoints
 
 #: A new mark misses an operator that has its pointer already, and nothing need show that one is
 #: running. So beside other threads a mark counts only once it has been on for this long.
@@ -41,14 +40,14 @@ class Stamp(NamedTuple):
 class Snapshot:
     """`value` is on the weight's own memory, so read it only while holding `storage()`."""
 
-    def __init__(self, weight: Tensor, checkpoints: Checkpoints) -> None:
+    def __init__(self, weight: Tensor) -> None:
         storage = weight.untyped_storage()
         self.storage, self.mark = weakref.ref(storage), marks.mark_of(storage)
         self.value = memory.borrow(weight)
         #: The stamp under which the contents need no comparing, or else why they do.
         self.trusted: Stamp | None = None
         self.doubt: str | None = SETTLING
-        self._foreign = exposure.foreign_memory(weight, checkpoints)
+        self._foreign = exposure.foreign_memory(weight)
         self._unmarked_since: int | None = None
         self._doubted_since: int | None = None
         self._has_searched = False

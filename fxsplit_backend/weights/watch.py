@@ -16,7 +16,7 @@ from fxsplit_backend._torch.state import without_modes
 from fxsplit_backend.locks import ForkSafeLock
 from fxsplit_backend.weights import exposure
 from fxsplit_backend.weights.binding import WeightBinding
-from fxsplit_backend.weights.checkpoints import Checkpoints, move_out
+from fxsplit_backend.weights.checkpoints import move_out
 from fxsplit_backend.weights.notes import WeightNotes
 from fxsplit_backend.weights.snapshot import Snapshot
 
@@ -137,18 +137,17 @@ class WeightWatch:
         settled = {i for i, earlier in self._under_review.items() if earlier.equals(args[i])}
         self._changing -= settled
         self._review_in = self._patience = min(2 * self._patience, _MAX_PATIENCE)
-        self._under_review = _snapshots(self._changing, args, Checkpoints())
+        self._under_review = _snapshots(self._changing, args)
         return bool(settled)
 
     def _freeze(self, args: Sequence[Any]) -> dict[int, Snapshot]:
         positions = sorted(self._weights - self._changing)
         self._changing.update(i for i in positions if not _is_plain(args[i]))
-        checkpoints = Checkpoints()
         if marks.hook_fields() is None:
             weights = (args[i] for i in positions if _is_plain(args[i]))
             with _moving():
-                self._vacated = [move_out(w) for w in weights if _must_move(w, checkpoints)]
-        return _snapshots(positions, args, checkpoints)
+                self._vacated = [move_out(w) for w in weights if _must_move(w)]
+        return _snapshots(positions, args)
 
     def _drop(self, binding: WeightBinding) -> bool:
         try:
@@ -173,13 +172,11 @@ def _is_plain(weight: torch.Tensor) -> bool:
     return type(weight) in (torch.Tensor, torch.nn.Parameter) and is_dense and not weight.is_meta
 
 
-def _must_move(weight: torch.Tensor, checkpoints: Checkpoints) -> bool:
+def _must_move(weight: torch.Tensor) -> bool:
     """Another holder would be left behind on the old memory."""
-    is_mapped = not memory.is_from_torchs_allocator(weight) and weight in checkpoints
+    is_mapped = not memory.is_from_torchs_allocator(weight) and memory.is_from_a_checkpoint(weight)
     return is_mapped and not exposure.holders(weight)
 
 
-def _snapshots(
-    positions: Iterable[int], args: Sequence[Any], checkpoints: Checkpoints
-) -> dict[int, Snapshot]:
-    return {i: Snapshot(args[i], checkpoints) for i in positions if _is_plain(args[i])}
+def _snapshots(positions: Iterable[int], args: Sequence[Any]) -> dict[int, Snapshot]:
+    return {i: Snapshot(args[i]) for i in positions if _is_plain(args[i])}

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from fxsplit_backend import _torch
 from fxsplit_backend.graph.origin import source_function
-from fxsplit_backend.graph.values import is_opaque, op_name, tensors_of
+from fxsplit_backend.graph.values import is_opaque, op_name, tensors_of, why_opaque
 from fxsplit_backend.options.lists import operators_in
 from fxsplit_backend.targets.gpu import data_dependent, off_gpu, tensors_around
 
@@ -30,7 +30,7 @@ def refusal(
     if is_opaque(node) and not _named_in(node, capturable):
         if compiled and op_name(node).startswith(_COMPILED_TO_KERNELS):
             return None
-        return (
+        return why_opaque(node) or (
             "it may wait for the host or run code there, which a replay would skip; if it only "
             "launches kernels, name it in CudaGraphs(capturable_ops=...)"
         )

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.state import tracing
 from fxsplit_backend.errors import Declined
-from fxsplit_backend.graph.values import is_opaque, op_name, tensors_of
+from fxsplit_backend.graph.values import is_opaque, op_name, tensors_of, why_opaque
 from fxsplit_backend.target import Region, Target
 from fxsplit_backend.targets.inductor.bounds import guard_indices, unguarded_index
 
@@ -41,6 +41,17 @@ class Inductor(Target):
 
     def lower(self, region: Region) -> Callable[..., Any]:
         return _Compiled(region.module, region.example_inputs, self._config)
+
+
+class InductorForFlexAttention(Inductor):
+    """What `auto` puts behind OpenVINO, whose other refusals are not worth compiling C++ for."""
+
+    def refusal(self, node: Node) -> str | None:
+        return None if is_flex_attention(node) else "here it is only for FlexAttention"
+
+
+def is_flex_attention(node: Node) -> bool:
+    return op_name(node).startswith("higher_order.flex_attention")
 
 
 class _Compiled:
@@ -77,7 +88,7 @@ class _Compiled:
 
 def _opaque(node: Node) -> str | None:
     if is_opaque(node) and not op_name(node).startswith(_COMPILED_HIGHER_ORDER):
-        return "Inductor cannot see inside it, and would only call it"
+        return why_opaque(node) or "Inductor cannot see inside it, and would only call it"
     return None
 
 

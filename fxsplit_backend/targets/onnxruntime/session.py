@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fxsplit_backend.errors import FxsplitError
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Allocate
@@ -28,8 +29,7 @@ class OnnxSession:
             with PROCESS:
                 PROCESS.adopt(self)
                 self._session = self._compile(program, providers, config, entry)
-                self._session.disable_fallback()
-                self._session._model_bytes = None  # Kept only for that fallback.
+                self._session._model_bytes = None  # Kept only to fall back to the CPU.
                 self._inputs = [declared.name for declared in self._session.get_inputs()]
                 self._results = [declared.name for declared in self._session.get_outputs()]
 
@@ -41,7 +41,7 @@ class OnnxSession:
         def load(stored: Any) -> Any:
             options = session_options(config, fixed_shapes=fixed)
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-            return ort.InferenceSession(storage.read(stored, options), options, providers)
+            return _session(storage.read(stored, options), options, providers)
 
         def make(path: Path | None) -> Any:
             model, options = OnnxModel(program), session_options(config, fixed_shapes=fixed)
@@ -51,7 +51,7 @@ class OnnxSession:
             if weights:
                 options.add_external_initializers(list(model.weights), weights)
             with contextlib.nullcontext() if path is None else storage.writing(path, options):
-                return ort.InferenceSession(model.proto.SerializeToString(), options, providers)
+                return _session(model.proto.SerializeToString(), options, providers)
 
         # Other providers compile their nodes in ways that a saved model cannot hold.
         savable = list(providers) == ["CPUExecutionProvider"]
@@ -106,6 +106,15 @@ class OnnxSession:
             seconds = sum(microseconds[1:]) / calls / 1e6
             times.append(KernelTime(op, tuple(dict.fromkeys(nodes)), seconds))
         return times
+
+
+def _session(model: bytes, options: Any, providers: Sequence[Any]) -> Any:
+    """Unasked, ONNX Runtime goes on with the CPU if a provider fails, or its library is missing."""
+    session = ort.InferenceSession(model, options, providers, enable_fallback=False)
+    for name in (p if isinstance(p, str) else p[0] for p in providers):
+        if name not in session.get_providers():
+            raise FxsplitError(f"ONNX Runtime could not start its {name}")
+    return session
 
 
 @contextlib.contextmanager

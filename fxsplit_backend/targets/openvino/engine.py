@@ -45,14 +45,14 @@ def _core() -> Any:
     return ov.Core()
 
 
-def start_cpu() -> None:
-    """Before any model is compiled for it. Only the first call does anything."""
+def start_cpu() -> int:
+    """Before any model is compiled for it. Returns how many threads OpenVINO would choose."""
     with _starting():
-        _start_cpu()
+        return _start_cpu()
 
 
 @functools.cache
-def _start_cpu() -> None:
+def _start_cpu() -> int:
     """Runs a tiny model, since a process's first inferences can deadlock if they overlap.
 
     The oneDNN inside OpenVINO would also keep 1,024 kernels, over 100 MB, that outlive their
@@ -62,9 +62,10 @@ def _start_cpu() -> None:
     model = ov.Model([ov.opset15.softmax(x, 0)], [x])
     device_name("CPU")  # Loads the plug-in, so that the variable is set only for a moment.
     with default_in_environment("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0"):
-        config = {**settings("CPU", {}), "SNIPPETS_MODE": "DISABLE"}
+        config = {**_SETTINGS, **_CPU_SETTINGS, "SNIPPETS_MODE": "DISABLE"}
         compiled = core().compile_model(model, "CPU", config)
     compiled(np.zeros((2, 2), np.float32))
+    return int(compiled.get_property("INFERENCE_NUM_THREADS"))
 
 
 def describe() -> str:
@@ -105,17 +106,24 @@ def check_settings(device: str, config: Mapping[str, Any]) -> None:
 _HIDDEN_PROPERTIES = ("CPU_RUNTIME_CACHE_CAPACITY", "SNIPPETS_MODE", "CACHE_DIR", "CACHE_MODE")
 
 
+_SETTINGS = {"PERFORMANCE_HINT": "LATENCY", "EXECUTION_MODE_HINT": "ACCURACY"}
+_CPU_SETTINGS = {
+    # The default is bf16 or f16 where the CPU has it.
+    "INFERENCE_PRECISION_HINT": "f32",
+    # Pinned threads of several processes would all choose the same cores.
+    "ENABLE_CPU_PINNING": False,
+    # Kernels are kept for each shape, by default without a useful bound.
+    "CPU_RUNTIME_CACHE_CAPACITY": 1000,
+}
+
+
 def settings(device: str, config: Mapping[str, Any]) -> dict[str, Any]:
-    """The user's properties over ours."""
-    ours: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY", "EXECUTION_MODE_HINT": "ACCURACY"}
-    if device == "CPU":
-        ours |= {
-            # The default is bf16 where the CPU has it.
-            "INFERENCE_PRECISION_HINT": "f32",
-            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-            # Pinned threads of several processes would all choose the same cores.
-            "ENABLE_CPU_PINNING": False,
-            # Kernels are kept for each shape, by default without a useful bound.
-            "CPU_RUNTIME_CACHE_CAPACITY": 1000,
-        }
-    return {**ours, **config}
+    """The user's properties over ours. For the CPU, this starts it.
+
+    OpenVINO keeps to one socket and to performance cores, so torch's count is only a ceiling.
+    """
+    if device != "CPU":
+        return {**_SETTINGS, **config}
+    count = torch.get_num_threads()
+    threads = {"INFERENCE_NUM_THREADS": count} if count < start_cpu() else {}
+    return {**_SETTINGS, **_CPU_SETTINGS, **threads, **config}

@@ -20,7 +20,6 @@ from fxsplit_backend.targets.openvino.engine import (
     device_name,
     ov,
     settings,
-    start_cpu,
 )
 
 #: Up to this many elements, copying a tensor is quicker than handing its memory over.
@@ -40,8 +39,6 @@ class OpenVinoSession:
         if PROCESS.is_open:  # Otherwise every call is declined, with the reason.
             with PROCESS:
                 PROCESS.adopt(self)
-                if device == "CPU":
-                    start_cpu()
                 self._compile(
                     program,
                     device,
