@@ -7,7 +7,7 @@ READY = $(VENV)/ready
 # One test process a core, so each keeps to one thread.
 PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: setup demo test lint bench bench-encode bench-integers hunt sweep model-sweep test-slow test-install test-versions test-cudnn gpu-kit
+.PHONY: setup demo test lint bench bench-encode bench-integers hunt sweep model-sweep test-slow test-install test-versions test-cudnn gpu-kit wheels
 
 setup: $(READY)
 
@@ -87,3 +87,16 @@ gpu-kit: $(READY)
 	rm -rf build/gpu-kit
 	$(PYTHON) -m pip install -q --no-deps --no-compile --python-version $(GPU_PYTHON) \
 		--target build/gpu-kit . nvtx graphviz platformdirs xxhash nvidia-cudnn-frontend==1.23.0
+
+# Fails if a dependency has no wheel for one of these. pip would read the markers as for this system.
+PLATFORMS = aarch64-apple-darwin x86_64-pc-windows-msvc aarch64-manylinux_2_35 x86_64-manylinux_2_28
+build/uv: | $(READY)
+	$(PYTHON) -m pip install -q --target $@ uv
+
+wheels: build/uv
+	set -e; for platform in $(PLATFORMS); do for python in 3.11 3.12 3.13; do \
+		echo "$$platform, Python $$python"; \
+		MACOSX_DEPLOYMENT_TARGET=14.0 build/uv/bin/uv pip compile pyproject.toml -q --native-tls \
+			--extra onnxruntime --extra transformers --extra testing --only-binary :all: \
+			--python-platform $$platform --python-version $$python >/dev/null; \
+	done; done

@@ -1,9 +1,5 @@
 """Real targets that note what they are asked to lower, and what tests ask of a report."""
 
-import contextlib
-import itertools
-import types
-
 import torch
 from torch import nn
 
@@ -48,14 +44,3 @@ def served(report):
     """The calls of acc pieces that engines served, and those that the host did."""
     calls = [piece["calls"] for piece in pieces(report) if piece["target"]]
     return sum(c["engine"] for c in calls), sum(c["host"] for c in calls)
-
-
-@contextlib.contextmanager
-def peak_memory():
-    """Afterwards, `bytes` is the most that the block had from torch's CPU allocator at a time."""
-    peak = types.SimpleNamespace()
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        yield peak
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    peak.bytes = max(itertools.accumulate(event.nbytes() for event in events))

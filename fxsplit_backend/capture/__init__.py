@@ -32,6 +32,7 @@ from fxsplit_backend.graph.values import (
     has_fixed_layout,
     is_call,
     is_tensor,
+    is_view,
     value_of,
 )
 from fxsplit_backend.options import Options
@@ -82,6 +83,7 @@ def for_each_aten_graph(
         isinstance(x, torch.Tensor) and x.requires_grad and not isinstance(x, torch.nn.Parameter)
         for x in inputs
     )
+    lasting: set[str] = set()
 
     def compile_aten(aten: GraphModule, kind: str) -> Any:
         inline_regions(aten)
@@ -97,9 +99,11 @@ def for_each_aten_graph(
                     placeholders[position].meta[WEIGHT] = True
         elif kind == "backward":
             for node in aten.graph.find_nodes(op="placeholder"):
-                node.meta = {**node.meta, SAVED: True}
-        elif not takes_gradient:
-            _check_grad_mode(modules)
+                node.meta = {**node.meta, SAVED: node.name not in lasting}
+        else:
+            lasting.update(_inputs_and_their_views(aten))
+            if not takes_gradient:
+                _check_grad_mode(modules)
         ending = None if kind == "backward" else graph_break
         captured = CapturedGraph(aten, cast(GraphKind, kind), options, ending)
         if kind != "inference":
@@ -109,6 +113,15 @@ def for_each_aten_graph(
         return _torch.boxed(compiled)
 
     return _torch.through_aot_autograd(graph, inputs, compile_aten, decompositions)
+
+
+def _inputs_and_their_views(graph: GraphModule) -> set[str]:
+    """By name, which is all that a backward graph has in common with its forward graph."""
+    found: set[str] = set()
+    for node in graph.graph.nodes:
+        if node.op == "placeholder" or (is_view(node) and node.all_input_nodes[0].name in found):
+            found.add(node.name)
+    return found
 
 
 def _describe_as_shape_prop_does(graph: GraphModule) -> None:

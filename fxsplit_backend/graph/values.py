@@ -14,7 +14,8 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 #: The key in `meta` that marks a placeholder as a weight.
 WEIGHT = "fxsplit_weight"
 
-#: The key in `meta` that marks a placeholder of a backward graph.
+#: The key in `meta` that marks a placeholder of a backward graph. It is True if no one else holds
+#: the tensor, and False for an input of the forward graph, or a view of one.
 SAVED = "fxsplit_saved"
 
 #: The key in `meta` for the names of the ATen operators that a plain FX node was seen to call.

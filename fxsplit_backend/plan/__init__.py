@@ -13,6 +13,7 @@ from fxsplit_backend.plan.limits import apply_limits, drop_idle_runs
 from fxsplit_backend.plan.moves import extend_run, move_non_tensor_producers
 from fxsplit_backend.plan.order import dependencies
 from fxsplit_backend.plan.schedule import schedule
+from fxsplit_backend.plan.stages import in_stages
 from fxsplit_backend.plan.support import assign
 from fxsplit_backend.target import Target
 
@@ -51,6 +52,8 @@ def make_plan(
     if extend is not None:
         number = _number_of(extend, _named(runs, options))
         runs = extend_run(runs, number, assignment, needs, groups, supported)
+    if options.max_acc_splits < 0:
+        runs, before_limits = (in_stages(each, graph.graph) for each in (runs, before_limits))
     plan = Plan(
         graph=graph,
         targets=tuple(targets),

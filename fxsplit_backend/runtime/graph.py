@@ -118,6 +118,8 @@ class CompiledGraph:
         reasons: list[str | None],
     ) -> Any:
         values, moves = list(args), []
+        if self.captured.kind == "backward":
+            args.clear()  # Autograd has let go of the activations, so each is freed after its use.
         try:
             for step in schedule.steps:
                 inputs = step.take(values)

@@ -29,7 +29,7 @@ from fxsplit_backend.runtime.moves import Move
 from fxsplit_backend.runtime.quantizer import Quantizer
 from fxsplit_backend.target import INTEGER_BITS, Spec
 from fxsplit_backend.targets.extras import BorrowsWeights, Lowered, StoresEngines
-from fxsplit_backend.verify.check import check, differs, run_on_host, unless_out_of_memory
+from fxsplit_backend.verify.check import check, differs, enough_memory, run_on_host
 from fxsplit_backend.verify.measures import precision_error
 from fxsplit_backend.verify.occasions import DOUBT, Occasions, fingerprint
 from fxsplit_backend.verify.side_by_side import generators_of
@@ -274,11 +274,11 @@ class AccPiece:
         assert slot.engine is not None
         start, is_reduced = time.perf_counter(), slot.engine.spec.precision is not None
         example = self._example(binding, inputs)
-        wrong = unless_out_of_memory(
-            lambda: differs(example, results, before, roughly=is_reduced), self._skip_check
-        )
+        wrong, skipped = None, True
+        with enough_memory():
+            wrong, skipped = differs(example, results, before, roughly=is_reduced), False
         if wrong is None:
-            self._passed(why, slot, inputs, results, time.perf_counter() - start)
+            self._passed(why, slot, inputs, results, time.perf_counter() - start, skipped)
             return results
         if is_reduced:
             return Declined(f"in its lower precision it {wrong}")
@@ -295,16 +295,23 @@ class AccPiece:
             )
         return again
 
-    def _skip_check(self) -> None:
-        self.notes["checks skipped"] = self.notes.get("checks skipped", 0) + 1
-        self.warn(f"{self} ran unchecked on a call, since there was no memory for the check.")
-
     def _passed(
-        self, why: str | None, slot: Slot, inputs: Sequence[Any], results: Results, seconds: float
+        self,
+        why: str | None,
+        slot: Slot,
+        inputs: Sequence[Any],
+        results: Results,
+        seconds: float,
+        skipped: bool = False,
     ) -> None:
+        """A check that was `skipped` is not due again any sooner than one that passed."""
         why = slot.occasions.passed(why, inputs, results, seconds)
-        counts = self.notes.get("checks", {})
-        self.notes["checks"] = {**counts, why: counts.get(why, 0) + 1}
+        if skipped:
+            self.notes["checks skipped"] = self.notes.get("checks skipped", 0) + 1
+            self.warn(f"{self} ran unchecked on a call, since there was no memory for the check.")
+        else:
+            counts = self.notes.get("checks", {})
+            self.notes["checks"] = {**counts, why: counts.get(why, 0) + 1}
 
     def _checked_call(
         self, binding: WeightBinding, inputs: Sequence[Any]
@@ -339,13 +346,12 @@ class AccPiece:
         slot.engine, slot.state = engine, State.CHECKING
         compare = self._verifies and engine.spec.precision is None
         before = RandomState(self._generators)
-
-        def unchecked() -> Results | Declined | Fault:
-            self._skip_check()
+        results, skipped = None, True
+        with enough_memory():
+            results, skipped = check(engine, example, compare=compare), False
+        if results is None:
             before.restore()
-            return check(engine, example, compare=False)
-
-        results = unless_out_of_memory(lambda: check(engine, example, compare=compare), unchecked)
+            results = check(engine, example, compare=False)
         if isinstance(results, Fault):
             if not self._is_repeatable and results.cause is not None:
                 raise results.cause
@@ -364,7 +370,7 @@ class AccPiece:
             why = None if slot.occasions is None else DOUBT
             slot.occasions = slot.occasions or Occasions(self._core, routine=not self._generators)
             if compare:
-                self._passed(why, slot, inputs, results, 0)
+                self._passed(why, slot, inputs, results, 0, skipped)
         slot.state, self._has_served = State.SERVING, True
         return results
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fxsplit_backend.graph.arguments import Picker, picker
+from fxsplit_backend.graph.values import SAVED
 from fxsplit_backend.plan import Piece, Plan
 from fxsplit_backend.plan.cut import cut, function_between
 from fxsplit_backend.runtime.piece import AccPiece, HostPiece, Outcome
@@ -51,6 +52,7 @@ def schedule_of(plan: Plan, runner_for: Callable[[Piece, GraphModule], Runner]) 
         runner = runner_for(piece, getattr(root, piece.name))
         run = with_threads(piece, runner.run, beside_engines)
         take = picker([position[node] for node in call.args])
-        last_uses = [position[node] for node in call.args if last_user[node] is call and node.args]
+        ours = [node for node in call.args if node.args or node.meta.get(SAVED)]
+        last_uses = [position[node] for node in ours if last_user[node] is call]
         steps.append(Step(piece, runner, run, take, last_uses))
     return Schedule(plan, steps, function_between(root, values, root.graph.output_node().args[0]))

@@ -1,8 +1,9 @@
 """Runs an engine on a real call, beside the host."""
 
+import contextlib
 import math
-from collections.abc import Callable
-from typing import TypeVar
+import traceback
+from collections.abc import Iterator
 
 import torch
 
@@ -15,17 +16,16 @@ from fxsplit_backend.verify.compare import difference
 from fxsplit_backend.verify.measures import relative_error
 from fxsplit_backend.verify.side_by_side import generators_of, side_by_side
 
-T = TypeVar("T")
 
-
-def unless_out_of_memory(checking: Callable[[], T], otherwise: Callable[[], T]) -> T:
-    """That costs the check, and neither the call nor the plan."""
+@contextlib.contextmanager
+def enough_memory() -> Iterator[None]:
+    """Without it the block ends early. That costs a check, and neither the call nor the plan."""
     try:
-        return checking()
+        yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-    return otherwise()  # Here the error is gone, and the check's tensors with it.
+        traceback.clear_frames(error.__traceback__)  # They hold the check's tensors.
 
 
 def run_on_host(example: Example) -> Results:
@@ -96,8 +96,10 @@ def _copies_of_inputs(example: Example) -> _Copies:
 
     Those of a backward graph are all the activations, for which there may be no room.
     """
-    pairs = zip(example.module.graph.find_nodes(op="placeholder"), example.args, strict=True)
-    given = [arg for node, arg in pairs if not is_weight(node) and SAVED not in node.meta]
+    nodes = example.module.graph.find_nodes(op="placeholder")
+    if any(SAVED in node.meta for node in nodes):
+        return []
+    given = [arg for node, arg in zip(nodes, example.args, strict=True) if not is_weight(node)]
     plain = [t for t in given if type(t) is torch.Tensor and t.layout == torch.strided]
     return [(t, t.clone()) for t in plain if not t.is_meta and 0 not in t.stride()]
 

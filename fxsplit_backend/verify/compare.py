@@ -65,6 +65,7 @@ def difference(
         error, allowed = relative_error(mine, want), tolerance if _is_inexact(want) else 0.0
         if error > allowed and not is_scratch(results[i]):
             suspects[i] = _Suspect(mine, error, allowed, _in_words(mine, want, error))
+        del want, filled  # Before the next is made.
     if not suspects:
         return None
 
@@ -76,6 +77,7 @@ def difference(
             waiting.discard(i)
             if i in suspects and explains(suspects[i], want, others):
                 del suspects[i]
+            del want, others
 
     probe = RoundingProbe(module)
     for pattern in range(2):

@@ -12,7 +12,7 @@ from fxsplit_backend.engines.build import Example, Fault
 from fxsplit_backend.graph.values import is_view, op_name
 from fxsplit_backend.plan import Piece, Refusal
 from fxsplit_backend.target import Target
-from fxsplit_backend.verify.check import unless_out_of_memory
+from fxsplit_backend.verify.check import enough_memory
 from fxsplit_backend.verify.culprit import Culprit, Failure, find_culprits
 from fxsplit_backend.verify.repro import write_repro
 
@@ -35,8 +35,8 @@ def judge(
     assert target is not None
     whole = Failure(fault, example)
     culprits: list[Culprit] = []
-    if search:
-        culprits = unless_out_of_memory(lambda: find_culprits(target, whole), list)
+    with enough_memory():
+        culprits = find_culprits(target, whole) if search else []
     finding = f"{piece.name} on {target.name} {fault}."
     if culprits:
         nodes = {node.name: node for node in piece.nodes}

@@ -11,9 +11,9 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 from torch.testing import assert_close
 
 import fxsplit_backend as fxsplit
+from benchmarks.training_memory import peak_of
 from fxsplit_backend._torch import flex
 from fxsplit_backend.testing.suite import engine_calls
-from tests.spies import peak_memory
 
 
 class Block(nn.Module):
@@ -163,6 +163,5 @@ def test_the_hosts_backward_pass_of_flex_attention_equals_torchs(monkeypatch, no
 )
 def test_flex_attention_and_its_check_never_make_all_the_scores(targets, run, no_grad):
     operands = torch.randn(3, 1, 4, 2048, 16)
-    with peak_memory() as peak:
-        run(lambda qkv: flex_attention(*(qkv * 2)), operands, targets=targets)
-    assert peak.bytes < 4 * 2048 * 2048 * 4
+    peak = peak_of(lambda: run(lambda qkv: flex_attention(*(qkv * 2)), operands, targets=targets))
+    assert peak < 4 * 2048 * 2048 * 4

@@ -27,7 +27,8 @@ def test_a_random_chain_of_layers_equals_eager(target, seed):
             results = (run(chain.weights, *args) for run in (fast, chain.function))
             assert max(map(relative_error, *results)) < 1e-3, chain.source
     pieces = [piece for graph in report.to_dict()["graphs"] for piece in graph["pieces"]]
-    assert sum(piece["calls"]["engine"] for piece in pieces) >= len(chain.calls)
+    if any(piece["flops"] for piece in pieces):  # Views alone are not worth an engine.
+        assert sum(piece["calls"]["engine"] for piece in pieces) >= len(chain.calls)
 
 
 @pytest.mark.parametrize(

@@ -170,3 +170,11 @@ CASES = {
         "sdpa+mul",
     ),
 }
+
+#: Each is valid as it is, and not after a small change to a rounded value.
+ASSERTING = {
+    "probability": lambda x: F.binary_cross_entropy((x * 16).sigmoid(), (x > 0).float()),
+    "index": lambda x: x[(x.sigmoid() * 0 + 0.999999).mul(len(x)).long()],
+    "class": lambda x: F.embedding((x * 9).tanh().add(1).floor().long(), x[:, None]),
+    "assertion": lambda x: (torch._assert_async(((x * 9).tanh() <= 1).all()), x * 2)[1],
+}

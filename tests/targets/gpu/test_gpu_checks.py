@@ -14,6 +14,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import fxsplit_backend as fxsplit
 from fxsplit_backend.testing.suite import engine_calls
 from fxsplit_backend.verify.compare import difference
+from tests.targets.gpu.cases import ASSERTING
 from tests.targets.gpu.gpu import needs_gpu
 
 pytestmark = needs_gpu
@@ -95,14 +96,6 @@ def test_attentions_unset_seed_is_no_fault(kernel):
     fast = torch.compile(lambda *qkv: F.scaled_dot_product_attention(*qkv) * 2, backend="fxsplit")
     with sdpa_kernel(getattr(SDPBackend, kernel)), checked_and_all_on_the_engine():
         fast(*operands).sum().backward()
-
-
-ASSERTING = {
-    "probability": lambda x: F.binary_cross_entropy((x * 16).sigmoid(), (x > 0).float()),
-    "index": lambda x: x[(x.sigmoid() * 0 + 0.999999).mul(len(x)).long()],
-    "class": lambda x: F.embedding((x.tanh().abs() * 1e-7).floor().long(), x[:, None]),
-    "assertion": lambda x: (torch._assert_async(((x * 0.3).sub(x * 0.3) == 0).all()), x * 2)[1],
-}
 
 
 @pytest.mark.parametrize("name", ASSERTING)
