@@ -1,5 +1,4 @@
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -59,6 +58,7 @@ def test_a_folder_that_cannot_be_made_costs_one_warning(outcome, tmp_path):
 
 
 def test_a_full_disk_leaves_no_entry(outcome, tmp_path):
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, limits[1]))

@@ -13,7 +13,7 @@ from fxsplit_backend.graph.work import result_bytes
 from fxsplit_backend.plan.data import Run
 
 #: A stage ends once it both holds and has made this share of the larger, and this many bytes.
-_SHARE, _LEAST_BYTES = 1 / 8, 4 << 20
+_SHARE, _LEAST_BYTES = 0.1, 4 << 20
 
 
 def in_stages(runs: list[Run], graph: Graph) -> list[Run]:

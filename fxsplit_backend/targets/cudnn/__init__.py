@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxsplit_backend.errors import Declined, FxsplitError, nearest
+from fxsplit_backend.errors import Declined, FxsplitError, nearest, warn
 from fxsplit_backend.graph.values import value_of
 from fxsplit_backend.target import Region
 from fxsplit_backend.targets.cudnn import device, frontend
@@ -76,6 +76,10 @@ class CuDNN(GpuTarget, BorrowsWeights):
                 device.build(as_traced(pattern, self._dtypes), result.device, self._heuristics)
             except Unfit as unfit:
                 return str(unfit)
+            except Exception as error:
+                reason = f"cuDNN failed ({type(error).__name__}: {' '.join(str(error).split())})"
+                warn(f"{reason}, so what it was asked about goes to the next target.")
+                return reason
         return None
 
     def lower(self, region: Region) -> Callable[..., Any]:

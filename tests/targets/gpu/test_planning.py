@@ -1,6 +1,7 @@
 """Both GPU targets plan on meta tensors, and say so clearly when asked to run with no GPU."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import fxsplit_backend as fxsplit
 from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.targets import CudaGraphs, CuDNN
+from fxsplit_backend.targets.cudnn import device
 from fxsplit_backend.targets.cudnn.frontend import check_version
+from fxsplit_backend.targets.cudnn.pattern import Unfit
 from fxsplit_backend.targets.registry import target_named, targets_for
 from tests.targets.gpu.cases import CASES, image, rand
 
@@ -243,3 +246,23 @@ def test_on_a_gpu_the_mode_chooses_the_targets(mode, names):
 def test_a_bad_argument_is_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_only_cudnns_own_refusal_is_remembered_as_one(monkeypatch):
+    class NotSupported(Exception):
+        pass
+
+    def plan(*_):
+        raise errors.pop(0)
+
+    errors = [RuntimeError("Multiple libcudart libraries found"), NotSupported("no engine")]
+    library = SimpleNamespace(cudnnGraphNotSupportedError=NotSupported)
+    monkeypatch.setattr(device.frontend, "load", lambda: library)
+    monkeypatch.setattr(device, "Plan", plan)
+    monkeypatch.setattr(device, "notes_to_avoid", lambda graph: ())
+    graph = object()
+    with pytest.raises(RuntimeError, match="libcudart"):
+        device.build(graph, torch.device("cuda"), ())
+    for _ in range(2):
+        with pytest.raises(Unfit, match="no engine"):
+            device.build(graph, torch.device("cuda"), ())
