@@ -23,23 +23,42 @@ from benchmarks.cuda_measure import EAGER, OVERHEAD, Outcome
 
 _ROOT = Path(__file__).parent.parent
 
-#: A process each, because one fault on the device fails every later test in its process.
+_CUTS = ("even", "odd", "thirds")
+#: The longest that a step may take, so that it fits a short loan of a machine.
+_LIMIT_SECONDS = 600
+
+
+def _conformance(suite: str, cut: str | None = None) -> list[str]:
+    """Under one cut, or under none. Each part has the test that fails if all nodes are refused."""
+    named = " or ".join(f"[{name}- or [{name}]" for name in ([cut] if cut else _CUTS))
+    picked = named if cut else f"not ({named})"
+    return [f"test_gpu_conformance.py::Test{suite}", "-k", f"takes_part or ({picked})"]
+
+
+#: The most telling first. A process each, because one fault on the device fails every later test.
 TESTS = {
-    "conformance-inductor": "test_gpu_conformance.py::TestInductor",
-    "conformance-cudagraphs": "test_gpu_conformance.py::TestCudaGraphs",
-    "conformance-cudnn": "test_gpu_conformance.py::TestCuDNN",
-    "tests-cudagraphs": "test_gpu_cudagraphs.py",
-    "tests-cudnn": "test_gpu_cudnn.py",
-    "tests-checks": "test_gpu_checks.py",
-    "profiler": "test_gpu_profiler.py",
+    "tests-checks": ["test_gpu_checks.py"],
+    "tests-cudagraphs": ["test_gpu_cudagraphs.py"],
+    "tests-cudnn": ["test_gpu_cudnn.py"],
+    "profiler": ["test_gpu_profiler.py"],
+    **{
+        f"conformance-{suite.lower()}{f'-{cut}' if cut else ''}": _conformance(suite, cut)
+        for cut in (None, *_CUTS)
+        for suite in ("CudaGraphs", "Inductor", "CuDNN")
+    },
 }
 STEPS = [*TESTS, *(case.name for case in (*PATTERNS, *MODELS))]
 
 
 def run_tests(step: str) -> bool:
-    tests = f"tests/targets/gpu/{TESTS[step]}"
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", tests]
-    return subprocess.run(command, cwd=_ROOT, check=False).returncode == 0
+    file, *selection = TESTS[step]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no"]
+    command += [f"tests/targets/gpu/{file}", *selection]
+    try:
+        return subprocess.run(command, cwd=_ROOT, timeout=_LIMIT_SECONDS).returncode == 0
+    except subprocess.TimeoutExpired:
+        print(f"\n{step} was stopped after {_LIMIT_SECONDS} s")
+        return False
 
 
 def table_of(case: Case, outcome: Outcome) -> Group:

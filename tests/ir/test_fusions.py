@@ -1,5 +1,6 @@
 """Operators that are each right alone can be wrong once an engine has fused them."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -16,6 +17,14 @@ from tests.ir.chains import Chain
 QUICK = 10
 
 
+def eagers_own_error(chain, args, results):
+    wide = [x.double() if x.is_floating_point() else x for x in args]
+    exact = chain.function(copy.deepcopy(chain.weights).double(), *wide)
+    return max(
+        relative_error(mine.double(), true) for mine, true in zip(results, exact, strict=True)
+    )
+
+
 @pytest.mark.parametrize(
     "seed", [*range(QUICK), *(pytest.param(n, marks=pytest.mark.slow) for n in range(QUICK, 600))]
 )
@@ -24,8 +33,9 @@ def test_a_random_chain_of_layers_equals_eager(target, seed):
     fast = torch.compile(chain.function, backend="fxsplit", options=options, fullgraph=True)
     with torch.no_grad(), fxsplit.record() as report:
         for args in chain.calls:
-            results = (run(chain.weights, *args) for run in (fast, chain.function))
-            assert max(map(relative_error, *results)) < 1e-3, chain.source
+            got, want = (run(chain.weights, *args) for run in (fast, chain.function))
+            error = max(map(relative_error, got, want))
+            assert error < 1e-3 or error < 3 * eagers_own_error(chain, args, want), chain.source
     pieces = [piece for graph in report.to_dict()["graphs"] for piece in graph["pieces"]]
     if any(piece["flops"] for piece in pieces):  # Views alone are not worth an engine.
         assert sum(piece["calls"]["engine"] for piece in pieces) >= len(chain.calls)

@@ -83,7 +83,19 @@ def test_the_table_holds_each_aim_against_its_own_baseline():
 def test_the_steps_name_every_file_of_gpu_tests():
     here = Path(__file__)
     files = {path.name for path in here.parent.glob("test_gpu_*.py")} - {here.name}
-    assert {tests.partition("::")[0] for tests in cuda.TESTS.values()} == files
+    assert {tests.partition("::")[0] for tests, *_ in cuda.TESTS.values()} == files
+
+
+def test_the_conformance_steps_divide_the_suite_between_them():
+    from _pytest.mark.expression import Expression
+
+    filters = [step[2] for name, step in cuda.TESTS.items() if "conformance-cudnn" in name]
+    names = ["t[uncut]", "t[odd]", "t[even-x]", "t[thirds-x]", "t[odd_sizes]", "t[seven]"]
+    for name in names:
+        picks = [
+            Expression.compile(f).evaluate(lambda word, name=name: word in name) for f in filters
+        ]
+        assert sum(picks) == 1, name
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
