@@ -69,6 +69,8 @@ class Program:
     guarded: bool = False
     #: The tensors whose memory the constants point into.
     weights: list[torch.Tensor] = field(default_factory=list)
+    #: What the engine has to be told for this program, when it compiles it and when it loads it.
+    settings: tuple[tuple[str, Any], ...] = ()
 
     def values(self) -> list[Value]:
         return in_order([*self.results, *self.assertions])

@@ -276,6 +276,15 @@ def test_a_saved_file_keeps_the_calibration(tmp_path, monkeypatch, on_another_cp
     assert set(precisions(piece).values()) == {"int8, fixed scales"}
 
 
+def test_a_loaded_engine_rounds_as_the_saved_one_did(tmp_path):
+    model, x = warmed(Blocks(), precision="int4", tolerance=0.5), rows()
+    assert any("by group" in recipe for recipe in precisions(served(model, x)[1]).values())
+    fxsplit.save(model, tmp_path / "model")
+    fresh = Blocks()
+    fresh.load_state_dict(model.state_dict())
+    assert torch.equal(fxsplit.load(fresh, tmp_path / "model")(x), model(x))
+
+
 def test_the_report_has_each_layer_and_the_bytes_saved():
     model = warmed(Blocks())
     with fxsplit.record() as report:

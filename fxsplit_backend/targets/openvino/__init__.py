@@ -82,8 +82,11 @@ class OpenVINO(IrTarget):
         run_passes(program, fusion_barriers.BARRIERS)
         # Another device would be sent the shared weights on every call. Arm has not been measured.
         on_x86 = self._device == "CPU" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-        if not (self._share_weights and on_x86):
-            return
+        if self._share_weights and on_x86:
+            self._share(program, examples, spec)
+        program.settings = tuple(integers.settings_for(program).items())
+
+    def _share(self, program: Program, examples: Sequence[Any], spec: Spec) -> None:
         if not spec.plain:
             run_passes(program, {"winograd": lambda p: winograd.use_where_it_pays(p, examples)})
         in_panels = functools.partial(panels.in_panels, narrow_too=spec.copies >= _MOST_COPIES)

@@ -8,7 +8,7 @@ from fxsplit_backend.ir.value import FLOAT, Value
 
 def settings_for(program: Program) -> dict[str, Any]:
     values, found = program.values(), dict[str, Any]()
-    if group := max((value.attrs.get("group", 0) for value in values), default=0):
+    if group := max(value.attrs.get("group", 0) for value in values):
         found["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = group
     # Its generated kernels would take the residual sums away from the convolutions, which costs
     # a pass in floats. But attention is fast only as one of those kernels.

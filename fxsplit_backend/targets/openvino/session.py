@@ -12,7 +12,7 @@ from fxsplit_backend.ir.program import Port, Program
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Allocate
 from fxsplit_backend.targets.kernels import KernelTime
-from fxsplit_backend.targets.openvino import integers, shared
+from fxsplit_backend.targets.openvino import shared
 from fxsplit_backend.targets.openvino.emit import OpenVinoModel
 from fxsplit_backend.targets.openvino.engine import (
     PROCESS,
@@ -39,12 +39,8 @@ class OpenVinoSession:
         if PROCESS.is_open:  # Otherwise every call is declined, with the reason.
             with PROCESS:
                 PROCESS.adopt(self)
-                self._compile(
-                    program,
-                    device,
-                    settings(device, {**integers.settings_for(program), **config}),
-                    entry,
-                )
+                config = settings(device, {**dict(program.settings), **config})
+                self._compile(program, device, config, entry)
 
     def _compile(self, program: Program, device: str, config: dict[str, Any], entry: Entry) -> None:
         def load(stored: np.ndarray) -> Any:
