@@ -87,6 +87,7 @@ def test_the_least_recently_used_entries_make_room(tmp_path):
     assert sorted(path.stem for path in tmp_path.iterdir()) == ["a", "c", "notes"]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there, a read during a rename is a miss")
 def test_writers_of_one_key_never_show_half_an_entry(tmp_path):
     def write_and_read(number):
         cache = Cache(tmp_path)
@@ -192,6 +193,7 @@ def test_a_damaged_entry_does_not_hide_that_the_folder_cannot_be_written(tmp_pat
         Cache(tmp_path).put("key", full)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes")
 def test_an_entry_is_as_readable_as_any_new_file_and_a_new_folder_is_private(tmp_path):
     Cache(tmp_path / "new").put("key", lambda path: path.write_text("contents"))
     (tmp_path / "other").touch()

@@ -85,11 +85,10 @@ def build(graph: OpGraph, device: torch.device, heuristics: tuple[str, ...]) -> 
 def _plan_or_reason(
     graph: OpGraph, device: torch.device, heuristics: tuple[str, ...], avoid: tuple[str, ...]
 ) -> Plan | str:
+    refusal = frontend.load().cudnnGraphNotSupportedError  # Other errors may pass, or be our fault.
     try:
         return Plan(graph, device, heuristics, avoid)
-    except (
-        frontend.load().cudnnGraphNotSupportedError
-    ) as error:  # Others may pass, or be our fault.
+    except refusal as error:
         return f"cuDNN declines it: {' '.join(str(error).split())[:400]}"
 
 
