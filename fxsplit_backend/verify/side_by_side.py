@@ -61,7 +61,9 @@ def side_by_side(
         else:
             yield position, result, []
     arguments = dict(zip(graph.find_nodes(op="placeholder"), args, strict=True))
-    nodes = [node for node in graph.nodes if node.op != "output"]
+    # An argument is varied when it is first read: a backward graph's are all the activations.
+    calls = (node for node in graph.nodes if node.op != "placeholder")
+    nodes = list(dict.fromkeys(n for call in calls for n in (*call.all_input_nodes, call)))[:-1]
     last_user = {source: node for node in nodes for source in (node, *node.all_input_nodes)}
     generators = generators_of(module) if variations else set()
 

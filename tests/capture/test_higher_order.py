@@ -158,10 +158,13 @@ def test_the_hosts_backward_pass_of_flex_attention_equals_torchs(monkeypatch, no
     assert_close(got, flex_attention_backward(*args), atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "targets", [pytest.param("auto", marks=pytest.mark.slow), ["openvino"]], ids=str
-)
-def test_flex_attention_and_its_check_never_make_all_the_scores(targets, run, no_grad):
-    operands = torch.randn(3, 1, 4, 2048, 16)
-    peak = peak_of(lambda: run(lambda qkv: flex_attention(*(qkv * 2)), operands, targets=targets))
-    assert peak < 4 * 2048 * 2048 * 4
+@pytest.mark.parametrize("masked", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_flex_attention_and_its_check_never_make_all_of_a_heads_scores(masked, run, no_grad):
+    operands, pieces = torch.randn(3, 1, 1, 4096, 16), []
+    causal = create_block_mask(lambda b, h, q, k: q >= k, None, None, 4096, 4096, device="cpu")
+
+    def attend(qkv):
+        return flex_attention(*(qkv * 2), block_mask=causal if masked else None)
+
+    assert peak_of(lambda: pieces.extend(run(attend, operands)[1])) < 4096 * 4096 * 4
+    assert pieces[-1]["target"] == ("inductor" if masked else None)

@@ -3,12 +3,15 @@
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import fxsplit_backend as fxsplit
 from benchmarks.training_memory import peak_of
 from fxsplit_backend.targets import Eager
 from fxsplit_backend.testing.suite import engine_calls
+from fxsplit_backend.verify.rounding import RoundingProbe, Smooth
+from fxsplit_backend.verify.side_by_side import side_by_side
 
 
 def pieces_of(report):
@@ -33,6 +36,15 @@ def test_a_checked_training_step_takes_little_more_memory_than_eagers(rows, widt
     assert (len(pieces_of(report)) > 2) == (rows == width), "stages only where they save memory"
     assert_close(*gradients)
     assert peaks[1] < 1.3 * peaks[0]
+
+
+def test_a_probe_of_rounding_makes_no_second_set_of_a_graphs_arguments():
+    activations = list(torch.randn(32, 1 << 16))
+    module = make_fx(lambda *xs: tuple(x.sum() for x in xs))(*activations)
+    runs = side_by_side(module, activations, [Smooth(RoundingProbe(module), 0)])
+    found = []
+    assert peak_of(lambda: found.extend(runs)) < 8 * activations[0].nbytes
+    assert len(found) == 32 and any(want != varied for _, want, (varied,) in found)
 
 
 class Frugal(Eager):

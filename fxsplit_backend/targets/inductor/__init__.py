@@ -14,6 +14,8 @@ from fxsplit_backend.target import Region, Target
 from fxsplit_backend.targets.inductor.bounds import guard_indices, unguarded_index
 
 _MAX_COMPILES = 8
+#: FlexAttention with no mask has one block, of any size.
+_LARGEST_BLOCK = 1024
 
 _AS_IN_EAGER = {
     # Inductor's own generator would give other numbers for the same seed.
@@ -47,7 +49,12 @@ class InductorForFlexAttention(Inductor):
     """What `auto` puts behind OpenVINO, whose other refusals are not worth compiling C++ for."""
 
     def refusal(self, node: Node) -> str | None:
-        return None if is_flex_attention(node) else "here it is only for FlexAttention"
+        if not is_flex_attention(node):
+            return "here it is only for FlexAttention"
+        mask: Any = node.args[4]
+        if all(isinstance(size, int) and size > _LARGEST_BLOCK for size in mask[-3:-1]):
+            return "without a block_mask, each of its threads would hold all the scores of a head"
+        return None
 
 
 def is_flex_attention(node: Node) -> bool:
