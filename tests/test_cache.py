@@ -87,7 +87,7 @@ def test_the_least_recently_used_entries_make_room(tmp_path):
     assert sorted(path.stem for path in tmp_path.iterdir()) == ["a", "c", "notes"]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="there, a read during a rename is a miss")
+@pytest.mark.skipif(sys.platform == "win32", reason="there, a read during a rename may be a miss")
 def test_writers_of_one_key_never_show_half_an_entry(tmp_path):
     def write_and_read(number):
         cache = Cache(tmp_path)
