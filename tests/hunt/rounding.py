@@ -209,6 +209,8 @@ class Rounding(TorchDispatchMode):
             return results
         size, at_limits, signs = next(self._remaining)
         y.addcmul_(self.noise(y), size)
+        if name == "gelu" and self._runs % 2:  # Its tail may cancel to zero, but not beyond.
+            y.masked_fill_((args[0] < 0) & (y > 0), 0)
         if name in _RANGES:
             y.clamp_(*_RANGES[name])
         if at_limits and self._runs % 2:
