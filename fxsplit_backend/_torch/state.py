@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
+from torch._decomp import decompositions
 from torch._dynamo import convert_frame, eval_frame, guards, pgo
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
@@ -187,7 +188,8 @@ def sizes_from_one() -> Iterator[None]:
     """Dynamo's graphs for symbolic sizes hold from 2 up. Those of a trace inside hold for 1 too.
 
     Nor do they end at the batch size where torch would pick another kernel for a convolution. Up to
-    two spatial axes, the CPU's kernels all give the same layout.
+    two spatial axes, the CPU's kernels all give the same layout. Nor where it would stop flattening
+    the batch of a linear layer's input, such as a prompt's last token.
     """
 
     def unguarded(choose: Callable[..., Any]) -> Callable[..., Any]:
@@ -204,7 +206,11 @@ def sizes_from_one() -> Iterator[None]:
     names = "_select_conv_backend", "_conv_determine_backend_memory_format"
     choosers: dict[str, Any] = {name: unguarded(getattr(torch._C, name)) for name in names}
     from_one = shapes_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-    with from_one, mock.patch.multiple(torch._C, **choosers):
+    usual = decompositions.should_fold
+    folds = mock.patch.object(
+        decompositions, "should_fold", lambda a, b, *c: a.dim() > b.dim() == 2 or usual(a, b, *c)
+    )
+    with from_one, folds, mock.patch.multiple(torch._C, **choosers):
         yield
 
 

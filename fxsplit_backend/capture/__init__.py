@@ -19,10 +19,12 @@ from torch.nn import Module
 from fxsplit_backend import _torch
 from fxsplit_backend._torch import fx
 from fxsplit_backend._torch.dynamo import Convention, convention
+from fxsplit_backend._torch.strides import hold_for_any_room
 from fxsplit_backend.capture import quantized
 from fxsplit_backend.capture.deduplicate import compile_once
 from fxsplit_backend.capture.regions import inline_regions
 from fxsplit_backend.errors import warn
+from fxsplit_backend.graph.caches import mark_caches
 from fxsplit_backend.graph.modules import module_matches, warn_of_unmatched
 from fxsplit_backend.graph.origin import Source, modules_of
 from fxsplit_backend.graph.values import (
@@ -97,6 +99,8 @@ def for_each_aten_graph(
             for position in _torch.weight_positions():
                 if has_fixed_layout(placeholders[position]):
                     placeholders[position].meta[WEIGHT] = True
+            if (caches := mark_caches(aten.graph)) and len(placeholders) == len(inputs):
+                hold_for_any_room(graph, caches)
         elif kind == "backward":
             for node in aten.graph.find_nodes(op="placeholder"):
                 node.meta = {**node.meta, SAVED: node.name not in lasting}

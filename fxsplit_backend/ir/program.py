@@ -10,6 +10,9 @@ import torch
 from fxsplit_backend.ir.shapes import concat, reshape
 from fxsplit_backend.ir.value import Value, credit, in_order
 
+#: Stands in a port for the capacity of a KV cache's buffer.
+ROOM = "room"
+
 
 @dataclass(frozen=True)
 class Port:
@@ -23,10 +26,12 @@ class Port:
     order: tuple[int, ...]
     #: For an argument that is a size and not a tensor, its expression.
     symbol: Any = None
+    is_cache: bool = False
 
     @property
     def carrier(self) -> torch.dtype:
-        return torch.float32 if self.dtype.is_floating_point else self.dtype
+        is_widened = self.dtype.is_floating_point and ROOM not in self.sizes
+        return torch.float32 if is_widened else self.dtype
 
     @property
     def engine_shape(self) -> list[int]:
@@ -47,6 +52,18 @@ class EntryCheck:
     high: float
     reason: str
     axis: int | None = None
+
+
+@dataclass(frozen=True)
+class Caches:
+    """KV caches of one length, by their positions among the arguments and, extended, the results.
+
+    The engine takes that length and the places of a buffer as two further arguments. It gives all
+    the new positions as one result, before the others.
+    """
+
+    arguments: Sequence[int]
+    results: Sequence[int]
 
 
 @dataclass
@@ -71,6 +88,7 @@ class Program:
     weights: list[torch.Tensor] = field(default_factory=list)
     #: What the engine has to be told for this program, when it compiles it and when it loads it.
     settings: tuple[tuple[str, Any], ...] = ()
+    caches: list[Caches] = field(default_factory=list)
 
     def values(self) -> list[Value]:
         return in_order([*self.results, *self.assertions])

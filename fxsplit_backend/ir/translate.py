@@ -1,5 +1,6 @@
 """Turns ATen nodes into values, by the rules or by torch's own definitions."""
 
+import dataclasses
 import math
 import operator
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from fxsplit_backend import _torch
+from fxsplit_backend.graph.caches import CACHE
 from fxsplit_backend.graph.values import SYMBOLIC, memory_order, op_name, tensors_of, value_of
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.context import require_fitting_context
@@ -103,7 +105,7 @@ class _Translator:
     def argument(self, node: Node) -> Any:
         traced, position = value_of(node), len(self.program.arguments)
         if isinstance(traced, torch.Tensor):
-            port = _port(traced)
+            port = dataclasses.replace(_port(traced), is_cache=CACHE in node.meta)
         elif isinstance(traced, SYMBOLIC):
             port = Port(_SCALAR_DTYPES[type(traced)], (), (), _torch.expression(traced))
         elif isinstance(traced, int | float):

@@ -6,7 +6,7 @@ by PyTorch, from results that have been given their traced strides.
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -14,16 +14,20 @@ from torch.fx import Graph, GraphModule, Node
 
 from fxsplit_backend.graph.sizes import find_sizes, through_sizes
 from fxsplit_backend.graph.values import is_call, is_view, unpacked_from, value_of
-from fxsplit_backend.plan.cut import Excerpt, function_between, reachable
+from fxsplit_backend.plan.cut import ORIGINAL, Excerpt, function_between, reachable
 from fxsplit_backend.plan.support import ask
-from fxsplit_backend.runtime.layout import layout_restorer
+from fxsplit_backend.runtime.layout import Restorer, layout_restorer
 from fxsplit_backend.target import Target
+from fxsplit_backend.targets.ir_target.caches import has_room
 
 
 class Boundary:
-    """`core` is the engine's part of `piece`, and `enter` gives its arguments from the piece's."""
+    """`core` is the engine's part of `piece`, and `enter` gives its arguments from the piece's.
 
-    def __init__(self, piece: GraphModule, target: Target) -> None:
+    The results that are named in `caches` may keep their spare room.
+    """
+
+    def __init__(self, piece: GraphModule, target: Target, caches: Container[str] = ()) -> None:
         _unpack_tuple_results(piece.graph)
         nodes = list(piece.graph.nodes)
         output = piece.graph.output_node()
@@ -45,12 +49,19 @@ class Boundary:
         self._leave = function_between(piece, [*results, *placeholders], output.args[0])
         traced_inputs = list(map(value_of, excerpt.inputs))
         self._restorers = [layout_restorer(value_of(node), traced_inputs) for node in results]
+        for index, node in enumerate(results):
+            if node.meta.get(ORIGINAL) in caches:
+                self._restorers[index] = _unless_it_has_room(self._restorers[index])
 
     def leave(self, results: Any, inputs: Sequence[Any], args: Sequence[Any]) -> Sequence[Any]:
         """The piece's results, from an engine's, from the core's arguments and from its own."""
         values = [restore(r, inputs) for restore, r in zip(self._restorers, results, strict=True)]
         values += args
         return self._leave(values)
+
+
+def _unless_it_has_room(restore: Restorer) -> Restorer:
+    return lambda result, args: result if has_room(result) else restore(result, args)
 
 
 def _unpack_tuple_results(graph: Graph) -> None:

@@ -19,6 +19,7 @@ from fxsplit_backend.engines.precision import choose_precision
 from fxsplit_backend.engines.stored import StoredEngine
 from fxsplit_backend.engines.table import EngineTable, Footprint, Slot, State, make_room
 from fxsplit_backend.errors import Declined, FxsplitError, Unsuited, is_out_of_memory
+from fxsplit_backend.graph.caches import free_of_strides
 from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.graph.values import acts_on_the_world, is_weight, value_of
 from fxsplit_backend.options import Options
@@ -91,7 +92,7 @@ class AccPiece:
         self.notes: dict[str, Any] = {}
         self.stored: dict[Hashable, StoredSlot] = {}
         self._target = piece.target
-        self._boundary = Boundary(module, piece.target)
+        self._boundary = Boundary(module, piece.target, free_of_strides(piece.nodes))
         self._core, self._for_the_host = self._boundary.core, for_the_host(module)
         self.sizes = ChangingSizes(self._core.graph)
         self._is_repeatable = not any(map(acts_on_the_world, self._core.graph.nodes))

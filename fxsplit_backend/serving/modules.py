@@ -18,6 +18,7 @@ from fxsplit_backend import _torch
 from fxsplit_backend._torch import frames, hooks
 from fxsplit_backend.errors import warn
 from fxsplit_backend.serving.accelerator import Accelerator
+from fxsplit_backend.serving.generation import is_a_decoder, with_a_mask
 from fxsplit_backend.serving.traces import key_of
 
 #: How many attributes and containers may lie between an object and its models.
@@ -119,7 +120,7 @@ class _Entrance:
     ) -> None:
         self.module, self.accelerator, self._path, self._enter = module, accelerator, path, enter
         self._compiled: Callable[..., Any] | None = None
-        self._has_warned = False
+        self._has_warned, self._is_a_decoder = False, False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or _thread.is_inside or frames.is_traced():
@@ -131,6 +132,8 @@ class _Entrance:
             if torch.is_grad_enabled() and self._learns(args, kwargs):
                 return self._enter(self.module, args, kwargs)
             compiled = self._compiled or self._compile()
+            if self._is_a_decoder:
+                kwargs = with_a_mask(kwargs)
             if not frames.is_switched_off():
                 arguments = {"self": self.module, "args": args, "kwargs": kwargs}
                 for trace in self.accelerator.traces.get(self._key, ()):
@@ -143,7 +146,7 @@ class _Entrance:
     def _compile(self) -> Callable[..., Any]:
         name = self._path or "forward"
         code = self._enter.__code__.replace(co_name=self.accelerator.name, co_qualname=name)
-        self._key = key_of(code)
+        self._key, self._is_a_decoder = key_of(code), is_a_decoder(self.module)
         self._compiled = self.accelerator.compile(FunctionType(code, globals()))
         return self._compiled
 

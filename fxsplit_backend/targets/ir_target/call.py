@@ -11,6 +11,7 @@ from fxsplit_backend.errors import Declined, Unsuited
 from fxsplit_backend.ir.memory import dense_view
 from fxsplit_backend.ir.program import EntryCheck, Port, Program
 from fxsplit_backend.targets.extras import Lowered
+from fxsplit_backend.targets.ir_target.caches import Step
 
 #: Gives the memory for the result at an index, once its shape is known.
 Allocate = Callable[[int, Sequence[int]], np.ndarray]
@@ -36,6 +37,7 @@ class Call(Lowered):
         self._weights = program.weights
         self._results = [_Result(port) for port in program.result_ports]
         self._casts = [(i, p.dtype) for i, p in enumerate(ports) if p.dtype is not p.carrier]
+        self._caches = program.caches
         checked = {check.position for check in program.entry_checks}
         self._fed = [value.attrs["position"] for value, _ in program.inputs()]
         self._arguments = [
@@ -46,8 +48,9 @@ class Call(Lowered):
         empty = [port for port in ports if 0 in port.sizes]
         self._empty_shapes = _shape_function(program, empty) if empty else None
 
-    def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
-        alive: list[torch.Tensor] = []
+    def __call__(self, *given: Any) -> tuple[torch.Tensor, ...]:
+        args, alive = list(given), list[torch.Tensor]()
+        steps = [Step(group, args) for group in self._caches]
         inputs = [argument.array(args, alive) for argument in self._arguments]
         tensors: list[Any] = [None] * len(self._results)
 
@@ -63,6 +66,8 @@ class Call(Lowered):
             if not all(flags):
                 reason = self._reasons[flags.index(0)]
                 raise (Unsuited if reason in self._avoidable else Declined)(reason)
+        for step in reversed(steps):
+            step.finish(tensors)
         if self._empty_shapes is not None:
             self._insert_empty(tensors, iter(self._empty_shapes(args)))
         for index, dtype in self._casts:
@@ -88,7 +93,19 @@ class _Argument:
         self._checks = sorted((c for c in own if c.axis is None), key=lambda c: c.high - c.low)
 
     def array(self, args: Sequence[Any], alive: list[torch.Tensor]) -> np.ndarray:
-        tensor = args[self._position]
+        given = args[self._position]
+        array = given if type(given) is np.ndarray else self._view(given, alive)
+        for check in self._size_checks:
+            if array.shape[check.axis] > check.high:  # type: ignore[index]
+                raise Declined(check.reason)
+        if self._checks:
+            low, high = _extremes(array)
+            for check in self._checks:
+                if not (check.low <= low and high <= check.high):
+                    raise Declined(check.reason)
+        return array
+
+    def _view(self, tensor: Any, alive: list[torch.Tensor]) -> np.ndarray:
         if not isinstance(tensor, torch.Tensor):
             tensor = torch.scalar_tensor(tensor, dtype=self._carrier, device="cpu")
         if self._order is not None:
@@ -99,16 +116,7 @@ class _Argument:
         if 0 in shape or not tensor.is_cpu:
             raise Declined("an input has no elements" if tensor.is_cpu else "an input has no data")
         alive.append(tensor)
-        array = dense_view(tensor, shape)
-        for check in self._size_checks:
-            if shape[check.axis] > check.high:  # type: ignore[index]
-                raise Declined(check.reason)
-        if self._checks:
-            low, high = _extremes(array)
-            for check in self._checks:
-                if not (check.low <= low and high <= check.high):
-                    raise Declined(check.reason)
-        return array
+        return dense_view(tensor, shape)
 
 
 def _extremes(array: np.ndarray) -> tuple[Any, Any]:

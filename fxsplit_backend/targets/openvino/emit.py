@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fxsplit_backend.ir.memory import NUMPY_DTYPES
-from fxsplit_backend.ir.program import Program
+from fxsplit_backend.ir.program import Port, Program
 from fxsplit_backend.ir.quantization.rounding import two_to_a_byte
 from fxsplit_backend.ir.shapes import is_fixed
 from fxsplit_backend.ir.value import BOOL, FLOAT, INT, Value, array_of
@@ -23,6 +23,10 @@ _HALF_TYPES: dict[Any, Any] = {
 }
 
 
+def type_of(port: Port) -> Any:
+    return _HALF_TYPES.get(port.carrier) or ov.Type(NUMPY_DTYPES[port.carrier])
+
+
 class OpenVinoModel:
     """`model` points into the arrays in `memory`. `origins` gives each node's FX nodes."""
 
@@ -34,7 +38,7 @@ class OpenVinoModel:
         self._rounds_groups = any("group" in value.attrs for value in program.values())
         parameters = []
         for value, port in program.inputs():
-            parameters.append(ops.parameter(port.engine_shape, NUMPY_DTYPES[port.carrier]))
+            parameters.append(ops.parameter(port.engine_shape, type_of(port)))
             # Even to its own type: a result that is a parameter itself would never be written.
             self._made[value, False] = ops.convert(parameters[-1], _TYPES[value.kind]).output(0)
             self._named.add(self._made[value, False].get_node().get_instance_id())
@@ -52,7 +56,7 @@ class OpenVinoModel:
                 self._made[value, False] = node.output(0)
                 self._name(node, value)
         results = [
-            ops.result(_as(self._output(value), ov.Type(NUMPY_DTYPES[port.carrier])))
+            ops.result(_as(self._output(value), type_of(port)))
             for value, port in zip(program.results, program.result_ports, strict=True)
         ]
         self.model = ov.Model(results, parameters, "fxsplit")

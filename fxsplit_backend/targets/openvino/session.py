@@ -13,7 +13,7 @@ from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Allocate
 from fxsplit_backend.targets.kernels import KernelTime
 from fxsplit_backend.targets.openvino import shared
-from fxsplit_backend.targets.openvino.emit import OpenVinoModel
+from fxsplit_backend.targets.openvino.emit import OpenVinoModel, type_of
 from fxsplit_backend.targets.openvino.engine import (
     PROCESS,
     core,
@@ -135,6 +135,9 @@ class _Request:
         self.request = request = compiled.create_infer_request()
         self._inputs = [_own(request.get_input_tensor, *entry) for entry in enumerate(inputs)]
         self._results = [_own(request.get_output_tensor, *entry) for entry in enumerate(results)]
+        self._types = list(map(type_of, inputs))
+        #: A cache's buffer is the same array for many calls, and stays bound.
+        self._bound: list[np.ndarray | None] = [None] * len(inputs)
         native: Any = super(ov.InferRequest, request)  # Without the wrapper that converts inputs.
         self._infer = native.infer
 
@@ -143,10 +146,12 @@ class _Request:
     ) -> None:
         request = self.request
         for index, (own, array) in enumerate(zip(self._inputs, inputs, strict=True)):
-            if own is None:
-                request.set_input_tensor(index, ov.Tensor(array, True))
-            else:
+            if own is not None:
                 own[...] = array
+            elif array is not self._bound[index]:
+                tensor = ov.Tensor(array, ov.Shape(array.shape), self._types[index])
+                request.set_input_tensor(index, tensor)
+                self._bound[index] = array
         bound = {}
         for index, (own, result) in enumerate(zip(self._results, results, strict=True)):
             if own is None and result is not None:

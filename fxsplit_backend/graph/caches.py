@@ -1,0 +1,51 @@
+"""Finds KV caches: inputs that a graph does nothing with but extend."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fxsplit_backend import _torch
+from fxsplit_backend.graph.values import is_view, is_weight, value_of
+
+#: The key in `meta` that marks a placeholder as a KV cache, whose memory its extension may share.
+CACHE = "fxsplit_cache"
+
+_CAT, _WINDOWS = torch.ops.aten.cat.default, (torch.ops.aten.slice.Tensor,)
+
+
+def mark_caches(graph: Graph) -> list[int]:
+    """In an inference graph. A cache is [batch, head, position, feature]. Gives their positions."""
+    for cat in graph.find_nodes(op="call_function", target=_CAT):
+        parts: Any = cat.args[0]
+        if len(parts) == 2 and cat.args[1:] in ((2,), (-2,)) and _extends(cat, *parts):
+            parts[0].meta[CACHE] = True
+    return [i for i, node in enumerate(graph.find_nodes(op="placeholder")) if CACHE in node.meta]
+
+
+def _extends(cat: Node, past: Node, new: Node) -> bool:
+    if past.op != "placeholder" or is_weight(past) or past is new:
+        return False
+    old, added = value_of(past), value_of(new)
+    if not (old.layout is torch.strided and old.dim() == 4 and old.dtype is added.dtype):
+        return False
+    is_alone = all(user is cat or user.target is torch.ops.aten.sym_size.int for user in past.users)
+    return is_alone and old.is_cpu and _torch.expression(old.stride(3)) == 1
+
+
+def free_of_strides(piece: Sequence[Node]) -> set[str]:
+    """The extended caches that leave the piece only for the caller, whole or as a window. Nothing
+    in the graph depends on their strides."""
+    inside = set(piece)
+
+    def leaves(node: Node) -> bool:
+        return any(user not in inside or (is_view(user) and leaves(user)) for user in node.users)
+
+    def is_free(node: Node) -> bool:
+        views = [user for user in node.users if user in inside and is_view(user) and leaves(user)]
+        stays = all(user in inside or user.op == "output" for user in node.users)
+        return stays and all(view.target in _WINDOWS and is_free(view) for view in views)
+
+    cats = (node for node in piece if node.target is _CAT)
+    return {cat.name for cat in cats if CACHE in cat.all_input_nodes[0].meta and is_free(cat)}

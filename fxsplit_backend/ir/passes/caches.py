@@ -1,0 +1,156 @@
+"""Has attention read a KV cache where it lies, and leaves the appending to the caller.
+
+The engine gets the whole of a buffer with spare room, whose shape stays the same for dozens of
+tokens, and a vector that says which position each of its places holds. The new key and value are
+not in the buffer yet, so they join in at the place that will be theirs.
+"""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from fxsplit_backend.ir import shapes
+from fxsplit_backend.ir.program import ROOM, Caches, Port, Program
+from fxsplit_backend.ir.rules.layers import matmul
+from fxsplit_backend.ir.value import FLOAT, INT, Value, cast, elementwise, in_order, where
+
+_Users = dict[Value, list[Value | None]]
+_IN_ORDER = (0, 1, 2, 3)
+
+
+def read_caches_in_place(program: Program, examples: Sequence[Any], *, plain: bool) -> None:
+    """Unless `plain`, caches that have one length in the `examples` are taken to keep to one."""
+    users = program.users()
+    wholes = {v for v in program.results if _extends_a_cache(v, program, users)}
+    readers = {whole: _readers(whole, users) for whole in wholes}
+    groups: dict[Hashable, list[Value]] = {}
+    for value in users:
+        if _is_one_step(value, wholes):
+            past = _unrepeated(value.inputs[1]).inputs[0]
+            example = examples[past.attrs["position"]]
+            sizes = past.shape[::2] if plain else (example.shape[::2], past.fixed_sizes[::2])
+            masked = [mask.shape[3] for mask in value.inputs[4:]]
+            groups.setdefault((example.dtype, sizes, *masked), []).append(value)
+    for steps in groups.values():
+        own = list(dict.fromkeys(_unrepeated(x) for step in steps for x in step.inputs[1:3]))
+        if all(reader in steps for whole in own for reader in readers[whole]):
+            _rewrite(program, sorted(own, key=program.results.index), set(steps))
+
+
+def _extends_a_cache(result: Value, program: Program, users: _Users) -> bool:
+    """By one position."""
+    if result.op != "concat" or (past := result.inputs[0]).op != "input":
+        return False
+    given: Any = program.arguments[past.attrs["position"]]
+    is_plain = given.order == program.result_ports[program.results.index(result)].order == _IN_ORDER
+    is_a_step = given.is_cache and result.inputs[1].shape[2] == 1
+    is_own = users[result].count(None) == 1 and shapes.is_fixed(past.shape[1::2])
+    return is_plain and is_a_step and is_own
+
+
+def _readers(value: Value, users: _Users) -> list[Value]:
+    """Past the steps that repeat its heads."""
+    found = []
+    for user in users[value]:
+        if user is not None and user.op in ("reshape", "expand") and None not in users[user]:
+            found += _readers(user, users)
+        elif user is not None and not (user.op == "dim" and value.op == "concat"):
+            found.append(user)
+    return found
+
+
+def _unrepeated(x: Value) -> Value:
+    """What `x` has each head of several times in a row, for grouped-query attention."""
+    if x.op == "reshape" and (copies := x.inputs[0]).op == "expand":
+        spread = copies.inputs[0]
+        if spread.op == "reshape" and (whole := spread.inputs[0]).rank == x.rank == 4:
+            front, back = whole.shape[:2], whole.shape[2:]
+            repeats = spread.shape == (*front, 1, *back) and copies.shape[:2] == front
+            if repeats and copies.shape[3:] == x.shape[2:] == back and x.shape[0] == front[0]:
+                return whole
+    return x
+
+
+def _is_one_step(reader: Value, wholes: set[Value]) -> bool:
+    if reader.op != "attention":
+        return False
+    q, k, v, _, *mask = reader.inputs
+    keys, values = _unrepeated(k), _unrepeated(v)
+    if not (keys in wholes and values in wholes and shapes.is_fixed(q.shape[1:])):
+        return False
+    is_apart = not any(_source(x) in wholes for x in (q, *mask))
+    return is_apart and keys.shape[1] == values.shape[1] and (k is keys or q.shape[2] == 1)
+
+
+def _source(x: Value) -> Value:
+    return _source(x.inputs[0]) if x.op in ("reshape", "expand") else x
+
+
+def _rewrite(program: Program, wholes: list[Value], readers: set[Value]) -> None:
+    pasts = [whole.inputs[0] for whole in wholes]
+    positions = [past.attrs["position"] for past in pasts]
+    first: Any = program.arguments[positions[0]]
+    count = len(program.arguments)
+    length = Value("input", (), INT, (), position=count)
+    places = Value("input", (), INT, [None], position=count + 1)
+    program.arguments += [
+        Port(torch.int64, (), (), first.sizes[2]),
+        Port(torch.int64, (ROOM,), (0,)),
+    ]
+    _read_sizes_elsewhere(program, wholes, length)
+    for past, position in zip(pasts, positions, strict=True):
+        port: Any = program.arguments[position]
+        sizes = (*port.sizes[:2], ROOM, port.sizes[3])
+        program.arguments[position] = dataclasses.replace(port, sizes=sizes)
+        past.shape = (*past.shape[:2], places.shape[0], past.shape[3])
+
+    indices = [program.results.index(whole) for whole in wholes]
+    rows = [whole.inputs[1] for whole in wholes]
+    rows = [shapes.reshape(row, [row.shape[0], math.prod(row.shape[1:])]) for row in rows]
+    joined = shapes.concat(rows, 1)
+    pairs = [p for p in zip(program.results, program.result_ports, strict=True) if p[0] not in wholes]
+    pairs.insert(0, (joined, Port(first.dtype, (first.sizes[0], joined.shape[1]), (0, 1))))
+    program.results, program.result_ports = [v for v, _ in pairs], [port for _, port in pairs]
+    program.caches.append(Caches(positions, indices))
+    program.rewrite(lambda value: _attend(value, length, places) if value in readers else None)
+
+
+def _read_sizes_elsewhere(program: Program, wholes: list[Value], length: Value) -> None:
+    """A buffer's length is not its cache's, and the extended cache is never made."""
+    values = program.values()
+    sizes = in_order([*values, *(s for v in values for s in v.shape if isinstance(s, Value))])
+    pasts = {whole.inputs[0] for whole in wholes}
+    for size in sizes:
+        if size.op == "dim" and ((source := size.inputs[0]) in pasts or source in wholes):
+            if size.attrs["axis"] == 2:
+                size.op, size.attrs = "add", {}
+                size.inputs = length, cast(int(source not in pasts), INT)
+            elif source not in pasts:
+                size.inputs = source.inputs[:1]
+
+
+def _attend(attention: Value, length: Value, places: Value) -> Value:
+    q, k, v, scale, *mask = attention.inputs
+    (keys, key), (values, value) = (_unrepeated(x).inputs for x in (k, v))
+    heads: Any = keys.shape[1]
+
+    def by_heads(x: Value) -> Value:
+        """The heads that share a key are as rows of one query."""
+        if x.shape[1] in (1, heads):
+            return x
+        return shapes.reshape(x, [x.shape[0], heads, x.shape[1] // heads, x.shape[3]])
+
+    row = shapes.along(places, 3, 4)
+    is_new, added = elementwise("eq", row, length), cast(0, FLOAT)
+    if mask:
+        added = by_heads(mask[0])
+        if added.shape[3] != 1:
+            added = shapes.take(added, elementwise("maximum", places, 0), 3)
+    old, new = (matmul(by_heads(q), shapes.transpose(x)) for x in (keys, key))
+    scores = where(is_new, new, old) * scale + where(row < 0, -math.inf, added)
+    weights = Value("softmax", [scores], FLOAT, scores.shape, axis=3)
+    of_new = matmul(weights, shapes.reshape(cast(is_new, FLOAT), [1, 1, row.shape[3], 1]))
+    return shapes.reshape(matmul(weights, values) + of_new * value, attention.shape)
