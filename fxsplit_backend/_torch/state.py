@@ -16,7 +16,6 @@ from unittest import mock
 
 import torch
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
-from torch._decomp import decompositions
 from torch._dynamo import convert_frame, eval_frame, guards, pgo
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
@@ -26,6 +25,7 @@ from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental import proxy_tensor
 from torch.utils import _python_dispatch as dispatch
 
+from fxsplit_backend._torch.symbolic import expression, is_dense
 from fxsplit_backend.locks import ForkSafeLock
 
 # Random generators
@@ -188,8 +188,8 @@ def sizes_from_one() -> Iterator[None]:
     """Dynamo's graphs for symbolic sizes hold from 2 up. Those of a trace inside hold for 1 too.
 
     Nor do they end at the batch size where torch would pick another kernel for a convolution. Up to
-    two spatial axes, the CPU's kernels all give the same layout. Nor where it would stop flattening
-    the batch of a linear layer's input, such as a prompt's last token.
+    two spatial axes, the CPU's kernels all give the same layout. Nor do they take a short cut that
+    only a batch of 1 allows, to flatten a slice for a product or to match attention's mask.
     """
 
     def unguarded(choose: Callable[..., Any]) -> Callable[..., Any]:
@@ -206,12 +206,31 @@ def sizes_from_one() -> Iterator[None]:
     names = "_select_conv_backend", "_conv_determine_backend_memory_format"
     choosers: dict[str, Any] = {name: unguarded(getattr(torch._C, name)) for name in names}
     from_one = shapes_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-    usual = decompositions.should_fold
-    folds = mock.patch.object(
-        decompositions, "should_fold", lambda a, b, *c: a.dim() > b.dim() == 2 or usual(a, b, *c)
-    )
-    with from_one, folds, mock.patch.multiple(torch._C, **choosers):
+    sliced = _with_arguments(torch.ops.aten.matmul.default, _dense_rows)
+    masked = _with_arguments(torch.ops.aten.scaled_dot_product_attention.default, _mask_for_each)
+    with from_one, sliced, masked, mock.patch.multiple(torch._C, **choosers):
         yield
+
+
+@contextlib.contextmanager
+def _with_arguments(op: Any, change: Callable[..., tuple[Any, ...]]) -> Iterator[None]:
+    """Only tracing goes through the Python dispatcher, whose kernel for a composite this wraps."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    usual = op.py_kernels.get(key) or functools.partial(op._op_dk, key)
+    kernels = {key: lambda *args, **kwargs: usual(*change(*args), **kwargs)}
+    with mock.patch.dict(op.py_kernels, kernels), mock.patch.dict(op._dispatch_cache, clear=True):
+        yield
+
+
+def _dense_rows(a: torch.Tensor, b: torch.Tensor) -> tuple[Any, ...]:
+    is_sliced = a.dim() > b.dim() == 2 and a.layout is torch.strided and not is_dense(a)
+    return a.clone(memory_format=torch.contiguous_format) if is_sliced else a, b
+
+
+def _mask_for_each(q: torch.Tensor, k: Any, v: Any, mask: Any = None, *rest: Any) -> tuple[Any, ...]:
+    if mask is not None and mask.dim() == q.dim() == 4 and expression(mask.shape[0]) == 1:
+        mask = mask.expand(q.shape[0], -1, -1, -1)
+    return q, k, v, mask, *rest
 
 
 def guards_on_hooks() -> contextlib.AbstractContextManager[None]:

@@ -14,12 +14,17 @@ def is_a_decoder(model: Module) -> bool:
     return "attention_mask" in inspect.signature(type(model).forward).parameters
 
 
-def with_a_mask(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """`generate` leaves out a mask of all ones, and each graph would be made again for padding."""
-    cache, ids = kwargs.get("cache", kwargs.get("past_key_values")), kwargs.get("input_ids")
+def usual_form(kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """`generate` leaves out a mask of all ones, so each graph would be made again for padding.
+
+    A prompt of one token gets None: that single step is not worth a graph of its own.
+    """
+    cache: Any = kwargs.get("cache", kwargs.get("past_key_values"))
+    ids = kwargs.get("input_ids")
     if not (hasattr(cache, "get_seq_length") and isinstance(ids, torch.Tensor) and ids.is_cpu):
         return kwargs
     if kwargs.get("attention_mask") is None and ids.dim() == 2:
-        past = cache.get_seq_length()  # type: ignore[union-attr]
-        kwargs = {**kwargs, "attention_mask": ids.new_ones(len(ids), past + ids.shape[1])}
+        if (length := cache.get_seq_length() + ids.shape[1]) == 1:
+            return None
+        kwargs = {**kwargs, "attention_mask": ids.new_ones(len(ids), length)}
     return dict(sorted(kwargs.items()))

@@ -18,7 +18,7 @@ from fxsplit_backend import _torch
 from fxsplit_backend._torch import frames, hooks
 from fxsplit_backend.errors import warn
 from fxsplit_backend.serving.accelerator import Accelerator
-from fxsplit_backend.serving.generation import is_a_decoder, with_a_mask
+from fxsplit_backend.serving.generation import is_a_decoder, usual_form
 from fxsplit_backend.serving.traces import key_of
 
 #: How many attributes and containers may lie between an object and its models.
@@ -133,7 +133,9 @@ class _Entrance:
                 return self._enter(self.module, args, kwargs)
             compiled = self._compiled or self._compile()
             if self._is_a_decoder:
-                kwargs = with_a_mask(kwargs)
+                if (usual := usual_form(kwargs)) is None:
+                    return self._enter(self.module, args, kwargs)
+                kwargs = usual
             if not frames.is_switched_off():
                 arguments = {"self": self.module, "args": args, "kwargs": kwargs}
                 for trace in self.accelerator.traces.get(self._key, ()):

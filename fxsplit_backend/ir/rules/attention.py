@@ -40,6 +40,8 @@ def _with_blind_rows(result: Value, mask: Value, fill: float) -> Value:
 @rule(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def _attention(node: Node, q: Value, k: Value, v: Value, *settings: Any) -> tuple[Value, Value]:
     _dropout, causal, mask, scale = settings
+    if mask is not None and mask.op == "expand" and mask.inputs[0].shape[1:] == mask.shape[1:]:
+        mask = mask.inputs[0]
     given, shape = mask, [*q.shape[:-1], v.shape[-1]]
     if causal:
         rows, columns = unsqueeze(shapes.count_to(q.shape[2]), 1), shapes.count_to(k.shape[2])
