@@ -1,113 +1,181 @@
-"""Time `generate()` with a compiled `forward` against eager: greedy, in float32."""
+"""`generate()` against eager and optimum-intel's stateful export, each in a process of its own."""
 
 import argparse
-import copy
-from collections.abc import Callable
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from itertools import pairwise
+from pydoc_data.topics import topics
 from typing import Any
 
-import numpy as np
 import torch
-import transformers
-from rich.console import Console
-from rich.table import Table
 
-import fxsplit_backend as fxsplit
 from benchmarks import timing
 from benchmarks.machine import describe, read_rate
-from fxsplit_backend.backend import backend
 
-TOKENS = 48
-PROMPT = "The history of the printing press begins with a goldsmith in Mainz, who"
+MODELS = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "gpt2": "openai-community/gpt2",
+    "distilgpt2": "distilbert/distilgpt2",
+}
+WAYS = ("eager", "fxsplit", "torch.compile", "export", "fxsplit int8", "export int8")
+_TOKENS, _SCORED = 20, 96
+_own: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
-class Case:
-    model: str
-    architecture: Any
-    cache: str | None = None
+class Answer:
+    tokens: list[int]
+    first_seconds: float
+    token_seconds: float
 
 
-_GPT2, _SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-CASES = {
-    "distilgpt2": Case(_GPT2, transformers.AutoModelForCausalLM),
-    "smollm2": Case(_SMOL, transformers.AutoModelForCausalLM),
-    "distilgpt2-static": Case(_GPT2, transformers.AutoModelForCausalLM, "static"),
-    "smollm2-static": Case(_SMOL, transformers.AutoModelForCausalLM, "static"),
-    "t5-small": Case("google-t5/t5-small", transformers.AutoModelForSeq2SeqLM),
-    "whisper-tiny": Case("openai/whisper-tiny", transformers.AutoModelForSpeechSeq2Seq),
-}
+class _Clock:
+    """A streamer, which is given the prompt and then each token."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _tokens: object) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
 
 
-def generator(case: Case, model: Any) -> Callable[[], torch.Tensor]:
-    if model.main_input_name == "input_features":
-        sound = np.sin(np.arange(80_000) ** 1.2 / 100).astype(np.float32)
-        extract = transformers.AutoFeatureExtractor.from_pretrained(case.model)
-        inputs = {**extract(sound, sampling_rate=16_000, return_tensors="pt"), "language": "en"}
+def prepare(way: str, name: str, lengths: list[int], folders: list[str]) -> None:
+    if way.startswith("export"):
+        os.environ["NNCF_CI"] = "1"  # Its telemetry is on without this.
+        sys.path[:0] = folders
+        sys.modules.update(diffusers=None, peft=None, torchao=None, kernels=None)
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    for key in ("specialnames", "compound"):
+        _own[key] = tokenizer(" ".join(topics[key].split()), return_tensors="pt")["input_ids"]
+    if way.startswith("export"):
+        from optimum.intel import OVModelForCausalLM
+
+        exact = {} if "int8" in way else {"KV_CACHE_PRECISION": "f32"}
+        _own["model"] = OVModelForCausalLM.from_pretrained(
+            name,
+            export=True,
+            load_in_8bit="int8" in way,
+            torch_dtype=torch.float32,
+            ov_config={"INFERENCE_PRECISION_HINT": "f32", **exact},
+        )
     else:
-        inputs = transformers.AutoTokenizer.from_pretrained(case.model)(PROMPT, return_tensors="pt")
-    settings = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS, "do_sample": False}
-    if case.cache:
-        settings |= {"cache_implementation": case.cache, "disable_compile": True}
-    return partial(model.generate, **inputs, **settings)
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        _own["model"] = model = load(name, dtype=torch.float32)
+    if way in ("eager", "export", "export int8"):
+        answer(lengths[0])
+        return
+    import fxsplit_backend as fxsplit
+
+    if way == "torch.compile":
+        model.forward = torch.compile(model.forward, backend="fxsplit")
+    else:
+        fxsplit.accelerate(model, {"precision": "int8"} if "int8" in way else {})
+    with fxsplit.warm_up():
+        for length in (24, 40, 64):
+            answer(length, "compound")
+    for length in lengths:
+        answer(length)
 
 
-def measure(case: Case, rounds: int, bytes_a_second: float) -> list[str]:
-    torch.compiler.reset()
-    model = case.architecture.from_pretrained(case.model, dtype=torch.float32).eval()
-    twin = copy.deepcopy(model)
-    calls: list[None] = []
-    compiled_at: list[int] = []
+def answer(length: int, text: str = "specialnames") -> Answer:
+    ids, clock = _own[text][:, :length], _Clock()
+    settings = {"max_new_tokens": _TOKENS, "min_new_tokens": _TOKENS, "do_sample": False}
+    made = _own["model"].generate(
+        input_ids=ids, attention_mask=torch.ones_like(ids), streamer=clock, **settings
+    )
+    timing.settle()
+    first, *others = (after - before for before, after in pairwise(clock.times))
+    return Answer(made[0, length:].tolist(), first, statistics.median(others))
 
-    def counting_backend(*args: Any, **kwargs: Any) -> Any:
-        compiled_at.append(len(calls))
-        return backend(*args, **kwargs)
 
-    twin.register_forward_pre_hook(lambda *_: calls.append(None))
-    twin.forward = torch.compile(twin.forward, backend=counting_backend)
-    eager, fast = generator(case, model), generator(case, twin)
-    expected, first = eager(), fast()
+def perplexity() -> float:
+    """Of text that did not calibrate, fed one token at a time."""
+    ids, losses = _own["specialnames"][:, : 24 + _SCORED], []
+
+    def force(so_far: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        true = ids[0, so_far.shape[1]]
+        losses.append(-float(logits[0].log_softmax(0)[true]))
+        return torch.nn.functional.one_hot(true[None], logits.shape[1]).float()
+
+    settings = {"max_new_tokens": _SCORED, "do_sample": False, "logits_processor": [force]}
+    _own["model"].generate(
+        input_ids=ids[:, :24], attention_mask=torch.ones(1, 24).long(), **settings
+    )
+    return float(torch.tensor(losses).mean().exp())
+
+
+def engine_share(length: int) -> float:
+    import fxsplit_backend as fxsplit
+
     with fxsplit.record() as report:
-        same = torch.equal(first, expected) and torch.equal(fast(), expected)
+        answer(length)
     pieces = [piece for graph in report.to_dict()["graphs"] for piece in graph["pieces"]]
     work = {at: sum(p["flops"] * p["calls"][at] for p in pieces) for at in ("engine", "host")}
-
-    def once(call: Callable[[], object]) -> float:
-        timing.settle()
-        return timing.seconds_of(call) / TOKENS
-
-    times = timing.interleave({"eager": partial(once, eager), "fast": partial(once, fast)}, rounds)
-    slow, quick = times["eager"].median, times["fast"].median
-    reading = sum(p.nbytes for p in model.parameters()) / bytes_a_second
-    return [
-        "yes" if same else "NO",
-        f"{slow * 1e3:.1f}",
-        f"{quick * 1e3:.1f}",
-        f"{slow / quick:.2f}",
-        "-" if model.config.is_encoder_decoder else f"{quick / reading:.2f}",
-        f"{work['engine'] / sum(work.values()):.0%}",
-        str(max(compiled_at)),
-    ]
+    return work["engine"] / sum(work.values())
 
 
-@torch.no_grad()
+def weight_bytes() -> int:
+    return sum(weight.nbytes for weight in _own["model"].parameters())
+
+
+def compare(name: str, arguments: argparse.Namespace) -> None:
+    context, lengths = multiprocessing.get_context("spawn"), arguments.lengths
+    with ExitStack() as stack:
+        ways = dict.fromkeys(["eager", *arguments.ways])
+        pools = {way: stack.enter_context(ProcessPoolExecutor(1, context)) for way in ways}
+
+        def ask(way: str, function: Any, *args: Any) -> Any:
+            return pools[way].submit(function, *args).result()
+
+        for way in ways:
+            ask(way, prepare, way, MODELS[name], lengths, arguments.folders)
+        reading = ask("eager", weight_bytes) / read_rate()
+        print(f"\n{name}: reading the float32 weights once takes {reading * 1e3:.1f} ms")
+        for length in lengths:
+            answers: dict[str, list[Answer]] = {way: [] for way in ways}
+
+            def once(way: str, length: int = length, answers: Any = answers) -> float:
+                answers[way].append(ask(way, answer, length))
+                return answers[way][-1].token_seconds
+
+            times = timing.interleave({w: lambda w=w: once(w) for w in ways}, arguments.rounds)
+            for way, found in times.items():
+                first = statistics.median(each.first_seconds for each in answers[way])
+                same = all(each.tokens == answers["eager"][0].tokens for each in answers[way])
+                print(
+                    f"  after {length}, {way}: {found.mean * 1e3:.1f} ms a token ± "
+                    f"{found.uncertainty:.0%}, first {first * 1e3:.0f} ms, "
+                    + ("eager's tokens" if same else "other tokens")
+                )
+        for way in ways:
+            is_ours = way.startswith(("fxsplit", "torch"))
+            share = f", {ask(way, engine_share, lengths[0]):.0%} on the engine" if is_ours else ""
+            print(f"  {way}: perplexity {ask(way, perplexity):.2f}{share}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.generation", description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
+    parser.add_argument("folders", nargs="*", help="where optimum-intel and NNCF are")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["smollm2", "gpt2"])
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--lengths", nargs="+", type=int, default=[24, 1000])
     parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
-    console, rate = Console(highlight=False), read_rate()
-    console.print(f"{describe()}; memory is read at {rate / 1e9:.0f} GB/s")
-    table = Table(
-        *("case", "eager's tokens", "eager ms/token", "fxsplit ms/token", "speed-up"),
-        *("over reading the weights", "on engine", "last compile at token"),
-    )
-    for name in args.cases:
-        with console.status(name, refresh_per_second=0.5):
-            table.add_row(name, *(row := measure(CASES[name], args.rounds, rate)))
-        console.print(f"{name}: a speed-up of {row[3]}")
-    console.print(table)
+    arguments = parser.parse_args()
+    print(describe())
+    for name in arguments.models:
+        compare(name, arguments)
 
 
 if __name__ == "__main__":

@@ -227,7 +227,9 @@ def _dense_rows(a: torch.Tensor, b: torch.Tensor) -> tuple[Any, ...]:
     return a.clone(memory_format=torch.contiguous_format) if is_sliced else a, b
 
 
-def _mask_for_each(q: torch.Tensor, k: Any, v: Any, mask: Any = None, *rest: Any) -> tuple[Any, ...]:
+def _mask_for_each(
+    q: torch.Tensor, k: Any, v: Any, mask: Any = None, *rest: Any
+) -> tuple[Any, ...]:
     if mask is not None and mask.dim() == q.dim() == 4 and expression(mask.shape[0]) == 1:
         mask = mask.expand(q.shape[0], -1, -1, -1)
     return q, k, v, mask, *rest

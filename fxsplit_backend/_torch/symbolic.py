@@ -40,9 +40,13 @@ def evaluate(term: Any, known: Mapping[Any, int]) -> int | None:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether its elements fill their memory, in any order of the axes."""
-    shapes = getattr(getattr(tensor, "fake_mode", None), "shape_env", None)
-    with contextlib.nullcontext() if shapes is None else shapes.suppress_guards():
+    with _without_guards(getattr(tensor, "fake_mode", None)):
         return is_non_overlapping_and_dense_or_false(tensor)
+
+
+def _without_guards(mode: FakeTensorMode | None) -> contextlib.AbstractContextManager[Any]:
+    shapes = getattr(mode, "shape_env", None)
+    return contextlib.nullcontext() if shapes is None else shapes.suppress_guards()
 
 
 def fake_tensor(
@@ -51,7 +55,7 @@ def fake_tensor(
     """`numbers` are its sizes, its strides and its offset."""
     *layout, offset = numbers
     shape, strides = layout[: len(layout) // 2], layout[len(layout) // 2 :]
-    with torch._C._DisableTorchDispatch():
+    with torch._C._DisableTorchDispatch(), _without_guards(mode):
         meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
         if expression(offset) != 0:
             meta = meta.set_(meta.untyped_storage(), offset, shape, strides)

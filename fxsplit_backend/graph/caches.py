@@ -12,7 +12,8 @@ from fxsplit_backend.graph.values import is_view, is_weight, value_of
 #: The key in `meta` that marks a placeholder as a KV cache, whose memory its extension may share.
 CACHE = "fxsplit_cache"
 
-_CAT, _WINDOWS = torch.ops.aten.cat.default, (torch.ops.aten.slice.Tensor,)
+_aten = torch.ops.aten
+_CAT, _SIZE, _WINDOW = _aten.cat.default, _aten.sym_size.int, _aten.slice.Tensor
 
 
 def mark_caches(graph: Graph) -> list[int]:
@@ -30,14 +31,15 @@ def _extends(cat: Node, past: Node, new: Node) -> bool:
     old, added = value_of(past), value_of(new)
     if not (old.layout is torch.strided and old.dim() == 4 and old.dtype is added.dtype):
         return False
-    is_alone = all(user is cat or user.target is torch.ops.aten.sym_size.int for user in past.users)
+    is_alone = all(user is cat or user.target is _SIZE for user in past.users)
     return is_alone and old.is_cpu and _torch.expression(old.stride(3)) == 1
 
 
 def free_of_strides(piece: Sequence[Node]) -> set[str]:
     """The extended caches that leave the piece only for the caller, whole or as a window. Nothing
     in the graph depends on their strides."""
-    inside = set(piece)
+    sizes = (user for node in piece for user in node.users if user.target is _SIZE)
+    inside = {*piece, *sizes}
 
     def leaves(node: Node) -> bool:
         return any(user not in inside or (is_view(user) and leaves(user)) for user in node.users)
@@ -45,7 +47,7 @@ def free_of_strides(piece: Sequence[Node]) -> set[str]:
     def is_free(node: Node) -> bool:
         views = [user for user in node.users if user in inside and is_view(user) and leaves(user)]
         stays = all(user in inside or user.op == "output" for user in node.users)
-        return stays and all(view.target in _WINDOWS and is_free(view) for view in views)
+        return stays and all(view.target is _WINDOW and is_free(view) for view in views)
 
     cats = (node for node in piece if node.target is _CAT)
     return {cat.name for cat in cats if CACHE in cat.all_input_nodes[0].meta and is_free(cat)}

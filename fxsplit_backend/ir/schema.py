@@ -149,7 +149,7 @@ SCHEMAS: dict[str, Schema] = {
     "input": Schema((), _ANY, _declared, ("position",)),
     "constant": Schema((), _ANY, lambda v: v.attrs["array"].shape, ("array",), ("stored",)),
     # A weight that the engine reads in place: an `array`, or a `weight` and how to `pack` it.
-    "shared": Schema((), _F, _declared, (), ("array", "weight", "pack")),
+    "shared": Schema((), _F, _declared, (), ("array", "stored", "weight", "pack")),
     # A constant, in a form that the engine's optimizer cannot read.
     "hidden": Schema((SAME,), _NUMBER, _first),
     "range": Schema((_I,), _I, lambda v: [None]),

@@ -111,7 +111,9 @@ def _rewrite(program: Program, wholes: list[Value], readers: set[Value]) -> None
     rows = [whole.inputs[1] for whole in wholes]
     rows = [shapes.reshape(row, [row.shape[0], math.prod(row.shape[1:])]) for row in rows]
     joined = shapes.concat(rows, 1)
-    pairs = [p for p in zip(program.results, program.result_ports, strict=True) if p[0] not in wholes]
+    pairs = [
+        p for p in zip(program.results, program.result_ports, strict=True) if p[0] not in wholes
+    ]
     pairs.insert(0, (joined, Port(first.dtype, (first.sizes[0], joined.shape[1]), (0, 1))))
     program.results, program.result_ports = [v for v, _ in pairs], [port for _, port in pairs]
     program.caches.append(Caches(positions, indices))

@@ -41,7 +41,11 @@ def _mm(node: Node, a: Value, b: Value) -> Value:
     """For a sliced input, torch repeats a linear layer's weight for each item of the batch."""
     if b.op == "expand" and b.inputs[0].op == "constant" and b.inputs[0].shape == b.shape[-2:]:
         b = b.inputs[0]
-    elif b.op == "constant" and b.rank == 3 and (len(array := b.attrs["array"]) == 1 or not array.strides[0]):
+    elif (
+        b.op == "constant"
+        and b.rank == 3
+        and (len(array := b.attrs["array"]) == 1 or not array.strides[0])
+    ):
         b = Value("constant", (), b.kind, b.shape[1:], **{**b.attrs, "array": array[0]})
     return matmul(a, b)
 

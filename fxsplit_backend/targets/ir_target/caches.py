@@ -47,7 +47,10 @@ class Step:
         if len({cache.shape[::2] for cache in caches}) > 1:
             raise Unsuited("its KV caches have come to differ in length")
         rooms: list[Any] = [_taken(cache) for cache in caches]
-        if None in rooms or len({(room.stop, room.strides[1] // room.strides[2]) for room in rooms}) > 1:
+        if (
+            None in rooms
+            or len({(room.stop, room.strides[1] // room.strides[2]) for room in rooms}) > 1
+        ):
             self._caches, rooms = map(list, zip(*map(_moved, caches), strict=True))
         self._rooms: list[_Room] = rooms
         for position, room in zip(group.arguments, rooms, strict=True):

@@ -53,19 +53,22 @@ class StoredProgram:
             if "name" not in value.attrs:
                 return value
             shape: Any = value.shape
-            return _like(value, array=dense_view(weights[value.attrs["name"]], shape))
+            return _like(
+                value, **value.attrs, array=dense_view(weights[value.attrs["name"]], shape)
+            )
 
         results = list(map(bound, self.outline.results))
         return dataclasses.replace(self.outline, results=results, weights=[*weights.values()])
 
 
 def outline_of(program: Program, weights: Mapping[str, torch.Tensor]) -> Program:
-    """A table that is read in place goes by its name among `weights`."""
+    """A weight that is read in place goes by its name among `weights`."""
     names = {(_torch.address(tensor), tensor.nbytes): name for name, tensor in weights.items()}
     ends = [_like(value, **value.attrs) for value, _ in program.inputs()]
     for value in program.shared():
         name = names.get((value.attrs["array"].ctypes.data, value.attrs["array"].nbytes))
-        ends.append(_like(value, **value.attrs if name is None else {"name": name}))
+        named = {"name": name, "stored": value.attrs.get("stored")}
+        ends.append(_like(value, **value.attrs if name is None else named))
     return dataclasses.replace(program, results=ends, weights=[])
 
 

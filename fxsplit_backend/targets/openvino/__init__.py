@@ -20,6 +20,7 @@ from fxsplit_backend.targets.ir_target.process import has_vnni
 from fxsplit_backend.targets.kernels import KernelTime
 from fxsplit_backend.targets.openvino import (
     fusion_barriers,
+    halves,
     integers,
     panels,
     shared,
@@ -96,6 +97,7 @@ class OpenVINO(IrTarget):
         in_panels = functools.partial(panels.in_panels, narrow_too=spec.copies >= _MOST_COPIES)
         passes: dict[str, Pass] = {
             "channels_last_longer": lambda p: p.rewrite(winograd.channels_last_longer),
+            "halves_in_place": halves.in_place_for_a_prompt,
             "panels": lambda p: p.rewrite(in_panels),
             "tables_in_place": lambda p: p.rewrite(shared.table_in_place),
             "merge_duplicates": merge_duplicates,

@@ -13,6 +13,7 @@ from fxsplit_backend.ir.program import Port, Program
 from fxsplit_backend.ir.quantization.rounding import two_to_a_byte
 from fxsplit_backend.ir.shapes import is_fixed
 from fxsplit_backend.ir.value import BOOL, FLOAT, INT, Value, array_of
+from fxsplit_backend.targets.openvino import halves
 from fxsplit_backend.targets.openvino.engine import ov
 
 ops = ov.opset15
@@ -25,6 +26,10 @@ _HALF_TYPES: dict[Any, Any] = {
 
 def type_of(port: Port) -> Any:
     return _HALF_TYPES.get(port.carrier) or ov.Type(NUMPY_DTYPES[port.carrier])
+
+
+def stored_type(weight: Value) -> Any:
+    return _HALF_TYPES.get(weight.attrs.get("stored"), _TYPES[weight.kind])
 
 
 class OpenVinoModel:
@@ -44,7 +49,7 @@ class OpenVinoModel:
             self._named.add(self._made[value, False].get_node().get_instance_id())
         for value in program.shared():
             # OpenVINO would fill two buffers of its own for an input whose shape it knows.
-            parameters.append(ops.parameter([-1] * value.rank, np.float32))
+            parameters.append(ops.parameter([-1] * value.rank, stored_type(value)))
             shaped = ops.reshape(parameters[-1], _ints(value.shape), False)
             self._made[value, False] = shaped.output(0)
         users = program.users()
@@ -59,13 +64,17 @@ class OpenVinoModel:
             ops.result(_as(self._output(value), type_of(port)))
             for value, port in zip(program.results, program.result_ports, strict=True)
         ]
-        self.model = ov.Model(results, parameters, "fxsplit")
+        sinks = [_sign_of_a_language_model()] if halves.widens_in_the_kernel(program) else []
+        self.model = ov.Model(results, sinks, parameters, "fxsplit")
 
     def _node(self, value: Value) -> Any:
         precision = value.attrs.get("precision")
         if value.op != "matmul":
             return _EMITTERS[value.op](value, *(self._output(x, precision) for x in value.inputs))
         a, b = value.inputs
+        if b.op == "permute" and b.inputs[0].op == "shared":
+            operands = (self._output(x, precision) for x in (a, b.inputs[0]))
+            return ops.matmul(*operands, False, True)
         flip = b.op == "constant" and b.rank == 2 and b.attrs["array"].T.flags.c_contiguous
         flip |= b.op == "dequantize"
         if b.op == "dequantize" and (b, flip) not in self._made:
@@ -81,16 +90,17 @@ class OpenVinoModel:
             array = value.attrs["array"]
             self._made[value, flip] = self._constant(value, array.T if flip else array)
         output = self._made[value, flip]
-        return (
-            _as(output, _HALF_TYPES.get(precision, ov.Type.f32)) if value.kind is FLOAT else output
-        )
+        if value.kind is FLOAT:
+            output = _as(output, _HALF_TYPES.get(precision, ov.Type.f32))
+        if value.op == "constant" and "stored" in value.attrs and precision is None:
+            output.get_node().get_rt_info()["decompression_0"] = ""  # Or it makes a wide copy.
+        return output
 
     def _constant(self, value: Value, array: np.ndarray) -> Any:
         if array.size <= 64 and "stored" not in value.attrs:
             return ov.op.Constant(np.array(array, order="C")).output(0)
         self.memory.append(array := np.ascontiguousarray(array))
-        element_type = _HALF_TYPES.get(value.attrs.get("stored"), _TYPES[value.kind])
-        tensor = ov.Tensor(array, ov.Shape(array.shape), element_type)
+        tensor = ov.Tensor(array, ov.Shape(array.shape), stored_type(value))
         return ov.op.Constant(tensor, shared_memory=True).output(0)
 
     def _weight(self, value: Value, flip: bool, keeps_floats: bool = False) -> Any:
@@ -124,6 +134,15 @@ class OpenVinoModel:
             node.set_friendly_name(name)
             self.origins[name] = value.origins
             self._name(sources[0].get_node(), value)
+
+
+def _sign_of_a_language_model() -> Any:
+    """OpenVINO widens weights inside its kernel only in a model with a state and an attention."""
+    info = ov.op.util.VariableInfo()
+    info.data_shape, info.data_type = ov.PartialShape([1] * 4), ov.Type.f32
+    info.variable_id = "unused"
+    state = ops.read_value(variable := ov.op.util.Variable(info))
+    return ops.assign(ops.scaled_dot_product_attention(state, state, state), variable)
 
 
 def _is_faster_in_onednn(value: Value, users: dict[Value, list[Value | None]]) -> bool:

@@ -12,8 +12,8 @@ from fxsplit_backend.ir.program import Port, Program
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Allocate
 from fxsplit_backend.targets.kernels import KernelTime
-from fxsplit_backend.targets.openvino import shared
-from fxsplit_backend.targets.openvino.emit import OpenVinoModel, type_of
+from fxsplit_backend.targets.openvino import halves, shared
+from fxsplit_backend.targets.openvino.emit import OpenVinoModel, stored_type, type_of
 from fxsplit_backend.targets.openvino.engine import (
     PROCESS,
     core,
@@ -34,7 +34,7 @@ class OpenVinoSession:
         self._result_ports = program.result_ports
         entry = entry.for_size(program.size_of("constant") + shared.packed_size(program))
         shared.fill(program, entry.cache)
-        self._shared = [value.attrs["array"] for value in program.shared()]
+        self._shared = [(value.attrs["array"], stored_type(value)) for value in program.shared()]
         self._idle: list[_Request] = []
         if PROCESS.is_open:  # Otherwise every call is declined, with the reason.
             with PROCESS:
@@ -57,6 +57,8 @@ class OpenVinoSession:
 
         if device.partition(".")[0] not in ("CPU", "GPU", "NPU"):
             entry = Entry()  # A virtual device cannot export its models.
+        if entry.cache is not None and halves.widens_in_the_kernel(program):
+            entry = Entry()  # Once loaded, it would hold them in float32.
         engine = ov.get_version(), device, entry.cache and device_name(device), config
         self._compiled = entry.load_or_make(program, engine, load, make)
         for output, port in zip(self._compiled.outputs, self._result_ports, strict=True):
@@ -71,8 +73,9 @@ class OpenVinoSession:
                 request = self._idle.pop()
             except IndexError:  # A request serves one thread at a time.
                 request = _Request(self._compiled, self._input_ports, self._result_ports)
-                for index, array in enumerate(self._shared, len(self._input_ports)):
-                    request.request.set_input_tensor(index, ov.Tensor(array, True))
+                for index, (array, kind) in enumerate(self._shared, len(self._input_ports)):
+                    tensor = ov.Tensor(array, ov.Shape(array.shape), kind)
+                    request.request.set_input_tensor(index, tensor)
             request.run(inputs, results, allocate)
             self._idle.append(request)
 

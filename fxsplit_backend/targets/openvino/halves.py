@@ -1,0 +1,48 @@
+"""Keeps the weights of a language model in half precision, packed once for all its graphs.
+
+Only the graph of a single step packs them. That of a prompt does enough work with each weight to
+read it where PyTorch keeps it.
+"""
+
+from typing import Any
+
+from fxsplit_backend.ir import shapes
+from fxsplit_backend.ir.program import Program
+from fxsplit_backend.ir.value import FLOAT, Value
+
+
+def in_place_for_a_prompt(program: Program) -> None:
+    if _fills_a_cache(program):
+        program.rewrite(_in_place)
+
+
+def _fills_a_cache(program: Program) -> bool:
+    """Whether it returns the keys that it attends to."""
+
+    def source(x: Value) -> Value:
+        return source(x.inputs[0]) if x.op in shapes.RESHAPING else x
+
+    keys = {source(value.inputs[1]) for value in program.values() if value.op == "attention"}
+    return not program.caches and not keys.isdisjoint(map(source, program.results))
+
+
+def _has_half_weights(value: Value) -> bool:
+    return value.op == "matmul" and value.inputs[1].rank == 2 and "stored" in value.inputs[1].attrs
+
+
+def _in_place(value: Value) -> Value | None:
+    if not _has_half_weights(value):
+        return None
+    attrs: Any = value.inputs[1].attrs
+    is_flipped = not attrs["array"].flags.c_contiguous
+    if not (array := attrs["array"].T if is_flipped else attrs["array"]).flags.c_contiguous:
+        return None
+    weight = Value("shared", (), FLOAT, array.shape, array=array, stored=attrs["stored"])
+    weight = shapes.transpose(weight) if is_flipped else weight
+    return Value("matmul", [value.inputs[0], weight], FLOAT, value.shape, **value.attrs)
+
+
+def widens_in_the_kernel(program: Program) -> bool:
+    """Whether it is a step that computes in float32 with weights in half precision."""
+    products = filter(_has_half_weights, program.values()) if program.caches else ()
+    return any("precision" not in product.attrs for product in products)

@@ -1,0 +1,98 @@
+"""transformers' own `generate`, on small models with random weights."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import fxsplit_backend as fxsplit
+from fxsplit_backend.targets import OpenVINO
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+SIZES = {"vocab_size": 512, "pad_token_id": 0, "eos_token_id": None, "num_hidden_layers": 1}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 256}
+
+
+def decoder(kind=transformers.LlamaConfig, width=64, **settings):
+    torch.manual_seed(0)
+    config = kind(hidden_size=width, **SIZES, **HEADS, **settings)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def chat(model):
+    draw, found = torch.Generator().manual_seed(1), []
+
+    def say(*shape, after=None, padding=0, **settings):
+        ids = torch.randint(1, 512, shape, generator=draw)
+        if after is not None:
+            ids, settings["past_key_values"] = torch.cat([after[0], ids], 1), after.past_key_values
+        mask = torch.ones_like(ids)
+        mask[0, :padding] = 0
+        settings |= {"max_new_tokens": 10, "do_sample": False, "return_dict_in_generate": True}
+        found.append(model.generate(ids, attention_mask=mask, **settings))
+        return found[-1]
+
+    say(1, 7, after=say(1, 9))
+    say(3, 11, padding=4)
+    say(2, 5, num_beams=3)
+    say(1, 1)
+    return [result.sequences.tolist() for result in found]
+
+
+def served(report):
+    graphs = report.to_dict()["graphs"]
+    calls = [piece["calls"] for graph in graphs for piece in graph["pieces"]]
+    assert all(count["engine"] and not count["host"] for count in calls)
+    return len(graphs)
+
+
+def test_three_graphs_serve_any_chat_and_can_be_saved(tmp_path):
+    model = decoder()
+    want, twin = chat(model), copy.deepcopy(model)
+    with fxsplit.record() as report:
+        assert chat(fxsplit.accelerate(model)) == want
+    assert served(report) == 3
+    fxsplit.save(model, tmp_path / "chat")
+    with fxsplit.record() as report:
+        assert chat(fxsplit.load(twin, tmp_path / "chat", {"on_miss": "raise"})) == want
+    assert served(report) == 3
+
+
+@pytest.mark.slow
+def test_a_sliding_window_gives_eagers_tokens():
+    model = decoder(transformers.MistralConfig, sliding_window=14)
+    want = chat(model)
+    with fxsplit.record() as report:
+        assert chat(fxsplit.accelerate(model)) == want
+    assert served(report)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
+)
+def test_only_a_steps_graph_has_a_copy_of_half_weights(dtype, monkeypatch, tmp_path):
+    model, ids, copied = decoder(width=512).to(dtype), torch.arange(1, 9)[None], []
+    twin, compile_ = copy.deepcopy(model), OpenVINO.compile
+
+    def logits(model):
+        made = model.generate(
+            ids, max_new_tokens=3, output_logits=True, return_dict_in_generate=True
+        )
+        return made.logits
+
+    def noting(target, program, entry):
+        weights = (v.inputs[1] for v in program.values() if v.op == "matmul")
+        copied.append(sum(w.attrs["array"].nbytes for w in weights if w.op == "constant"))
+        return compile_(target, program, entry)
+
+    monkeypatch.setattr(OpenVINO, "compile", noting)
+    want = logits(model)
+    with fxsplit.record() as report:
+        torch.testing.assert_close(logits(fxsplit.accelerate(model)), want, atol=0.03, rtol=0.03)
+    layers = sum(m.weight.nbytes for m in model.modules() if isinstance(m, torch.nn.Linear))
+    assert served(report) == 2 and copied == [0, layers]
+    fxsplit.save(model, tmp_path / "half")
+    got = logits(fxsplit.load(twin, tmp_path / "half", {"on_miss": "raise"}))
+    torch.testing.assert_close(got, want, atol=0.03, rtol=0.03)
