@@ -35,7 +35,7 @@ class Answer:
     token_seconds: float
 
 
-class _Clock:
+class Clock:
     """A streamer, which is given the prompt and then each token."""
 
     def __init__(self) -> None:
@@ -90,7 +90,7 @@ def prepare(way: str, name: str, lengths: list[int], folders: list[str]) -> None
 
 
 def answer(length: int, text: str = "specialnames") -> Answer:
-    ids, clock = _own[text][:, :length], _Clock()
+    ids, clock = _own[text][:, :length], Clock()
     settings = {"max_new_tokens": _TOKENS, "min_new_tokens": _TOKENS, "do_sample": False}
     made = _own["model"].generate(
         input_ids=ids, attention_mask=torch.ones_like(ids), streamer=clock, **settings

@@ -57,11 +57,11 @@ def choose_mix(
     if cache is not None and trial.calibration is not earlier:
         calibrations.store(cache, key, trial.calibration)
     saturates = target.integer_kernels().saturates and precision == "int8"
-    return _described(trial, search.layers, calls[0], saturates), trial.calibration
+    return _described(trial, search, calls[0], saturates), trial.calibration
 
 
-def _described(trial: Trial, layers: dict[str, Layer], call: Example, saturates: bool) -> Choice:
-    found = trial.calibration
+def _described(trial: Trial, search: Search, call: Example, saturates: bool) -> Choice:
+    found, layers = trial.calibration, search.layers
     waiting = not found.calls and any(layer.kind == "convolution" for layer in layers.values())
     if trial.engine is None:
         too_tight = f"no layer gains in {found.precision} within an error of {found.tolerance:.2e}"
@@ -86,6 +86,7 @@ def _described(trial: Trial, layers: dict[str, Layer], call: Example, saturates:
         "share_of_layers": len(found.chosen.keys() & layers) / len(layers),
         "error": max(trial.errors),
         "tolerance": found.tolerance,
+        **search.on_tokens(trial.engine),
         "calls_calibrated": found.calls,
         "bytes_saved": sum(row["bytes_saved"] for row in rows),
     }

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fxsplit_backend.engines import tokens
 from fxsplit_backend.engines.build import Engine, Example, Fault, build
 from fxsplit_backend.engines.calibration import Calibration
 from fxsplit_backend.engines.precision import Measure
@@ -87,6 +88,15 @@ class Search:
         if isinstance(final, Fault) or self._excess(final) > 1:
             return best
         return Trial(whole, final.engine, list(map(max, best.errors, final.errors)))
+
+    def on_tokens(self, engine: Engine) -> dict[str, float]:
+        """For the report, if the piece ends in a language model's logits."""
+        if (position := tokens.logits_among(self._calls[0].module)) is None:
+            return {}
+        runs: Any = (engine.run(call.inputs) for call in self._calls)
+        served = (pair for pair in zip(runs, self._wanted, strict=True) if type(pair[0]) is tuple)
+        pairs = [[tokens.last_rows(results[position]) for results in pair] for pair in served]
+        return tokens.next_token(pairs) if pairs else {}
 
     def _hardest(self, calibration: Calibration) -> list[int]:
         """The calls to survey. A few tokens of some calls magnify an error many times over."""

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend.engines.tokens import next_token
 from fxsplit_backend.targets import OpenVINO
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -96,3 +97,24 @@ def test_only_a_steps_graph_has_a_copy_of_half_weights(dtype, monkeypatch, tmp_p
     fxsplit.save(model, tmp_path / "half")
     got = logits(fxsplit.load(twin, tmp_path / "half", {"on_miss": "raise"}))
     torch.testing.assert_close(got, want, atol=0.03, rtol=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_the_report_says_what_a_precision_does_to_the_next_token(precision):
+    model = fxsplit.accelerate(decoder(width=256), {"precision": precision})
+    with fxsplit.warm_up():
+        for start in (1, 50, 100):
+            model.generate(torch.arange(start, start + 8)[None], max_new_tokens=8)
+    with fxsplit.record() as report:
+        model.generate(torch.arange(1, 9)[None], max_new_tokens=3)
+    assert served(report) == 2
+    for graph in report.to_dict()["graphs"]:
+        note = graph["pieces"][0]["notes"]["precision"]
+        assert note["used"] == precision and 0 < note["next_token_kl"] < 0.05
+
+
+def test_the_next_tokens_divergence_is_from_pytorchs_distribution():
+    got, want = torch.tensor([[[0.25, 0.75]], [[0.6, 0.4]]]).log()
+    found = next_token([(got, want), (want, want)])
+    assert found == pytest.approx({"next_token_kl": 0.2738 / 2, "next_token_agreement": 0.5}, 1e-3)

@@ -15,7 +15,7 @@ import torch
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.program import ROOM, Caches, Port, Program
 from fxsplit_backend.ir.rules.layers import matmul
-from fxsplit_backend.ir.value import FLOAT, INT, Value, cast, elementwise, in_order, where
+from fxsplit_backend.ir.value import FLOAT, INT, Value, cast, constant, elementwise, in_order, where
 
 _Users = dict[Value, list[Value | None]]
 _IN_ORDER = (0, 1, 2, 3)
@@ -75,14 +75,19 @@ def _unrepeated(x: Value) -> Value:
 
 
 def _is_one_step(reader: Value, wholes: set[Value]) -> bool:
-    if reader.op != "attention":
+    if reader.op != "attention" or not _has_fixed_heads(reader):
         return False
     q, k, v, _, *mask = reader.inputs
-    keys, values = _unrepeated(k), _unrepeated(v)
-    if not (keys in wholes and values in wholes and shapes.is_fixed(q.shape[1:])):
-        return False
     is_apart = not any(_source(x) in wholes for x in (q, *mask))
-    return is_apart and keys.shape[1] == values.shape[1] and (k is keys or q.shape[2] == 1)
+    return is_apart and wholes.issuperset(map(_unrepeated, (k, v)))
+
+
+def _has_fixed_heads(attention: Value) -> bool:
+    """So that `_by_key_heads` can join those that share a key."""
+    q, k, v = attention.inputs[:3]
+    keys, values = _unrepeated(k), _unrepeated(v)
+    is_fixed = shapes.is_fixed((*q.shape[1:], keys.shape[1]))
+    return is_fixed and keys.shape[1] == values.shape[1] and (k is keys or q.shape[2] == 1)
 
 
 def _source(x: Value) -> Value:
@@ -135,24 +140,39 @@ def _read_sizes_elsewhere(program: Program, wholes: list[Value], length: Value) 
 
 
 def _attend(attention: Value, length: Value, places: Value) -> Value:
-    q, k, v, scale, *mask = attention.inputs
-    (keys, key), (values, value) = (_unrepeated(x).inputs for x in (k, v))
-    heads: Any = keys.shape[1]
-
-    def by_heads(x: Value) -> Value:
-        """The heads that share a key are as rows of one query."""
-        if x.shape[1] in (1, heads):
-            return x
-        return shapes.reshape(x, [x.shape[0], heads, x.shape[1] // heads, x.shape[3]])
-
+    (keys, key), (values, value) = (_unrepeated(x).inputs for x in attention.inputs[1:3])
+    q, added = _by_key_heads(attention)
     row = shapes.along(places, 3, 4)
-    is_new, added = elementwise("eq", row, length), cast(0, FLOAT)
-    if mask:
-        added = by_heads(mask[0])
-        if added.shape[3] != 1:
-            added = shapes.take(added, elementwise("maximum", places, 0), 3)
-    old, new = (matmul(by_heads(q), shapes.transpose(x)) for x in (keys, key))
-    scores = where(is_new, new, old) * scale + where(row < 0, -math.inf, added)
-    weights = Value("softmax", [scores], FLOAT, scores.shape, axis=3)
+    if added.shape[3] != 1:
+        added = shapes.take(added, elementwise("maximum", places, 0), 3)
+    is_new, added = elementwise("eq", row, length), where(row < 0, -math.inf, added)
+    old, new = (matmul(q, shapes.transpose(x)) for x in (keys, key))
+    weights = _softmax(where(is_new, new, old) * attention.inputs[3] + added)
     of_new = matmul(weights, shapes.reshape(cast(is_new, FLOAT), [1, 1, row.shape[3], 1]))
     return shapes.reshape(matmul(weights, values) + of_new * value, attention.shape)
+
+
+def spell_single_queries(attention: Value) -> Value | None:
+    """As against an encoder's keys, or a static cache. A fused kernel would first repack them."""
+    if attention.op != "attention" or attention.shape[2] != 1 or not _has_fixed_heads(attention):
+        return None
+    keys, values = map(_unrepeated, attention.inputs[1:3])
+    q, added = _by_key_heads(attention)
+    weights = _softmax(matmul(q, shapes.transpose(keys)) * attention.inputs[3] + added)
+    return shapes.reshape(matmul(weights, values), attention.shape)
+
+
+def _by_key_heads(attention: Value) -> list[Value]:
+    """The query and the mask, with the heads that share a key as rows of one."""
+    q, k, _, _, *mask = attention.inputs
+    heads: Any = _unrepeated(k).shape[1]
+    return [
+        x
+        if x.shape[1] in (1, heads)
+        else shapes.reshape(x, [x.shape[0], heads, x.shape[1] // heads, x.shape[3]])
+        for x in (q, mask[0] if mask else constant([[[[0.0]]]]))
+    ]
+
+
+def _softmax(scores: Value) -> Value:
+    return Value("softmax", [scores], FLOAT, scores.shape, axis=3)

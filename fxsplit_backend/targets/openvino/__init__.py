@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fxsplit_backend.ir.passes import Pass, run_passes
-from fxsplit_backend.ir.passes.caches import read_caches_in_place
+from fxsplit_backend.ir.passes.caches import read_caches_in_place, spell_single_queries
 from fxsplit_backend.ir.passes.rewrites import merge_duplicates
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.quantization.layers import LayerKind
@@ -81,7 +81,12 @@ class OpenVINO(IrTarget):
     def adapt(self, program: Program, examples: Sequence[Any], spec: Spec) -> None:
         if self._device == "CPU":
             caches = functools.partial(read_caches_in_place, examples=examples, plain=spec.plain)
-            run_passes(program, {"read_caches_in_place": caches, "merge_masks": merge_duplicates})
+            passes: dict[str, Pass] = {
+                "read_caches_in_place": caches,
+                "spell_single_queries": lambda p: p.rewrite(spell_single_queries),
+                "merge_masks": merge_duplicates,
+            }
+            run_passes(program, passes)
         run_passes(program, {"windows": lambda p: p.rewrite(windows.settled)})
         run_passes(program, {"round_before_pooling": integers.round_before_pooling})
         run_passes(program, fusion_barriers.BARRIERS)

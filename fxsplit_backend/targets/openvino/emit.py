@@ -179,6 +179,10 @@ def _ints(numbers: Any) -> Any:
     return ov.op.Constant(np.array(numbers, np.int64))
 
 
+def _float(number: float) -> Any:
+    return ov.op.Constant(np.array(number, np.float32)).output(0)
+
+
 def _convolution(value: Value, x: Any, weight: Any) -> Any:
     attrs, shape = value.attrs, value.inputs[1].shape
     window = {
@@ -262,7 +266,7 @@ def _hidden(value: Value, x: Any) -> Any:
 
 
 def _attention(value: Value, q: Any, k: Any, v: Any, scale: Any, mask: Any = None) -> Any:
-    mask = ov.op.Constant(np.array(0, np.float32)) if mask is None else mask
+    mask = _float(0) if mask is None else mask
     return ops.scaled_dot_product_attention(q, k, v, mask, scale)
 
 
@@ -317,7 +321,7 @@ _EMITTERS: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(_reduce, make) for name, make in _REDUCTIONS.items()},
     "cast": lambda v, x: ops.convert(x, _TYPES[v.kind]),
     "clamp": lambda v, x: ops.clamp(x, v.attrs["low"], v.attrs["high"]),
-    "silu": lambda v, x: ops.swish(x, np.float32(v.attrs.get("slope", 1))),
+    "silu": lambda v, x: ops.swish(x, _as(_float(v.attrs.get("slope", 1)), x.get_element_type())),
     "dim": lambda v, x: ops.gather(ops.shape_of(x), _ints(v.attrs["axis"]), _ints(0)),
     "permute": lambda v, x: ops.transpose(x, _ints(v.attrs["order"])),
     "div": _divide,
