@@ -18,7 +18,7 @@ def logits_among(module: GraphModule) -> int | None:
     lookups = module.graph.find_nodes(op="call_function", target=torch.ops.aten.embedding.default)
     words = max((_torch.hint(value_of(n.all_input_nodes[0]).shape[0]) for n in lookups), default=-1)
     results: Any = module.graph.output_node().args[0]
-    shapes = [value_of(node).shape if is_tensor(node) else () for node in results]
+    shapes: Any = [value_of(node).shape if is_tensor(node) else () for node in results]
     found = (i for i, s in enumerate(shapes) if s[1:] and _torch.expression(s[-1]) == words)
     return next(found, None)
 
