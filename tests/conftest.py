@@ -7,6 +7,7 @@ from torch import nn
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.ir import passes, verifier
+from fxsplit_backend.runtime import race
 
 
 def pytest_collection_finish():
@@ -39,6 +40,11 @@ def _verified_after_every_pass(monkeypatch):
     monkeypatch.setattr(passes, "OBSERVERS", [verify])
     yield
     assert not problems, problems[0]
+
+
+@pytest.fixture(autouse=True)
+def _no_plan_depends_on_a_timing(monkeypatch):
+    monkeypatch.setattr(race, "_BRISK_FLOPS", -1)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -26,6 +26,8 @@ Rule = Literal[
     "min_acc_module_size",
     "max_acc_splits",
     "autotune",
+    "slower",
+    "guard",
 ]
 
 #: A piece that has no name yet: its target (None for the host) and its nodes.

@@ -26,8 +26,10 @@ from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Piece
 from fxsplit_backend.runtime.boundary import Boundary
 from fxsplit_backend.runtime.hot_shapes import faster_engine
+from fxsplit_backend.runtime.large_integers import move_large_integers
 from fxsplit_backend.runtime.moves import Move
 from fxsplit_backend.runtime.quantizer import Quantizer
+from fxsplit_backend.runtime.race import Race
 from fxsplit_backend.target import INTEGER_BITS, Spec
 from fxsplit_backend.targets.extras import BorrowsWeights, Lowered, StoresEngines
 from fxsplit_backend.verify.check import check, differs, enough_memory, run_on_host
@@ -47,6 +49,8 @@ _EARLIER = "Earlier results may have been wrong."
 _WRITTEN = "a weight was written while the piece was being lowered or checked"
 _BYPASSED = f"a frozen weight was stale, perhaps on earlier calls too: {BYPASSED}"
 _UNQUANTIZABLE = "on flat inputs, NaNs or infinities its integer precision is past the tolerance"
+#: A guard keeps tripping once it has done so this often, and on one call in as many.
+_TRIPS = 8
 _LASTING_NOTES = ("precision", "layers", "rebuilt", "fixed shapes")
 
 #: All that a piece tells its graph: the results; why the host computed them, or None if an engine
@@ -113,11 +117,32 @@ class AccPiece:
         )
         self._has_served = False
         self._on_host: tuple[str, Move] | None = None
+        self._calls = self._trips = 0
+        self._race: Race | None = None
+
+    def race(self, *, is_cut: bool) -> None:
+        """Have its next calls timed, if the options leave the choice of a target to us."""
+        options = self.options
+        is_free = options.targets == "auto" and not (options.require_full or options.precision)
+        if is_free and self._verifies and self._target.has_own_threads and not self._calls:
+            self._race = Race(self.piece, self._for_the_host.forward, is_cut=is_cut)
 
     def __str__(self) -> str:
         return f"{self.piece.name} on {self._target.name}"
 
     def run(self, args: Sequence[Any]) -> Outcome:
+        self._calls += 1
+        if (race := self._race) is None:
+            return self._run(args)
+        checks, start = self.notes.get("checks"), time.perf_counter()
+        results, reason, move = self._run(args)
+        if reason is None and self.notes.get("checks") is checks:
+            race.enter(self.piece, args, time.perf_counter() - start)
+        if race.is_over:
+            self._race = None
+        return results, reason, move or race.move
+
+    def _run(self, args: Sequence[Any]) -> Outcome:
         inputs = self._boundary.enter(args)
         binding, _held = self._watch.bind(inputs)
         if (slot := self._table.serving(binding)) is not None:
@@ -129,7 +154,7 @@ class AccPiece:
                 self.notes["rebuilt"] = f"because {results}"
                 self.stored = {}
                 self._table.clear()
-                return self.run(args)
+                return self._run(args)
             return self._fall_back(results, args)
         return self._boundary.leave(results, inputs, args), None, None
 
@@ -427,6 +452,11 @@ class AccPiece:
             f"{self} left a call to the host, because {reason}. The result is PyTorch's, and the "
             "engine stays on; fxsplit_backend.record() counts such calls."
         )
+        self._trips += 1
+        is_often = self._trips >= _TRIPS and self._trips * _TRIPS >= self._calls
+        # At powers of two, since other guards than those on integers may go on tripping.
+        if is_often and self._trips.bit_count() == 1 and not self.options.require_full:
+            return results, reason, move_large_integers(self.piece, self._for_the_host, args)
         return results, reason, None
 
 

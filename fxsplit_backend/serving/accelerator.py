@@ -1,13 +1,15 @@
 """`torch.compile` for one model, with a say in what happens when no graph fits a call."""
 
+import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
 from fxsplit_backend._torch import frames, state
+from fxsplit_backend._torch.breaks import BreakLog
 from fxsplit_backend.assembly import assemble
 from fxsplit_backend.capture import CapturedGraph, for_each_aten_graph
 from fxsplit_backend.errors import FxsplitError, warn
@@ -42,6 +44,20 @@ class Accelerator:
         twin.traces |= {key: [t.for_a_copy() for t in ts] for key, ts in self.traces.items()}
         twin.skipped |= self.skipped
         return twin
+
+    @contextlib.contextmanager
+    def warning_of_no_graph(self) -> Iterator[None]:
+        """Around a first call."""
+        log = BreakLog()
+        yield
+        traces = [trace for each in list(self.traces.values()) for trace in each]
+        if not any(trace.graph for trace in traces) and (breaks := log.breaks()):
+            cause = next((each for each in breaks if each.skipped), breaks[0])
+            warn(
+                f"No part of {self.name} reaches an engine, so it runs in eager. Dynamo gave up at "
+                f"{cause.file}:{cause.line} ({cause.code}): {cause.reason.splitlines()[0]}. Layers "
+                "that are in a module of their own, such as an nn.Sequential, would be compiled."
+            )
 
     def _on_miss(self, frame: frames.Frame, trace: Callable[[], frames.Answer]) -> frames.Answer:
         key = key_of(frame.f_code)

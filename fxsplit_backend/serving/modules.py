@@ -120,18 +120,23 @@ class _Entrance:
     ) -> None:
         self.module, self.accelerator, self._path, self._enter = module, accelerator, path, enter
         self._compiled: Callable[..., Any] | None = None
+        self._function: FunctionType | None = None
         self._has_warned, self._is_a_decoder = False, False
+        #: Called from code that it has given up on, Dynamo compiles any `forward` but torch's own.
+        self._is_torchs = type(module).forward.__module__.startswith("torch.nn.")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or _thread.is_inside or frames.is_traced():
             if self.own is not None:
                 return self.own(*args, **kwargs)
+            if not torch.compiler.is_dynamo_compiling() and _thread.is_inside and self._is_torchs:
+                return self._frame()(self.module, args, kwargs)
             return self._enter(self.module, args, kwargs)
         _thread.is_inside = True
         try:
             if torch.is_grad_enabled() and self._learns(args, kwargs):
                 return self._enter(self.module, args, kwargs)
-            compiled = self._compiled or self._compile()
+            is_first, compiled = self._compiled is None, self._compiled or self._compile()
             if self._is_a_decoder:
                 if (usual := usual_form(kwargs)) is None:
                     return self._enter(self.module, args, kwargs)
@@ -141,15 +146,24 @@ class _Entrance:
                 for trace in self.accelerator.traces.get(self._key, ()):
                     if (shortcut := trace.shortcut) is not None and shortcut[0](arguments):
                         return shortcut[1](self.module, args, kwargs)
+            if is_first and not frames.is_switched_off():
+                with self.accelerator.warning_of_no_graph():
+                    return compiled(self.module, args, kwargs)
             return compiled(self.module, args, kwargs)
         finally:
             _thread.is_inside = False
 
+    def _frame(self) -> FunctionType:
+        """A function of this module's own, in which Dynamo may start a graph."""
+        if self._function is None:
+            name = self._path or "forward"
+            code = self._enter.__code__.replace(co_name=self.accelerator.name, co_qualname=name)
+            self._function = FunctionType(code, globals())
+        return self._function
+
     def _compile(self) -> Callable[..., Any]:
-        name = self._path or "forward"
-        code = self._enter.__code__.replace(co_name=self.accelerator.name, co_qualname=name)
-        self._key, self._is_a_decoder = key_of(code), is_a_decoder(self.module)
-        self._compiled = self.accelerator.compile(FunctionType(code, globals()))
+        self._key, self._is_a_decoder = key_of(self._frame().__code__), is_a_decoder(self.module)
+        self._compiled = self.accelerator.compile(self._frame())
         return self._compiled
 
     def _learns(self, *arguments: Any) -> bool:
@@ -165,7 +179,7 @@ class _Entrance:
         return learns or any(torch.is_tensor(leaf) and leaf.requires_grad for leaf in leaves)
 
 
-for _function in (_call, _forward, _own_forward, _Entrance.__call__):
+for _function in (_call, _forward, _own_forward, _Entrance.__call__, _Entrance._frame):
     frames.pass_over(_function)
 
 

@@ -1,0 +1,109 @@
+"""What does not gain from its engine leaves it."""
+
+import itertools
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import fxsplit_backend as fxsplit
+from fxsplit_backend.runtime import piece, race
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+def latest(fast, *args):
+    with fxsplit.record() as report:
+        fast(*args)
+    return report.to_dict()["graphs"][0]
+
+
+def clock(module, seconds, monkeypatch):
+    """Each thing that the module times takes the next of these."""
+    steps = itertools.chain.from_iterable((0, each) for each in itertools.cycle(seconds))
+    ticks = itertools.accumulate(steps)
+    monkeypatch.setattr(module, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks)))
+
+
+@pytest.mark.parametrize(
+    ("host", "options", "stays"),
+    [
+        ([0.002], {}, False),
+        ([0.002] * 19 + [9], {}, False),
+        ([0.002] * 4 + [9], {}, True),
+        ([0.0001], {}, True),
+        ([0.002], {"targets": ["openvino"]}, True),
+        ([0.002], {"require_full": True}, True),
+    ],
+    ids=["slower", "with an outlier", "noisy", "small", "named", "required"],
+)
+def test_a_piece_leaves_only_if_it_stays_clearly_slower(host, options, stays, mlp, monkeypatch):
+    monkeypatch.setattr(race, "_BRISK_FLOPS", 2e10)
+    ticks = itertools.count()
+    monkeypatch.setattr(piece, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks) / 100))
+    clock(race, host, monkeypatch)
+    fast, x = torch.compile(mlp, backend="fxsplit", options=options), torch.randn(4, 64)
+    for _ in range(50):
+        assert_close(fast(x), mlp(x), atol=1e-4, rtol=1e-4)
+    graph = latest(fast, x)
+    assert [p["calls"]["engine"] for p in graph["pieces"]] == [int(stays)]
+    assert stays or "30 ms there and 2 ms on the host" in graph["refusals"][0]["reason"]
+
+
+class Hashed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.layer = nn.Embedding(1000, 16), nn.Linear(16, 4)
+
+    def forward(self, ids):
+        return self.layer(self.table((ids * 31 + 7) % 1000)).relu()
+
+
+@pytest.mark.filterwarnings("ignore:.*left a call to the host")
+@pytest.mark.parametrize("target", ["openvino", "onnxruntime"])
+@pytest.mark.parametrize(("every", "required"), [(1, False), (20, False), (1, True)])
+def test_a_guard_that_keeps_tripping_moves_only_its_integers(target, every, required):
+    model, options = Hashed(), {"targets": [target], "require_full": required}
+    fast, large = torch.compile(model, backend="fxsplit", options=options), 1 << 40
+    for call in range(10 * every):
+        ids = torch.randint(1000 if (call + 1) % every else large, (6,))
+        assert_close(fast(ids), model(ids), atol=1e-5, rtol=1e-5)
+    pieces = latest(fast, torch.randint(large, (6,)))["pieces"]
+    if every > 1 or required:
+        assert [p["target"] for p in pieces] == [target]
+    else:
+        assert [p["calls"]["engine"] for p in pieces] == [0, 1]
+        assert len(pieces[0]["nodes"]) == 3
+
+
+class Looping(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, x):
+        for _ in range(2):
+            if x.sum() > 0:
+                x = -x
+            x = self.layers(x)
+        return x
+
+
+def test_the_children_of_a_forward_that_dynamo_gives_up_on_are_compiled():
+    model, x = Looping(nn.Sequential(nn.Linear(8, 8), nn.Tanh())), torch.randn(3, 8)
+    want = model(x)
+    with fxsplit.warm_up():
+        fxsplit.accelerate(model, {"on_miss": "raise"})(x)
+    with fxsplit.record() as report:
+        assert_close(model(x), want)
+    assert [p["calls"]["engine"] for g in report.to_dict()["graphs"] for p in g["pieces"]] == [2]
+
+
+def test_a_model_that_reaches_no_engine_says_where_dynamo_gave_up():
+    model = fxsplit.accelerate(Looping(nn.Linear(8, 8)))
+    with pytest.warns(fxsplit.FxsplitWarning, match=r"test_never_slower.py:\d+ \(if x.sum") as seen:
+        for _ in range(2):
+            model(torch.randn(3, 8))
+    assert len(seen) == 1
