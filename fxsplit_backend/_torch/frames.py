@@ -127,6 +127,10 @@ def pass_over(function: Callable[..., Any]) -> None:
 pass_over(is_traced)
 
 
+def pass_over_with_callees(function: Callable[..., Any]) -> None:
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
 def unhooked(function: Callable[[list[Any]], Any]) -> Callable[..., Any]:
     """As compiled code calls its graph: with the arguments one by one, and the hook off."""
 

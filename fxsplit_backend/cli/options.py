@@ -64,5 +64,7 @@ def _pair(text: str) -> tuple[str, Any]:
     key = key.replace("-", "_")
     try:
         return key, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except RecursionError:
+        raise argparse.ArgumentTypeError(f"the value of {key} is nested too deeply") from None
     except ValueError:
         return key, value

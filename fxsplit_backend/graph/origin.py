@@ -30,6 +30,10 @@ class Source:
     line: int
     code: str
 
+    @property
+    def is_torchs(self) -> bool:
+        return self.file.startswith(_NOT_THE_USERS)
+
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
 

@@ -34,7 +34,8 @@ def operator_flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
     if packet is _CPU_ATTENTION:
         query, key, value = (tensor.shape for tensor in _concrete(args[:3]))
         return sdpa_flop_count(query, query[:2] + key[2:], query[:2] + value[2:])
-    if str(packet) in _GROUPED_PRODUCTS and args[1].dim() == 3:
+    is_grouped = str(packet) in _GROUPED_PRODUCTS and args[1].dim() == 3
+    if is_grouped or str(packet) in _QUANTIZED_PRODUCTS:
         return 2 * _elements(results[0]) * _torch.hint(args[0].shape[-1])
     if packet in flop_registry:
         named = {name: _concrete(value) for name, value in kwargs.items() if name != "out"}
@@ -60,4 +61,9 @@ def _concrete(value: Any) -> Any:
 
 #: Each row is multiplied by one expert's matrix.
 _GROUPED_PRODUCTS = ("aten._grouped_mm", "transformers.grouped_mm_fallback")
+_QUANTIZED_PRODUCTS = (
+    *("aten._int_mm", "aten._weight_int8pack_mm", "aten._weight_int4pack_mm"),
+    *("aten._weight_int4pack_mm_for_cpu", "aten._dyn_quant_matmul_4bit", "quantized.linear"),
+    *("quantized.linear_dynamic", "onednn.qlinear_pointwise"),
+)
 _CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

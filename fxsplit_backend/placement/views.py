@@ -1,6 +1,8 @@
 """A placement for people: as text, and as the HTML report's page."""
 
+import dataclasses
 import io
+from collections.abc import Iterable, Mapping
 
 import rich.console
 import rich.table
@@ -39,16 +41,18 @@ def page(placement: Json, traced: Trace) -> Page:
     for node in traced.nodes:
         members.setdefault(partition_of[name_of(node)], []).append(node.name)
     ids = [device["logical_id"] for device in placement["devices"]]
+    prediction = placement["prediction"]
+    slowest = (
+        prediction["stages"][prediction["slowest_stage"]]["partition_ids"] if prediction else ()
+    )
     groups = [
         Group(
             _devices(placement, partition),
-            f"partition {partition['partition_id']}",
+            f"partition {partition['partition_id']}"
+            + ", in the slowest stage" * (partition["partition_id"] in slowest),
             members[partition["partition_id"]],
             colour=ids.index(partition["logical_device_ids"][0]),
-            facts={
-                "memory": words.size(partition["used_mem_bytes"]),
-                "latency": _time(partition["latency_sec"]),
-            },
+            facts=_figures(placement, partition),
         )
         for partition in sorted(placement["partitions"], key=lambda p: p["bfs_level"])
     ]
@@ -59,7 +63,22 @@ def page(placement: Json, traced: Trace) -> Page:
     nodes = [node | changes[node["name"]] for node in described if node["name"] in changes]
     drawing = Drawing(placement["model"]["name"], nodes, sources, groups)
     summary = [f"{_model(placement)}.", *_outlook(placement)]
-    return Page(_title(placement), summary, [drawing], _tables(placement))
+    return Page(_title(placement), summary, [drawing], _tables(placement, members))
+
+
+def _figures(placement: Json, partition: Json) -> dict[str, str]:
+    """As in the table that has a row for it."""
+    if _has_a_stage_for_each(placement):
+        stages = placement["prediction"]["stages"]
+        [stage] = (each for each in stages if partition["partition_id"] in each["partition_ids"])
+        return {"memory": words.size(stage["used_mem_bytes"]), "time": _time(stage["seconds"])}
+    own = words.size(partition["used_mem_bytes"]), _time(partition["latency_sec"])
+    return dict(zip(("own memory", "own time"), own, strict=True))
+
+
+def _has_a_stage_for_each(placement: Json) -> bool:
+    prediction = placement["prediction"]
+    return bool(prediction) and len(prediction["stages"]) == len(placement["partitions"])
 
 
 def _title(placement: Json) -> str:
@@ -76,13 +95,26 @@ def _model(placement: Json) -> str:
     )
 
 
-def _tables(placement: Json) -> list[Table]:
-    """Stages if it is a pipeline, and partitions unless they are the same thing."""
+def _tables(placement: Json, members: Mapping[int, list[str]] | None = None) -> list[Table]:
+    """Stages if it is a pipeline, and partitions unless they are the same thing. `members` has the
+    drawn nodes of each partition."""
     prediction, partitions = placement["prediction"], placement["partitions"]
+
+    def leading_to(table: Table, rows: Iterable[Iterable[int]]) -> Table:
+        selects = [[(0, n) for id_ in row for n in (members or {}).get(id_, ())] for row in rows]
+        return dataclasses.replace(table, selects=selects)
+
     tables = []
-    if not prediction or len(prediction["stages"]) != len(partitions):
-        tables.append(_partitions(placement))
-    return [*tables, _stages(placement) if prediction else _memory(placement)]
+    if not _has_a_stage_for_each(placement):
+        tables.append(leading_to(_partitions(placement), ([p["partition_id"]] for p in partitions)))
+    if prediction:
+        held = [stage["partition_ids"] for stage in prediction["stages"]]
+    else:
+        ids = (device["logical_id"] for device in placement["devices"])
+        held = [
+            [p["partition_id"] for p in partitions if i in p["logical_device_ids"]] for i in ids
+        ]
+    return [*tables, leading_to(_stages(placement) if prediction else _memory(placement), held)]
 
 
 def _partitions(placement: Json) -> Table:
@@ -99,14 +131,23 @@ def _partitions(placement: Json) -> Table:
         )
         for partition in placement["partitions"]
     ]
-    columns = ("partition", "device", "level", "parents", "nodes", "memory", "latency", "holds")
+    columns = (
+        "partition",
+        "device",
+        "level",
+        "parents",
+        "nodes",
+        "own memory",
+        "own time",
+        "holds",
+    )
     return Table("Partitions", columns, rows)
 
 
 def _stages(placement: Json) -> Table:
     partitions = {partition["partition_id"]: partition for partition in placement["partitions"]}
     memory = {d["logical_id"]: d["available_mem_bytes"] for d in placement["devices"]}
-    rows = []
+    rows, slowest = [], placement["prediction"]["slowest_stage"]
     for index, stage in enumerate(placement["prediction"]["stages"]):
         own = [partitions[id_] for id_ in stage["partition_ids"]]
         nodes = [name for partition in own for name in partition["nodes"]]
@@ -118,13 +159,15 @@ def _stages(placement: Json) -> Table:
                 len(nodes),
                 _share(stage["used_mem_bytes"], available),
                 words.size(stage["received_bytes"]),
-                _time(stage["seconds"]),
+                _time(stage["seconds"]) + " (slowest)" * (index == slowest),
                 _span([path for partition in own for path in partition["modules"]] or nodes),
             )
         )
-    return Table(
-        "Stages", ("stage", "device", "nodes", "memory", "receives", "time", "holds"), rows
+    columns = "stage", "device", "nodes", "memory", "receives", "time", "holds"
+    note = (
+        "A stage's memory includes the tensors that pass through it, and its time their transfer."
     )
+    return Table("Stages", columns, rows, note)
 
 
 def _memory(placement: Json) -> Table:

@@ -1,5 +1,6 @@
 """The plan of a real run, from one call on the host that leaves no trace."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from fxsplit_backend import capture
+from fxsplit_backend._torch.eager_layers import forbidding_eager_layers
 from fxsplit_backend._torch.isolated_compile import isolated_compile
 from fxsplit_backend._torch.state import meta_constants
 from fxsplit_backend.capture import CapturedGraph
@@ -92,6 +94,7 @@ def preview(
         SavedState(model, args, kwargs) as state,
         isolated_compile(model, backend, dynamic) as compiled,
         meta_constants(state.has_meta_tensors),
+        forbidding_eager_layers() if settings.require_full else contextlib.nullcontext(),
     ):
         compiled(*args, **kwargs)
     if settings.report is not None:

@@ -7,11 +7,11 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fxsplit_backend.profiling.attribution import ROOT, Kernel, label, shared_path
 from fxsplit_backend.report import Report, words
-from fxsplit_backend.report.page import Table
+from fxsplit_backend.report.page import Selection, Table
 
 TRACE_SUFFIXES = (".json", ".json.gz")
 
@@ -30,6 +30,8 @@ class ModuleTimes:
     ) -> None:
         self.kernels, self.report = tuple(kernels), report
         self._other_pieces, self._trace = other_pieces, trace
+        graphs = enumerate(report.to_dict()["graphs"])
+        self._work = {(i, n["name"]): n["flops"] for i, graph in graphs for n in graph["nodes"]}
         report.attach(self._table(), self._node_facts())
 
     @property
@@ -75,17 +77,18 @@ class ModuleTimes:
     def _table(self) -> Table:
         groups: dict[Any, list[Kernel]] = defaultdict(list)
         for kernel in self.kernels:
-            groups[kernel.modules or kernel.source].append(kernel)
-        entries = [_entry(group) for group in groups.values()]
+            groups[tuple(map(words.block_pattern, kernel.modules)) or kernel.source].append(kernel)
+        entries = [_entry(group, self._work) for group in groups.values()]
         entries += [_piece_entry(*piece) for piece in self._other_pieces.items()]
-        entries.sort(key=lambda entry: -entry[0])
-        total = sum(seconds for seconds, _, _ in entries) or 1
+        entries.sort(key=lambda entry: -entry.seconds)
+        total = sum(entry.seconds for entry in entries) or 1
         return Table(
             title="Slowest modules",
             columns=["ms", "share", "module", "source", "kernels"],
-            rows=[[f"{s * 1e3:.3f}", f"{s / total:.1%}", *cells] for s, cells, _ in entries],
+            rows=[[f"{s * 1e3:.3f}", f"{s / total:.1%}", *cells] for s, cells, *_ in entries],
             note=self._note(),
-            searches=[search for _, _, search in entries],
+            searches=[entry.search for entry in entries],
+            selects=[entry.nodes for entry in entries],
         )
 
     def _note(self) -> str:
@@ -120,21 +123,36 @@ def check_trace_path(path: Path) -> None:
         raise IsADirectoryError(f"cannot write the trace to {path}, which is a folder")
 
 
-def _entry(kernels: list[Kernel]) -> tuple[float, list[str], str]:
-    """The seconds, the cells, and what the page searches for on a click."""
-    slowest = max(kernels, key=lambda kernel: kernel.seconds)
-    source = slowest.source or ""
-    search = next((path for path in slowest.modules if path != ROOT), source)
-    return _seconds(kernels), [label(slowest.modules), source, _names(kernels)], search
+class _Entry(NamedTuple):
+    """A row, and what a click on it shows."""
+
+    seconds: float
+    cells: list[str]
+    search: str = ""
+    nodes: Selection = ()
 
 
-def _piece_entry(name: str, seconds: float) -> tuple[float, list[str], str]:
+def _entry(kernels: list[Kernel], work: Mapping[tuple[int, str], int]) -> _Entry:
+    """The slowest kernel's nodes come first, and of those the one with the most work."""
+    kernels = sorted(kernels, key=lambda kernel: -kernel.seconds)
+    slowest, copies = kernels[0], len({kernel.modules for kernel in kernels})
+    name = label(slowest.modules)
+    if copies > 1:
+        name = f"{copies} x {label(list(map(words.block_pattern, slowest.modules)))}"
+    each = ([(kernel.graph, node) for node in kernel.nodes] for kernel in kernels)
+    nodes = [node for own in each for node in sorted(own, key=lambda n: -work.get(n, 0))]
+    cells = [name, slowest.source or "", _names(kernels)]
+    search = next((path for path in slowest.modules if path != ROOT), slowest.source or "")
+    return _Entry(_seconds(kernels), cells, search, list(dict.fromkeys(nodes)))
+
+
+def _piece_entry(name: str, seconds: float) -> _Entry:
     """A piece with no counters is one row, named as its range is but more briefly."""
     title, _, modules = name.partition("] ")
     shared = ".".join(shared_path(modules.split(", ")))
     if len(name) > _LONGEST_NAME:
         name = f"{title}] in {shared}" if shared else words.shortened(name, _LONGEST_NAME)
-    return seconds, [name, "", "no counters"], shared
+    return _Entry(seconds, [name, "", "no counters"], shared)
 
 
 def _seconds(kernels: Sequence[Kernel]) -> float:

@@ -1,18 +1,22 @@
 """What to change, found by planning again as if each obstacle were gone."""
 
 import dataclasses
+import json
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from fxsplit_backend.graph.modules import pattern_name
+from fxsplit_backend.graph.origin import module_path, source_of
 from fxsplit_backend.graph.work import flops
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Plan, Refusal, make_plan
+from fxsplit_backend.report import breaks
 from fxsplit_backend.report.nodes import Json
 from fxsplit_backend.report.split import OWN_RULES
-from fxsplit_backend.report.words import count_of, listed, percent
+from fxsplit_backend.report.words import block_pattern, count_of, listed, percent
 from fxsplit_backend.target import Region, Target
 
 #: A graph is planned again for as many obstacles as make up this many nodes, or for the fewest.
@@ -20,6 +24,7 @@ _NODE_BUDGET = 40_000
 _FEWEST_PLANS = 3
 
 _NO_LIMIT: dict[str, Any] = {"min_acc_module_size": 1, "max_acc_splits": -1}
+_BY_A_TARGET = ("target", "operator_support", "culprit")
 
 
 class _Obstacle(NamedTuple):
@@ -52,16 +57,19 @@ def changes(plan: Plan, options: Options) -> list[Json]:
     def on_host(a_plan: Plan) -> list[Node]:
         return [node for piece in a_plan.pieces if piece.target is None for node in piece.nodes]
 
-    found = []
+    found, named = [], {node.name: node for node in work}
     for lifted in _candidates(plan, blocked, work)[: max(_FEWEST_PLANS, _NODE_BUDGET // len(work))]:
         other = _plan_without(lifted, plan, blocked, options)
         moved = set(on_host(plan)).difference(on_host(other))
         if moved or len(other.pieces) < len(plan.pieces):
-            sources = (r.source for r, obstacle in blocked if obstacle in lifted and r.source)
+            own = [r for r, obstacle in blocked if obstacle in lifted]
+            sources = (r.source for r in own if r.source)
             found.append(
                 {
                     "obstacles": [obstacle._asdict() for obstacle in sorted(lifted)],
                     "sources": list(dict.fromkeys(sources)),
+                    "places": [_place(named[r.node]) for r in own if r.rule in _BY_A_TARGET],
+                    "options": _options_without(lifted, options),
                     "pieces_before": len(plan.pieces),
                     "pieces_after": len(other.pieces),
                     "nodes": len(moved),
@@ -69,6 +77,29 @@ def changes(plan: Plan, options: Options) -> list[Json]:
                 }
             )
     return found
+
+
+def _place(node: Node) -> str:
+    """Where its user can change it: a line, unless that is torch's own, or else a layer."""
+    source, path = source_of(node), module_path(node)
+    if source is not None and not source.is_torchs:
+        return f"at {source}"
+    return f"in the layer {block_pattern(path)}" if path else "in the model"
+
+
+def _options_without(lifted: frozenset[_Obstacle], options: Options) -> Json:
+    """To go over those that were given."""
+    given = {
+        "exclude_ops": sorted(options.exclude_ops),
+        "exclude_modules": list(map(pattern_name, options.exclude_modules)),
+    }
+    return {
+        kind: [name for name in given[kind] if (kind, name) not in lifted]
+        if kind in given
+        else _NO_LIMIT[kind]
+        for kind, _ in sorted(lifted)
+        if kind != "operator"
+    }
 
 
 def _obstacle(refusal: Refusal) -> _Obstacle | None:
@@ -134,7 +165,8 @@ def ranked(graphs: Sequence[Json], changes_by_graph: Sequence[Sequence[Json]]) -
     for index, graph in enumerate(graphs):
         for change in (*changes_by_graph[index], *_without_break(graph)):
             sums = ("pieces_before", "pieces_after", "nodes", "flops_share", "gain")
-            blank = {"obstacles": change["obstacles"], "graphs": [], "sources": []}
+            blank = {"obstacles": change["obstacles"], "graphs": [], "sources": [], "places": []}
+            blank |= {"options": change["options"], "remedy": change.get("remedy")}
             item = merged.setdefault(str(change["obstacles"]), blank | dict.fromkeys(sums, 0))
             share = calls[index] * change["flops"] / (all_flops or 1)
             saved = calls[index] * (change["pieces_before"] - change["pieces_after"])
@@ -142,7 +174,8 @@ def ranked(graphs: Sequence[Json], changes_by_graph: Sequence[Sequence[Json]]) -
             change = {**change, "flops_share": share, "gain": gain}
             item.update({key: item[key] + change[key] for key in sums})
             item["graphs"].append(index)
-            item["sources"] = list(dict.fromkeys(item["sources"] + change["sources"]))
+            for key in ("sources", "places"):
+                item[key] = list(dict.fromkeys(item[key] + change[key]))
     best = sorted(merged.values(), key=lambda item: (-item["gain"], len(item["obstacles"])))
     return [{"text": _sentence(item), **item} for item in best if item["gain"] >= 0]
 
@@ -154,6 +187,7 @@ def _without_break(graph: Json) -> list[Json]:
         return []
     obstacle = _Obstacle("graph_break", ending["source"] or "an unknown line")
     change = {"sources": [], "pieces_before": 2, "pieces_after": 1, "nodes": 0, "flops": 0}
+    change |= {"places": [], "options": {}, "remedy": breaks.remedy(ending)}
     return [{"obstacles": [obstacle._asdict()], **change}]
 
 
@@ -161,21 +195,21 @@ def _sentence(item: Json) -> str:
     subjects: dict[str, list[str]] = {}
     for obstacle in item["obstacles"]:
         subjects.setdefault(obstacle["kind"], []).append(obstacle["subject"])
+    places, remedy = item.pop("places"), item.pop("remedy")
     if "graph_break" in subjects:
         where = subjects["graph_break"][0]
-        return f"Removing the graph break at {where} would let a piece go on past that line."
-    actions = {
-        "operator": "supporting or replacing {}",
-        "exclude_ops": "taking {} out of exclude_ops",
-        "exclude_modules": "taking {} out of exclude_modules",
-        "min_acc_module_size": "lowering min_acc_module_size to 1",
-        "max_acc_splits": "lifting max_acc_splits",
-    }
-    action = " and ".join(actions[kind].format(listed(names)) for kind, names in subjects.items())
+        action = f"At {where}, {remedy}" if remedy else f"Remove the graph break at {where}"
+        return f"{action}: that would let a piece go on past that line."
+    actions = [f"pass the options {json.dumps(item['options'])}"] if item["options"] else []
+    if "operator" in subjects:
+        actions.append(
+            f"write {listed(subjects['operator'])} {listed(places, 2)} with other operators"
+        )
+    action = " and ".join(actions)
     before, after = item["pieces_before"], item["pieces_after"]
     effects = [f"join {before:,} pieces into {after:,}"] if after < before else []
     if item["nodes"] and (not effects or item["flops_share"] >= 0.01):
         moved = f"{count_of(item['nodes'], 'node')} ({percent(item['flops_share'])} of the FLOPs)"
         cost = f", but make {after} pieces of {before}" if after > before else ""
         effects.append(f"take {moved} off the host{cost}")
-    return f"{action[0].upper()}{action[1:]} would {' and '.join(effects)}."
+    return f"{action[0].upper()}{action[1:]}: that would {' and '.join(effects)}."

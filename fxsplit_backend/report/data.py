@@ -4,10 +4,11 @@ import copy
 import json
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 from fxsplit_backend._torch.breaks import Break
 from fxsplit_backend.graph.origin import Source
-from fxsplit_backend.report import advice
+from fxsplit_backend.report import advice, remedies
 from fxsplit_backend.report.nodes import Json, describe_source
 from fxsplit_backend.report.recording import GraphRecord, Recording
 from fxsplit_backend.report.split import describe_plan
@@ -20,21 +21,43 @@ Trials = Mapping[Hashable, Json]
 _NO_SOURCE = dict.fromkeys(("source", "file", "line", "code"))
 
 
+class Block(NamedTuple):
+    """What went on while recording: breaks, some of which lead to no graph; and the seconds in all
+    and in Dynamo. The `report` option has no block."""
+
+    breaks: Sequence[Break] = ()
+    seconds: float = 0.0
+    tracing: float = 0.0
+
+
 def describe(
-    recording: Recording, breaks: Sequence[Break], bandwidth: float, trials: Trials | None = None
+    recording: Recording, block: Block, bandwidth: float, trials: Trials | None = None
 ) -> Json:
-    """`breaks` are those that were met while recording, some of which lead to no graph."""
     records = recording.records()
     graphs = [_graph(record, bandwidth, trials or {}) for record in records]
-    graph_breaks = _graph_breaks(graphs, [*(b for r in records for b in r.graph.breaks), *breaks])
-    return {
+    met = [*(b for record in records for b in record.graph.breaks), *block.breaks]
+    graph_breaks, changes = _graph_breaks(graphs, met), [graph.pop("changes") for graph in graphs]
+    report = {
         "schema": SCHEMA,
         "origin": "run" if trials is None else "preview",
         "bandwidth": bandwidth,
-        "advice": advice.ranked(graphs, [graph.pop("changes") for graph in graphs]),
+        "time": _time(recording, records, block) if trials is None else None,
         "graph_breaks": graph_breaks,
         "graphs": graphs,
         "attachments": [],
+    }
+    return {**report, "advice": remedies.around(report, advice.ranked(graphs, changes))}
+
+
+def _time(recording: Recording, records: Sequence[GraphRecord], block: Block) -> Json:
+    seconds = recording.seconds()
+    in_graphs, traces = seconds.pop("graphs"), [record.graph.tracing for record in records]
+    return {
+        **seconds,
+        "cuts": max(in_graphs - sum(seconds.values()), 0),
+        "tracing": block.tracing,
+        "outside": max(block.seconds - block.tracing - in_graphs, 0),
+        "graphs": [{"trace_seconds": trace.seconds, "cause": trace.cause} for trace in traces],
     }
 
 

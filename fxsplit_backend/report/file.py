@@ -51,7 +51,7 @@ class ReportFile(Recording):
             return
         with self._writing:
             self._stale, self._news_written = False, self.news
-            report = Report(lambda: data.describe(self, [], DEFAULT_BANDWIDTH))
+            report = Report(lambda: data.describe(self, data.Block(), DEFAULT_BANDWIDTH))
             try:
                 report.save(self._path)
             except OSError as error:

@@ -7,7 +7,7 @@ const PALETTE = ["#2b6fd4", "#12897a", "#8a53c9", "#b8407e", "#6d8413", "#1287ad
 
 // Links a drawing's nodes to each other and to their groups. Weights are not drawn.
 function link(drawing) {
-  const byName = new Map(drawing.nodes.map(node => [node.name, node]));
+  const byName = drawing.byName = new Map(drawing.nodes.map(node => [node.name, node]));
   const own = (table, name) => Object.hasOwn(table, name) ? table[name] : undefined;
   drawing.nodes.forEach((node, index) => Object.assign(node, {
     drawing, index, users: [],

@@ -3,6 +3,7 @@
 
 const MOST_RESULTS = 100;
 const MOST_LINKS = 24;
+const ARROWS = {ArrowDown: 1, ArrowRight: 1, ArrowUp: -1, ArrowLeft: -1};
 const MOST_RIBBON_PARTS = 400;
 const LONGEST_EDGE = 60 * STEP.y;  // A longer edge is drawn only for the chosen node.
 
@@ -13,6 +14,8 @@ const state = {drawing: null, chosen: null, matches: [], matched: new Set()};
 function make(tag, properties, ...children) {
   const {style = {}, colour, ...rest} = properties;
   const element = Object.assign(document.createElement(tag), rest);
+  // The graph, each table and the details are one stop of the Tab key each. Arrows move inside them.
+  if (tag === "button") element.tabIndex = -1;
   Object.assign(element.style, style);
   if (colour) element.style.setProperty("--colour", colour);
   element.append(...children.filter(child => child !== undefined && child !== null));
@@ -51,15 +54,13 @@ function draw() {
   const top = $("viewport").scrollTop - 2 * STEP.y;
   const height = Math.min($("viewport").clientHeight + 4 * STEP.y, drawing.height - top);
   const rowsNear = reach => drawing.rows.filter(row => row.y > top - reach && row.y < top + height + reach);
+  if ($("canvas").contains(document.activeElement)) $("viewport").focus({preventScroll: true});
   const bands = drawing.groups.filter(group => group.y < top + height && group.y + group.height > top);
   $("bands").replaceChildren(...bands.map(group => make(
     "div", {className: "band", colour: group.colour, style: pixels({top: group.y, height: group.height})},
     make("button", {onclick: () => describeGroup(group)}, make("b", {}, group.name), group.caption),
   )));
-  const focused = document.activeElement?.dataset.name;
-  const boxes = rowsNear(0).flatMap(row => row.nodes).map(nodeBox);
-  $("nodes").replaceChildren(...boxes);
-  boxes.find(box => box.dataset.name === focused)?.focus({preventScroll: true});
+  $("nodes").replaceChildren(...rowsNear(0).flatMap(row => row.nodes).map(nodeBox));
 
   const crosses = (a, b) => a.group && b.group && Math.max(a.y, b.y) > top && Math.min(a.y, b.y) < top + height;
   const paths = {plain: [], chosen: []};
@@ -88,7 +89,7 @@ function nodeBox(node) {
     colour: node.group.colour,
     title: [node.op ?? node.name, node.module].filter(Boolean).join("\n"),
     style: pixels({left: node.x, top: node.y, ...NODE}),
-    onclick: () => choose(node, {scroll: false}),
+    onclick() { choose(node, {scroll: false}); reveal(); },
   }, make("span", {}, label(node)), make("small", {}, brief(node.value)));
   box.dataset.name = node.name;
   return box;
@@ -101,6 +102,28 @@ function choose(node, {scroll = true} = {}) {
   [...$("results").children].forEach((row, i) => row.classList.toggle("chosen", state.matches[i] === node));
   describeNode(node);
   draw();
+}
+
+const reveal = () => $("explorer").scrollIntoView({block: "nearest"});
+
+function showDetails(...parts) {
+  $("details").replaceChildren(...parts.filter(Boolean));
+  $("details").scrollTop = 0;
+  rove([...$("details").querySelectorAll("button")]);
+}
+
+function rove(items) {
+  items.forEach((item, i) => {
+    item.tabIndex = i ? -1 : 0;
+    item.onkeydown = event => {
+      if (event.key === "Enter" && item.tagName === "TR") item.click();
+      const next = items[i + ARROWS[event.key]];
+      if (!next) return;
+      event.preventDefault();
+      [item.tabIndex, next.tabIndex] = [-1, 0];
+      next.focus();
+    };
+  });
 }
 
 function factList(facts) {
@@ -118,7 +141,7 @@ function links(nodes) {
 function describeNode(node) {
   const chain = new Set([node]);
   for (let cause = node.cause; cause && chain.size <= MOST_LINKS && !chain.has(cause); cause = cause.cause) chain.add(cause);
-  $("details").replaceChildren(...[
+  showDetails(
     make("h3", {}, node.op ?? node.name),
     node.alert && make("p", {className: "reason"}, node.alert),
     ...[...chain].slice(1).map(cause => make(
@@ -126,65 +149,102 @@ function describeNode(node) {
     )),
     node.source && make("pre", {title: node.source.file}, make("b", {}, node.source.source), `\n${node.source.code}`),
     factList([
+      ...Object.entries(node.facts),
       ["module", node.module],
       ["node", node.op ? node.name : node.kind],
       ["in", node.group && make("button", {onclick: () => describeGroup(node.group)}, node.group.name)],
-      ["result", node.value],
+      ["result", node.kind !== "break" && node.value],
       ["FLOPs", node.flops && count(node.flops)],
-      ...Object.entries(node.facts),
       ["inputs", links(node.inputs)],
       ["used by", links(node.users)],
       ["file", node.source?.file],
     ]),
-  ].filter(Boolean));
+  );
 }
 
 function describeGroup(group) {
-  $("details").replaceChildren(
+  showDetails(
     make("h3", {}, group.name), make("p", {}, group.caption),
     factList([...Object.entries(group.facts), ["nodes", links(group.nodes)]]),
   );
 }
 
-// Every word must occur. `*` stands for any part of a word, as in the tables' folded module paths.
+const everyNode = () => drawings.flatMap(drawing => drawing.nodes);
+
+// A word matches whole: "layer.1" is not in "layer.10", nor "attn.q" in "attn.q_proj". `*` stands for anything.
+function patternOf(word) {
+  const inner = word.includes(".") ? "\\w" : "[^\\W_]";
+  const parts = word.split(/\*+/).map(part => part.replace(/[^\w]/g, "\\$&"));
+  const [before, after] = [/^\w/.test(word) ? `(?<!${inner})` : "", /\w$/.test(word) ? `(?!${inner})` : ""];
+  return new RegExp(before + parts.join("\\S*") + after);
+}
+
 function search() {
-  const words = $("search").value.toLowerCase().split(/\s+/).filter(Boolean);
-  const patterns = words.map(word => new RegExp(word.split("*").filter(Boolean).map(
-    part => part.replace(/[^\w]/g, "\\$&")).join("\\S*")));
-  const nodes = drawings.flatMap(drawing => drawing.nodes).filter(node => node.kind === "call");
-  state.matches = nodes.filter(node => {
-    if (!words.length) return node.alert && !node.cause;
+  const patterns = $("search").value.toLowerCase().split(/\s+/).filter(Boolean).map(patternOf);
+  const nodes = everyNode().filter(node => node.kind === "call" || node.kind === "break");
+  if (!patterns.length) {
+    list(nodes.filter(node => node.alert && !node.cause), found => found && `Not on an engine: ${found}.`, false);
+    return;
+  }
+  const matches = nodes.filter(node => {
     node.text ??= [node.name, node.op, node.module, node.source?.source, node.source?.code, node.alert,
       node.value, node.group?.name].join(" ").toLowerCase();
     return patterns.every(pattern => pattern.test(node.text));
   });
-  state.matched = new Set(words.length ? state.matches : []);
-  const found = state.matches.length;
-  const shown = found > MOST_RESULTS ? `; the first ${MOST_RESULTS} are listed` : "";
-  $("found").textContent = words.length
-    ? `${count(found)} of ${count(nodes.length)} nodes match${shown}. Enter goes to the next.`
-    : found ? `Refused: ${count(found)} of ${count(nodes.length)} nodes${shown}.` : "";
-  $("results").replaceChildren(...state.matches.slice(0, MOST_RESULTS).map(node => make(
+  const advice = matches.length ? "Enter goes to the next." : "Words match whole; * stands for a part of one.";
+  list(matches, found => `${found || `0 of ${count(CALLS)} nodes`} match. ${advice}`);
+}
+
+// Shows the first of `matches`. `say` is given how many they are, in words.
+function list(matches, say, marked = true) {
+  Object.assign(state, {matches, matched: new Set(marked ? matches : []), chosen: null});
+  const shown = matches.length > MOST_RESULTS ? ` The first ${MOST_RESULTS} are listed.` : "";
+  $("found").textContent = say(matches.length ? `${count(matches.length)} of ${count(CALLS)} nodes` : "") + shown;
+  $("results").replaceChildren(...matches.slice(0, MOST_RESULTS).map(node => make(
     "button", {colour: node.group?.colour ?? "var(--line)", onclick: () => choose(node)},
     make("b", {}, label(node)), ` ${node.module ?? node.source?.source ?? node.name}`,
   )));
-  if (found) choose(state.matches[0]); else draw();
+  if (matches.length) return choose(matches[0]);
+  showDetails(make("p", {}, "Click a node, or use the arrow keys, for its source line, module and details."));
+  draw();
+}
+
+function select(row) {
+  $("search").value = row.dataset.search ?? "";
+  if (row.dataset.search) {
+    search();
+  } else {
+    const nodes = JSON.parse(row.dataset.nodes).map(([index, name]) => drawings[index]?.byName.get(name)).filter(Boolean);
+    list(nodes, found => `${found || "No nodes"} belong to that row.`);
+    const group = nodes[0]?.group;
+    if (group?.nodes.length === nodes.length && nodes.length > 1 && nodes.every(node => node.group === group)) describeGroup(group);
+  }
+  reveal();
+  $("viewport").focus({preventScroll: true});
 }
 
 drawings.forEach(link);
+const CALLS = everyNode().filter(node => node.kind === "call").length;
 $("drawing").append(...drawings.map((drawing, value) => make("option", {value}, drawing.title)));
 $("drawing").onchange = () => { show(drawings[$("drawing").value]); draw(); };
 $("viewport").onscroll = draw;
+$("viewport").onkeydown = event => {
+  if (!ARROWS[event.key]) return;
+  event.preventDefault();
+  const nodes = state.drawing.rows.flatMap(row => row.nodes);
+  const next = nodes[Math.max(nodes.indexOf(state.chosen) + ARROWS[event.key], 0)];
+  if (next) choose(next);
+};
 window.onresize = () => { show(state.drawing); draw(); };
 $("search").oninput = search;
 $("search").onkeydown = ({key, shiftKey}) => {
   const {matches, chosen} = state;
   if (key === "Enter" && matches.length) choose(matches.at((matches.indexOf(chosen) + (shiftKey ? -1 : 1)) % matches.length));
 };
-for (const row of document.querySelectorAll("tr[data-search]")) {
-  row.onclick = () => { $("search").value = row.dataset.search; search(); $("explorer").scrollIntoView(); };
-  row.onkeydown = ({key}) => key === "Enter" && row.onclick();
+for (const body of document.querySelectorAll("tbody")) {
+  const rows = [...body.querySelectorAll("tr[data-search], tr[data-nodes]")];
+  for (const row of rows) row.onclick = () => select(row);
+  rove(rows);
 }
-$("details").append(make("p", {}, "Click a node for its source line, module and details."));
 show(drawings[0]);
 search();

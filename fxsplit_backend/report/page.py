@@ -20,17 +20,21 @@ from fxsplit_backend.report.nodes import describe_nodes
 #: The colour of the host. Groups on engines or devices count from 0, and the palette wraps round.
 HOST = -1
 
+#: Nodes, each by its drawing's position and its name.
+Selection = Sequence[tuple[int, str]]
+
 
 @dataclass(frozen=True)
 class Table:
-    """Cells are strings or numbers. A click on a row searches the graph for its `searches` entry,
-    such as a module's path or an operator. `note` stands under the table."""
+    """Cells are strings or numbers. A click on a row shows its `selects` entry, or else searches
+    for its `searches` entry, such as a module's path. `note` stands under the table."""
 
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
     note: str = ""
     searches: Sequence[str] = ()
+    selects: Sequence[Selection] = ()
 
 
 @dataclass(frozen=True)
@@ -74,13 +78,17 @@ class Drawing:
 
 @dataclass(frozen=True)
 class Page:
-    """`summary` is a few sentences under the title; `advice`, a numbered list under those."""
+    """`summary` is a few sentences under the title; `advice`, a numbered list under those.
+
+    The first `leading` tables stand above the drawings.
+    """
 
     title: str
     summary: Sequence[str]
     drawings: Sequence[Drawing]
     tables: Sequence[Table] = ()
     advice: Sequence[str] = ()
+    leading: int = 0
 
     def html(self) -> str:
         drawings = [

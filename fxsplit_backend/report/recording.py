@@ -1,12 +1,17 @@
-"""Counts what runs."""
+"""Counts and times what runs."""
 
+import functools
 import threading
+import time
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from fxsplit_backend.plan import Plan
 from fxsplit_backend.runtime.events import GraphNotes, Listener, Span
+from fxsplit_backend.runtime.piece import AccPiece, HostPiece
+from fxsplit_backend.runtime.steps import Step
 
 
 @dataclass
@@ -19,6 +24,17 @@ class GraphRecord:
     calls: dict[Hashable, Counter[str | None]] = field(default_factory=lambda: defaultdict(Counter))
 
 
+class _Timer:
+    def __init__(self, add: Callable[[float], None]) -> None:
+        self._add = add
+
+    def __enter__(self) -> None:
+        self._start = time.perf_counter()
+
+    def __exit__(self, *_exception: object) -> None:
+        self._add(time.perf_counter() - self._start)
+
+
 class Recording(Listener):
     """The graphs that ran, in the order of their first calls. It holds no engine and no weight.
 
@@ -29,13 +45,39 @@ class Recording(Listener):
         self._graphs: dict[GraphNotes, GraphRecord] = {}
         self._lock = threading.Lock()
         self.news = 0
+        self._seconds: dict[str, float] = dict.fromkeys(("graphs", "engines", "host", "checks"), 0)
 
     def graph_runs(self, graph: GraphNotes, plan: Plan) -> Span:
         """A graph whose call raises is in the report too."""
         with self._lock:
             if graph not in self._graphs:
                 self._graphs[graph] = GraphRecord(graph, plan)
-        return super().graph_runs(graph, plan)
+        return _Timer(functools.partial(self._add, "graphs"))
+
+    def piece_runs(self, step: Step, args: Sequence[Any]) -> Span:
+        if isinstance(runner := step.runner, HostPiece):
+            return _Timer(functools.partial(self._add, "host"))
+        if not isinstance(runner, AccPiece):  # It is being tuned.
+            return _Timer(functools.partial(self._add, "checks"))
+        before = runner.milestones()
+
+        def add(seconds: float) -> None:
+            trips, *others = (a != b for a, b in zip(before, runner.milestones(), strict=True))
+            if trips or any(others):
+                self._add("checks" if any(others) else "host", seconds)
+            else:
+                self._add("engines", min(seconds, runner.engine_seconds))
+
+        return _Timer(add)
+
+    def _add(self, place: str, seconds: float) -> None:
+        with self._lock:
+            self._seconds[place] += seconds
+
+    def seconds(self) -> dict[str, float]:
+        """In all graphs, and in three kinds of piece within them; summed over threads."""
+        with self._lock:
+            return dict(self._seconds)
 
     def graph_ran(self, graph: GraphNotes, plan: Plan, reasons: Sequence[str | None]) -> None:
         with self._lock:

@@ -5,10 +5,11 @@ import copy
 import json
 import math
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from fxsplit_backend._torch.breaks import Break, BreakLog
+from fxsplit_backend._torch.breaks import BreakLog, given_up
 from fxsplit_backend.options import REPORT_SUFFIXES
 from fxsplit_backend.report import data, stored
 from fxsplit_backend.report.nodes import Json
@@ -112,11 +113,18 @@ def reporting(
         raise ValueError(
             f"bandwidth must be a positive number of bytes a second, not {bandwidth!r}"
         )
-    breaks: Callable[[], list[Break]] = BreakLog().breaks
+    log, start = BreakLog(), time.perf_counter()
+
+    def now() -> data.Block:
+        ran = {record.graph.tracing.function for record in recording.records()}
+        earlier = given_up(ran) if trials is None or ran else []
+        return data.Block([*log.breaks(), *earlier], time.perf_counter() - start, log.seconds())
+
+    ended: data.Block | None = None
     try:
-        yield Report(lambda: data.describe(recording, breaks(), bandwidth, trials))
+        yield Report(lambda: data.describe(recording, ended or now(), bandwidth, trials))
     finally:
-        breaks = breaks().copy
+        ended = now()
 
 
 @contextlib.contextmanager

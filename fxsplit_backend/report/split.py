@@ -15,6 +15,7 @@ from fxsplit_backend.report.nodes import Json, describe_nodes, dtype_name
 OWN_RULES = ("target", "exclude_ops", "exclude_modules", "operator_support", "culprit")
 
 _LONGEST_CHAIN = 16
+_BESIDE_TORCH = ("inductor", "eager", "cudagraphs", "cudnn")
 
 
 def describe_plan(plan: Plan) -> Json:
@@ -23,6 +24,7 @@ def describe_plan(plan: Plan) -> Json:
     chains = _chains(plan.refusals)
     return {
         "targets": [target.name for target in plan.targets],
+        "has_link": _has_link(plan),
         "pieces": _pieces(plan.pieces, plan, work),
         "pieces_before_limits": _pieces(plan.pieces_before_limits, plan, work),
         "refusals": [
@@ -33,6 +35,11 @@ def describe_plan(plan: Plan) -> Json:
         "nodes": nodes,
         "sources": sources,
     }
+
+
+def _has_link(plan: Plan) -> bool:
+    """Whether tensors may leave the host's memory at a cut, as for any vendor's device."""
+    return any(getattr(t, "has_link", t.name not in _BESIDE_TORCH) for t in plan.targets)
 
 
 def _pieces(pieces: Sequence[Piece], plan: Plan, work: dict[str, int]) -> list[Json]:

@@ -69,12 +69,18 @@ _REPORT = {
     "graphs": [_GRAPH],
     "attachments": [{**_TABLE, "node_facts": dict}],
 }
+_TIME = {
+    **dict.fromkeys(("engines", "host", "cuts", "checks", "tracing", "outside"), _NUMBER),
+    "graphs": [{"trace_seconds": (*_NUMBER, NoneType), "cause": _TEXT}],
+}
+#: Keys that earlier reports lack.
+_LATER = {"time": (_TIME, NoneType)}
 
 
 def read(path: Path) -> Json:
     try:
         report = json.loads(path.read_bytes(), parse_float=_number, parse_constant=_number)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(
             f"{path} is not JSON, the one format that can be loaded: {error}"
         ) from None
@@ -82,7 +88,7 @@ def read(path: Path) -> Json:
         raise ValueError(f"{path} is not an fxsplit report: it has no 'schema'")
     if report["schema"] != SCHEMA:
         raise ValueError(f"{path} has schema {report['schema']!r}, and this fxsplit reads {SCHEMA}")
-    if fault := _fault(report, _REPORT):
+    if fault := _fault(report, _REPORT) or _fault({"time": report.get("time")}, _LATER):
         raise ValueError(f"{path} is not a whole report: {fault.lstrip('.')}")
     return report
 

@@ -44,14 +44,16 @@ def render(report: Json, *, full: bool) -> str:
     rows = [[piece] for piece in pieces]
     if not full and len(rows) > _MOST["pieces"]:
         rows = views.alike(pieces)
-    first, *rest = views.summary(report)
+    first, *rest = views.summary(report, full=full)
     counts, colon, places = first.partition(": ")
     lines = [f"{views.title(report)}: {counts}{colon}", *filter(None, [places]), *rest]
-    lines += table("pieces", views.pieces_table(report, "Pieces", rows), titled=False)
+    rated = full or views.has_link(report)
+    lines += table("pieces", views.pieces_table(report, "Pieces", rows, rated=rated), titled=False)
     if full and any(map(views.limits_applied, report["graphs"])):
         before = [[piece] for piece in views.placed_pieces(report, "pieces_before_limits")]
         lines += table(
-            "pieces", views.pieces_table(report, "Before small ones were removed", before)
+            "pieces",
+            views.pieces_table(report, "Before small ones were removed", before, rated=rated),
         )
     lines += section("facts", "Notes", _facts(report, pieces))
     lines += table("layers", views.layers_table(report, folded=not full))
@@ -60,6 +62,7 @@ def render(report: Json, *, full: bool) -> str:
         heading = "On the host" if place == "host" else f"Passed on to {place}"
         lines += section("refused", heading, list(map(_refused, group)))
     lines += section("breaks", "Graph breaks", list(map(_graph_break, report["graph_breaks"])))
+    lines += table("breaks", views.recompiles_table(report))
     lines += section("advice", "What to change", [[item["text"]] for item in report["advice"]])
     for attached in views.attached_tables(report):
         lines += table("attached", attached)
@@ -112,11 +115,9 @@ def _refused(refused: views.Refused) -> Entry:
 
 
 def _graph_break(graph_break: Json) -> Entry:
-    headline = graph_break["reason"].strip().partition("\n")[0]
-    consequence = views.break_consequence(graph_break)
     return [
         f"{graph_break['source'] or 'an unknown line'}: {graph_break['code'] or ''}",
-        f"    {headline}" + (f" ({consequence})" if consequence else ""),
+        f"    {views.break_in_words(graph_break)}",
     ]
 
 

@@ -6,12 +6,14 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from fxsplit_backend.report import words
+from fxsplit_backend.report import breaks, times, words
 from fxsplit_backend.report.nodes import Json
-from fxsplit_backend.report.page import Table
+from fxsplit_backend.report.page import Selection, Table
 from fxsplit_backend.report.words import count_of, percent
 
 T = TypeVar("T")
+
+_SHOWN_APART = ("layers", "timed checks")
 
 #: A piece, after its graph's position.
 Placed = tuple[int, Json]
@@ -28,39 +30,64 @@ class Refused:
     reasons: tuple[str, ...]
     runs_on: str
     because: tuple[str, ...]
+    nodes: Selection
 
 
 def title(report: Json) -> str:
     return "fxsplit preview" if report["origin"] == "preview" else "fxsplit report"
 
 
-def summary(report: Json) -> list[str]:
+def summary(report: Json, *, full: bool = False) -> list[str]:
+    """The headline, then the time, then the rate that a link allows where there is one."""
     graphs, pieces = report["graphs"], placed_pieces(report)
     if not graphs:
         return ["No graph ran through fxsplit, so whatever was computed ran in eager."]
-    nodes: Counter[str | None] = Counter()
-    for _, piece in pieces:
-        nodes[piece["target"]] += len(piece["nodes"])
-    places = [
-        f"{count_of(count, 'node')} on {target or 'the host'} "
-        f"({percent(share(report, [p for p in pieces if p[1]['target'] == target]))} of the FLOPs)"
-        for target, count in sorted(nodes.items(), key=lambda item: item[0] is None)
-    ]
     kinds = Counter(graph["kind"] for graph in graphs)
     counted = words.listed([count_of(count, f"{kind} graph") for kind, count in kinds.items()])
-    lines = [f"{counted} in {count_of(len(pieces), 'piece')}: {', '.join(places) or 'no nodes'}."]
+    lines = [f"{counted} in {count_of(len(pieces), 'piece')}: {_places(report)}."]
+    if in_eager := [name for item in report["graph_breaks"] for name in item["runs_in_eager"]]:
+        names = words.listed(list(dict.fromkeys(in_eager)))
+        lines.append(f"No share of the FLOPs is given: {names} ran in eager, which is not counted.")
+    lines += times.sentences(report)
     before = sum(len(graph["pieces_before_limits"]) for graph in graphs)
     if any(limits_applied(graph) for graph in graphs):
         lines.append(f"There were {count_of(before, 'piece')} before small ones were removed.")
     slowest = [(i, piece) for i, piece in pieces if piece["name"] == graphs[i]["bottleneck"]]
-    if slowest:
+    if slowest and (full or has_link(report)):
         index, piece = min(slowest, key=lambda placed: placed[1]["max_calls_per_second"])
         lines.append(
-            f"The bottleneck is {piece_name(report, index, piece)}: a link of "
-            f"{words.size(report['bandwidth'])}/s allows it "
-            f"{words.rate(piece['max_calls_per_second'])} calls a second."
+            f"The bottleneck {'is' if has_link(report) else 'on a link would be'} "
+            f"{piece_name(report, index, piece)}: a link of {words.size(report['bandwidth'])}/s "
+            f"allows it {words.rate(piece['max_calls_per_second'])} calls a second."
         )
     return lines
+
+
+def _places(report: Json) -> str:
+    """A call that an engine left to the host counts for the host."""
+    nodes: Counter[str | None] = Counter()
+    done: Counter[str | None] = Counter()
+    for index, piece in placed_pieces(report):
+        left = piece["flops"] * piece["calls"]["host"] if piece["target"] else 0
+        nodes[piece["target"]] += len(piece["nodes"])
+        done[piece["target"]] += work(report, [(index, piece)]) - left
+        done[None] += left
+    whose = "the graphs'" if report["graph_breaks"] else "the"
+    is_counted = not any(item["runs_in_eager"] for item in report["graph_breaks"])
+
+    def place(what: str, target: str | None) -> str:
+        part = percent(done[target] / (done.total() or 1))
+        return f"{what} ({part} of {whose} FLOPs)" if is_counted else what
+
+    targets = sorted(nodes, key=lambda target: target is None)
+    places = [place(f"{count_of(nodes[t], 'node')} on {t or 'the host'}", t) for t in targets]
+    if done[None] and None not in nodes:
+        places.append(place("and calls that fell back to the host", None))
+    return ", ".join(places) or "no nodes"
+
+
+def has_link(report: Json) -> bool:
+    return any(graph.get("has_link") for graph in report["graphs"])
 
 
 def limits_applied(graph: Json) -> bool:
@@ -78,11 +105,11 @@ def piece_name(report: Json, index: int, piece: Json) -> str:
 
 def share(report: Json, pieces: Iterable[Placed], total: int | None = None) -> float:
     """Of the FLOPs of all graphs, where a graph counts once for each of its calls."""
-    total = _work(report, placed_pieces(report)) if total is None else total
-    return _work(report, pieces) / total if total else 0.0
+    total = work(report, placed_pieces(report)) if total is None else total
+    return work(report, pieces) / total if total else 0.0
 
 
-def _work(report: Json, pieces: Iterable[Placed]) -> int:
+def work(report: Json, pieces: Iterable[Placed]) -> int:
     return sum(piece["flops"] * max(report["graphs"][i]["calls"], 1) for i, piece in pieces)
 
 
@@ -100,11 +127,11 @@ def alike(pieces: list[Placed]) -> list[list[Placed]]:
     )
 
 
-def pieces_table(report: Json, heading: str, rows: list[list[Placed]]) -> Table:
+def pieces_table(report: Json, heading: str, rows: list[list[Placed]], *, rated: bool) -> Table:
     """A row of several pieces has their FLOPs in all, and the worst of their other figures."""
     several = len(report["graphs"]) > 1
     counted = report["origin"] == "run" and any("calls" in row[0][1] for row in rows)
-    total = _work(report, placed_pieces(report))
+    total = work(report, placed_pieces(report))
     cells = []
     for row in rows:
         index, first = row[0]
@@ -119,21 +146,17 @@ def pieces_table(report: Json, heading: str, rows: list[list[Placed]]) -> Table:
                 percent(share(report, row, total)),
                 words.size(max(piece["bytes_in"] for piece in pieces)),
                 words.size(max(piece["bytes_out"] for piece in pieces)),
-                words.rate(min(rates, default=None)),
+                *([words.rate(min(rates, default=None))] if rated else []),
                 *([f"{first['calls']['engine']}/{first['calls']['host']}"] if counted else []),
             ]
         )
-    columns = ["graph"] * several + [
-        "piece",
-        "runs on",
-        "nodes",
-        "FLOPs",
-        "in",
-        "out",
-        "max calls/s",
-    ]
-    searches = [row[0][1]["name"] for row in rows] if heading == "Pieces" else []
-    return Table(heading, columns + ["engine/host calls"] * counted, cells, searches=searches)
+    columns = ["graph"] * several + ["piece", "runs on", "nodes", "FLOPs", "in", "out"]
+    columns += ["max calls/s"] * rated + ["engine/host calls"] * counted
+    return Table(heading, columns, cells, selects=list(map(nodes_of, rows)))
+
+
+def nodes_of(pieces: Iterable[Placed]) -> Selection:
+    return [(index, name) for index, piece in pieces for name in piece["nodes"]]
 
 
 def piece_facts(piece: Json) -> dict[str, str]:
@@ -144,7 +167,7 @@ def piece_facts(piece: Json) -> dict[str, str]:
             facts[f"host calls ({reason})"] = str(count)
     if trial := piece["trial"]:
         facts["trial"] = trial["outcome"] + (f": {trial['detail']}" if trial["detail"] else "")
-    notes = {key: value for key, value in piece["notes"].items() if key != "layers"}
+    notes = {key: value for key, value in piece["notes"].items() if key not in _SHOWN_APART}
     return facts | {key: words.note(value) for key, value in notes.items()}
 
 
@@ -182,7 +205,7 @@ def reasons_by_node(graph: Json) -> dict[str, list[Json]]:
 def refused(report: Json) -> list[Refused]:
     """The most frequent first, and the nodes that others pulled after those that pulled them."""
     singles = []
-    for graph in report["graphs"]:
+    for index, graph in enumerate(report["graphs"]):
         target_of = {name: piece["target"] for piece in graph["pieces"] for name in piece["nodes"]}
         nodes = {node["name"]: node for node in graph["nodes"]}
         by_node = reasons_by_node(graph)
@@ -193,18 +216,16 @@ def refused(report: Json) -> list[Refused]:
             reasons = tuple(dict.fromkeys(map(reason_of, refusals)))
             because = tuple(nodes[cause]["op"] for cause in last["chain"])
             runs_on = target_of.get(name) or "host"
-            singles.append(
-                Refused(
-                    1, last["op"], last["source"], last["module"] or "", reasons, runs_on, because
-                )
-            )
+            place = last["op"], last["source"], last["module"] or ""
+            singles.append(Refused(1, *place, reasons, runs_on, because, [(index, name)]))
     folded = []
     for group in grouped(singles, _repeated):
         first = group[0]
         same = all(other.module == first.module for other in group)
         module = first.module if same else words.module_pattern(first.module)
         reasons = tuple(map(words.with_ranges, zip(*(r.reasons for r in group), strict=True)))
-        folded.append(replace(first, count=len(group), module=module, reasons=reasons))
+        each = [node for single in group for node in single.nodes]
+        folded.append(replace(first, count=len(group), module=module, reasons=reasons, nodes=each))
     return sorted(folded, key=lambda r: (r.runs_on != "host", bool(r.because), -r.count))
 
 
@@ -230,11 +251,20 @@ def support_table(report: Json) -> Table:
     return Table("Node support", columns, cells, searches=[cell[1] for cell in cells])
 
 
-def break_consequence(graph_break: Json) -> str:
-    skipped = graph_break["runs_in_eager"]
-    return f"Dynamo does not compile {words.listed(skipped)} itself" if skipped else ""
+def break_in_words(graph_break: Json) -> str:
+    skipped = words.listed(graph_break["runs_in_eager"])
+    is_whole = skipped and not breaks.is_the_limit(graph_break)
+    consequence = f", so Dynamo does not compile {skipped} itself" if is_whole else ""
+    return breaks.in_plain_words(graph_break) + consequence
+
+
+def recompiles_table(report: Json) -> Table:
+    return Table("Recompiles", ["graph", "cause"], times.recompiles(report))
 
 
 def attached_tables(report: Json) -> list[Table]:
-    fields = ("title", "columns", "rows", "note", "searches")
-    return [Table(*(attachment[field] for field in fields)) for attachment in report["attachments"]]
+    fields = ("title", "columns", "rows", "note", "searches", "selects")
+    return [
+        Table(**{field: attachment[field] for field in fields if field in attachment})
+        for attachment in report["attachments"]
+    ]

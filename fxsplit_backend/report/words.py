@@ -31,6 +31,15 @@ def size(n_bytes: float) -> str:
     return f"{n_bytes / 1024**power:.1f}".removesuffix(".0") + f" {units[power]}"
 
 
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return (
+        f"{seconds * scale:,.0f} {unit}"
+        if seconds * scale >= 100
+        else f"{seconds * scale:.3g} {unit}"
+    )
+
+
 def rate(per_second: float | None) -> str:
     if per_second is None:
         return "-"
@@ -52,6 +61,12 @@ def note(value: Any) -> str:
 def module_pattern(path: str | None) -> str:
     """ "layers.3.mlp" becomes "layers.*.mlp", which `exclude_modules` takes too."""
     return _NUMBER_IN_PATH.sub("*", path or "")
+
+
+def block_pattern(path: str) -> str:
+    """The same, but a layer that is known only by its number keeps that."""
+    block, dot, layer = path.rpartition(".")
+    return module_pattern(block) + dot + layer
 
 
 def without_figures(sentence: str) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fxsplit_backend._torch.breaks import Break, breaks_on_the_way
+from fxsplit_backend._torch.breaks import Break, Tracing, breaks_on_the_way
 from fxsplit_backend.capture import CapturedGraph
 from fxsplit_backend.plan import Plan
 from fxsplit_backend.runtime.steps import Step
@@ -25,6 +25,7 @@ class GraphNotes:
     captured: CapturedGraph
     pieces: dict[Hashable, dict[str, Any]] = field(default_factory=dict)
     breaks: list[Break] = field(default_factory=breaks_on_the_way)
+    tracing: Tracing = field(default_factory=Tracing.now)
     described: tuple[Plan, str] | None = None
 
 

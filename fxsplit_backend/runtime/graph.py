@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from fxsplit_backend._torch.breaks import Tracing
 from fxsplit_backend._torch.state import RandomState
 from fxsplit_backend.capture import CapturedGraph
 from fxsplit_backend.engines import autotune
@@ -71,8 +72,11 @@ class CompiledGraph:
             plan, moves, pieces = self._schedule.plan, list(self._moves), self._acc_pieces()
         stored = {acc.piece.name: acc.store() for acc in pieces}
         learnt = {acc.piece.name: acc.quantizer.latest for acc in pieces if acc.quantizer}
-        notes = GraphNotes(self.captured, breaks=self._notes.breaks)
+        notes = GraphNotes(self.captured, breaks=self._notes.breaks, tracing=Tracing())
         return StoredGraph(notes, plan, moves, stored, learnt)
+
+    def was_needed_because(self, cause: str) -> None:
+        self._notes.tracing = self._notes.tracing._replace(cause=cause)
 
     def target_names(self) -> set[str]:
         return {target.name for target in self._schedule.plan.targets}

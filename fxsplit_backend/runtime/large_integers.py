@@ -16,7 +16,7 @@ from fxsplit_backend.runtime.moves import Move
 @without_modes()
 def move_large_integers(piece: Piece, module: GraphModule, args: Sequence[Any]) -> Move | None:
     """All that reads or makes one on this call goes to the host, and the rest stays."""
-    if piece.target is None or (bits := getattr(piece.target, "int_bits", None)) is None:
+    if piece.target is None or not (bits := getattr(piece.target, "int_bits", 0)):
         return None
     large: set[Node] = set()
 
@@ -30,7 +30,9 @@ def move_large_integers(piece: Piece, module: GraphModule, args: Sequence[Any]) 
     Watching(module).run(*args)
     names = {user.meta.get(ORIGINAL) for node in large for user in (node, *node.users)}
     reason = f"its integers keep reaching 2^{bits}, from where the engine is inexact"
-    refusals = [Refusal.of(n, piece.target, "guard", reason) for n in piece.nodes if n.name in names]
+    refusals = [
+        Refusal.of(n, piece.target, "guard", reason) for n in piece.nodes if n.name in names
+    ]
     return Move(piece, tuple(refusals)) if refusals else None
 
 

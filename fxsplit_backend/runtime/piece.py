@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +35,7 @@ from fxsplit_backend.target import INTEGER_BITS, Spec
 from fxsplit_backend.targets.extras import BorrowsWeights, Lowered, StoresEngines
 from fxsplit_backend.verify.check import check, differs, enough_memory, run_on_host
 from fxsplit_backend.verify.measures import precision_error
-from fxsplit_backend.verify.occasions import DOUBT, Occasions, fingerprint
+from fxsplit_backend.verify.occasions import DOUBT, SHAPE, Occasions, fingerprint
 from fxsplit_backend.verify.side_by_side import generators_of
 from fxsplit_backend.verify.verdict import judge
 from fxsplit_backend.weights.binding import WeightBinding
@@ -117,6 +118,8 @@ class AccPiece:
         )
         self._has_served = False
         self._on_host: tuple[str, Move] | None = None
+        #: Of the engine's latest call. It is not kept without `verify`.
+        self.engine_seconds = math.inf
         self._calls = self._trips = 0
         self._race: Race | None = None
 
@@ -134,9 +137,9 @@ class AccPiece:
         self._calls += 1
         if (race := self._race) is None:
             return self._run(args)
-        checks, start = self.notes.get("checks"), time.perf_counter()
+        before, start = self.milestones(), time.perf_counter()
         results, reason, move = self._run(args)
-        if reason is None and self.notes.get("checks") is checks:
+        if reason is None and self.milestones() == before:
             race.enter(self.piece, args, time.perf_counter() - start)
         if race.is_over:
             self._race = None
@@ -157,6 +160,10 @@ class AccPiece:
                 return self._run(args)
             return self._fall_back(results, args)
         return self._boundary.leave(results, inputs, args), None, None
+
+    def milestones(self) -> tuple[Any, ...]:
+        """The first changes when the host serves a call, and the others with a check or a build."""
+        return self._trips, self.notes.get("checks"), self.notes.get("lowering_seconds")
 
     def example(self, args: Sequence[Any]) -> Example:
         """What an engine is built from, for a call with these arguments."""
@@ -257,7 +264,8 @@ class AccPiece:
         results = engine.run(binding.inputs(inputs))
         if isinstance(results, (Declined, Fault)):
             return results
-        why = why or occasions.after(results, time.perf_counter() - start)
+        self.engine_seconds = time.perf_counter() - start
+        why = why or occasions.after(results, self.engine_seconds)
         if why is None:
             return results
         if engine.spec.mix is not None:
@@ -273,6 +281,7 @@ class AccPiece:
         start = time.perf_counter()
         error = self.quantizer.error_of(self._example(binding, inputs), results)
         if error <= self.quantizer.tolerance:
+            self._timed(why, self.quantizer.host_seconds)
             self._passed(why, slot, inputs, results, time.perf_counter() - start)
             return results
         if error == math.inf or fingerprint(self._core, inputs) is None:
@@ -300,10 +309,12 @@ class AccPiece:
         assert slot.engine is not None
         start, is_reduced = time.perf_counter(), slot.engine.spec.precision is not None
         example = self._example(binding, inputs)
-        wrong, skipped = None, True
+        wrong, skipped, times = None, True, list[float]()
         with enough_memory():
-            wrong, skipped = differs(example, results, before, roughly=is_reduced), False
+            wrong = differs(example, results, before, roughly=is_reduced, times=times)
+            skipped = False
         if wrong is None:
+            self._timed(why, 0 if skipped else sum(times))
             self._passed(why, slot, inputs, results, time.perf_counter() - start, skipped)
             return results
         if is_reduced:
@@ -320,6 +331,13 @@ class AccPiece:
                 f"another thread wrote to an input, or the engine is unreliable. {_EARLIER}"
             )
         return again
+
+    def _timed(self, why: str, on_host: float) -> None:
+        """On a new shape both sides make kernels, and a GPU's work is not waited for."""
+        if on_host and why != SHAPE and self._target.has_own_threads:
+            sums: Any = Counter(self.notes.get("timed checks"))
+            sums.update({"calls": 1, "engine": self.engine_seconds, "host": on_host})
+            self.notes["timed checks"] = dict(sums)
 
     def _passed(
         self,

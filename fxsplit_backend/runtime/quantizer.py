@@ -1,6 +1,7 @@
 """Turns a piece's float32 engine into one of an integer precision, and measures its error."""
 
 import dataclasses
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -42,6 +43,8 @@ class Quantizer:
         self._notes, self._warn = notes, warn
         self.tolerance = options.tolerance * share
         self.latest: Calibration | None = None
+        #: What the host took in the latest `error_of`.
+        self.host_seconds = 0.0
         self._own = weakref.WeakKeyDictionary[WeightBinding, Calibration]()
         #: Of a warm-up that is under way.
         self.samples: dict[WeightBinding, Samples] = {}
@@ -70,7 +73,10 @@ class Quantizer:
                     self._quantize(slot, binding, [inputs])
 
     def error_of(self, call: Example, results: Results) -> float:
-        error = max(map(precision_error, results, call.module.forward(*call.args)), default=0)
+        start = time.perf_counter()
+        wanted = call.module.forward(*call.args)
+        self.host_seconds = time.perf_counter() - start
+        error = max(map(precision_error, results, wanted), default=0)
         if error <= self.tolerance and "error" in (note := self._notes.get("precision", {})):
             self._notes["precision"] = {**note, "error": max(note["error"], error)}
         return error

@@ -10,11 +10,13 @@ from torch.fx import GraphModule
 
 from fxsplit_backend._torch import frames, state
 from fxsplit_backend._torch.breaks import BreakLog
+from fxsplit_backend._torch.eager_layers import forbidding_eager_layers
 from fxsplit_backend.assembly import assemble
 from fxsplit_backend.capture import CapturedGraph, for_each_aten_graph
 from fxsplit_backend.errors import FxsplitError, warn
 from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.options import Options
+from fxsplit_backend.report.breaks import in_plain_words
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.serving.shapes import settle_small_sizes, trace_for_all_shapes
 from fxsplit_backend.serving.traces import FrameKey, LoadedTrace, NewTrace, Trace, key_of
@@ -46,16 +48,18 @@ class Accelerator:
         return twin
 
     @contextlib.contextmanager
-    def warning_of_no_graph(self) -> Iterator[None]:
-        """Around a first call."""
+    def first_call(self) -> Iterator[None]:
+        """Tells of what it runs outside every graph."""
         log = BreakLog()
-        yield
+        with forbidding_eager_layers() if self.options.require_full else contextlib.nullcontext():
+            yield
         traces = [trace for each in list(self.traces.values()) for trace in each]
         if not any(trace.graph for trace in traces) and (breaks := log.breaks()):
             cause = next((each for each in breaks if each.skipped), breaks[0])
+            words = in_plain_words({"reason": cause.reason})
             warn(
                 f"No part of {self.name} reaches an engine, so it runs in eager. Dynamo gave up at "
-                f"{cause.file}:{cause.line} ({cause.code}): {cause.reason.splitlines()[0]}. Layers "
+                f"{cause.file}:{cause.line} ({cause.code}): {words}. Layers "
                 "that are in a module of their own, such as an nn.Sequential, would be compiled."
             )
 
@@ -74,10 +78,13 @@ class Accelerator:
             self._tell([known.why_not(frame) for known in earlier], frame)
             if on_miss == "eager":
                 return frames.in_eager()
+        causes = [_plainly(known.why_not(frame)) for known in earlier]
         self._backend.graph = None
         with state.guards_on_hooks():
             answer = trace_for_all_shapes(frame, trace)
         graph, self._backend.graph = self._backend.graph, None
+        if graph is not None and causes:
+            graph.was_needed_because("; ".join(dict.fromkeys(causes)))
         if (traced := frames.Traced.of(answer)) is not None:
             self.traces[key].append(new := NewTrace(traced, frame, graph))
             return new.answer(frame) or answer

@@ -121,7 +121,7 @@ class _Entrance:
         self.module, self.accelerator, self._path, self._enter = module, accelerator, path, enter
         self._compiled: Callable[..., Any] | None = None
         self._function: FunctionType | None = None
-        self._has_warned, self._is_a_decoder = False, False
+        self._has_run = self._has_warned = self._is_a_decoder = False
         #: Called from code that it has given up on, Dynamo compiles any `forward` but torch's own.
         self._is_torchs = type(module).forward.__module__.startswith("torch.nn.")
 
@@ -136,7 +136,7 @@ class _Entrance:
         try:
             if torch.is_grad_enabled() and self._learns(args, kwargs):
                 return self._enter(self.module, args, kwargs)
-            is_first, compiled = self._compiled is None, self._compiled or self._compile()
+            compiled = self._compiled or self._compile()
             if self._is_a_decoder:
                 if (usual := usual_form(kwargs)) is None:
                     return self._enter(self.module, args, kwargs)
@@ -146,10 +146,12 @@ class _Entrance:
                 for trace in self.accelerator.traces.get(self._key, ()):
                     if (shortcut := trace.shortcut) is not None and shortcut[0](arguments):
                         return shortcut[1](self.module, args, kwargs)
-            if is_first and not frames.is_switched_off():
-                with self.accelerator.warning_of_no_graph():
-                    return compiled(self.module, args, kwargs)
-            return compiled(self.module, args, kwargs)
+            if self._has_run or frames.is_switched_off():
+                return compiled(self.module, args, kwargs)
+            with self.accelerator.first_call():
+                result = compiled(self.module, args, kwargs)
+            self._has_run = True
+            return result
         finally:
             _thread.is_inside = False
 

@@ -63,7 +63,12 @@ def check(engine: Engine, example: Example, *, compare: bool = True) -> Results 
 
 
 def differs(
-    example: Example, got: Results, before: RandomState | None, *, roughly: bool = False
+    example: Example,
+    got: Results,
+    before: RandomState | None,
+    *,
+    roughly: bool = False,
+    times: list[float] | None = None,
 ) -> str | None:
     """How an engine's results are wrong, if they are. The random state then goes back to `before`,
     where it was when the engine began. `roughly` compares NaNs and infinities alone."""
@@ -71,11 +76,11 @@ def differs(
     with RandomState(generators_of(example.module)):
         if roughly:
             rewind()
-            runs = side_by_side(example.module, example.args)
+            runs = side_by_side(example.module, example.args, times=times)
             errors = (relative_error(got[position], want) for position, want, _ in runs)
             wrong = "gives other NaNs or infinities than PyTorch" if math.inf in errors else None
         else:
-            wrong = difference(example.module, example.args, got, rewind)
+            wrong = difference(example.module, example.args, got, rewind, times)
     if wrong is not None:
         rewind()
     return wrong

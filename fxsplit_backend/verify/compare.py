@@ -52,6 +52,7 @@ def difference(
     args: Sequence[Any],
     got: Sequence[Any],
     rewind: Callable[[], None] = lambda: None,
+    times: list[float] | None = None,
 ) -> str | None:
     """How the worst wrong result differs, in words, or None if rounding explains every difference.
 
@@ -60,7 +61,7 @@ def difference(
     tolerance, suspects = tolerance_of(module), {}
     results: Any = module.graph.output_node().args[0]
     rewind()
-    for i, want, filled in side_by_side(module, args, fillings(module)):
+    for i, want, filled in side_by_side(module, args, fillings(module), times):
         mine = _ignoring(arbitrary_elements(want, filled), got[i], want)
         error, allowed = relative_error(mine, want), tolerance if _is_inexact(want) else 0.0
         if error > allowed and not is_scratch(results[i]):

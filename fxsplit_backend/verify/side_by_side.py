@@ -4,6 +4,7 @@ A result is handed over as soon as it is made, and then dropped. So checking a t
 results are all its activations, keeps no second set of them.
 """
 
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -46,11 +47,15 @@ def is_empty(node: Node) -> bool:
 
 
 def side_by_side(
-    module: GraphModule, args: Sequence[Any], variations: Sequence[Variation] = ()
+    module: GraphModule,
+    args: Sequence[Any],
+    variations: Sequence[Variation] = (),
+    times: list[float] | None = None,
 ) -> Iterator[tuple[int, Any, list[Any]]]:
     """Each result's position, its value, and its values in the variations that have not raised.
 
-    All draw the same random numbers. Unless varied, empty tensors hold zeros.
+    All draw the same random numbers. Unless varied, empty tensors hold zeros. `times` gets the
+    seconds of each operator in the run that is not varied.
     """
     graph, interpreter = module.graph, Interpreter(module)
     results: Any = graph.output_node().args[0]
@@ -89,7 +94,10 @@ def side_by_side(
     varied: dict[Variation, Values] = {variation: {} for variation in variations}
     for node in nodes:
         before = RandomState(generators if generators and _may_draw(node) else ())
+        start = time.perf_counter()
         exact[node] = run(node, exact)
+        if times is not None:
+            times.append(time.perf_counter() - start)
         for variation, values in list(varied.items()):
             try:
                 values[node] = vary(variation, node, values, before)

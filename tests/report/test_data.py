@@ -96,7 +96,8 @@ def texts(report):
 
 def test_advice_says_how_many_pieces_one_operator_would_join():
     (text,) = texts(report_of(Stack(3), "erf"))
-    assert text.startswith("Supporting or replacing aten.erf.default would join 7 pieces into 1")
+    assert text.startswith(f"Write aten.erf.default at {ERF_SOURCE} with other operators")
+    assert "that would join 7 pieces into 1" in text
 
 
 def test_advice_is_ranked_by_gain():
@@ -108,19 +109,8 @@ def test_advice_is_ranked_by_gain():
 
 def test_operators_that_share_a_cut_are_advised_together():
     report = report_of(lambda x: (x + 1).tan().erf() + 1, "erf", "tan")
-    assert "aten.erf.default and aten.tan.default would join 3 pieces into 1" in texts(report)[0]
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({"exclude_ops": ["aten.erf"]}, "Taking aten.erf out of exclude_ops would join 7 pieces"),
-        ({"exclude_modules": ["layers.1"]}, "Taking 'layers.1' out of exclude_modules would join"),
-        ({"min_acc_module_size": 99}, "Lowering min_acc_module_size to 1 would take 12 nodes"),
-    ],
-)
-def test_advice_names_the_option_to_blame(options, expected):
-    assert texts(report_of(Stack(3), options=options))[0].startswith(expected)
+    assert "aten.erf.default and aten.tan.default at" in texts(report)[0]
+    assert "join 3 pieces into 1" in texts(report)[0]
 
 
 def test_a_whole_graph_gets_no_advice():
@@ -162,7 +152,7 @@ def test_graph_breaks_have_dynamos_reasons_even_where_they_end_no_graph():
     assert (first["code"], first["ends_graphs"]) == ('print(end="")', [])
     assert "print" in first["reason"]
     assert (second["code"], second["ends_graphs"]) == ("torch._dynamo.graph_break()", [0])
-    assert f"Removing the graph break at {second['source']}" in texts(report)[0]
+    assert f"At {second['source']}, delete that call" in texts(report)[0]
 
 
 def test_a_function_that_dynamo_gives_up_on_is_named_every_time():

@@ -9,7 +9,9 @@ from torch.fx import Graph, GraphModule
 
 from fxsplit_backend.capture import CapturedGraph
 from fxsplit_backend.options import Options
+from fxsplit_backend.placement import Device, place
 from fxsplit_backend.plan import make_plan
+from fxsplit_backend.profiling import profile_modules
 from fxsplit_backend.report.page import Drawing, Group, Page, Table
 from fxsplit_backend.report.recording import Recording
 from fxsplit_backend.report.report import reporting
@@ -100,8 +102,120 @@ def test_search_finds_nodes_in_every_graph_and_enter_steps_through_them(show):
 
 def test_a_row_of_a_table_leads_to_its_nodes(show):
     page = show(report_of(Stack(3), "erf").to_html())
-    page.find_element(CSS, "tr[data-search]").click()
-    assert text_of(page, "#found").startswith("3 of 12 nodes match")
+    page.find_element(CSS, "tr[data-nodes]").click()
+    assert text_of(page, "#found").startswith("3 of 12 nodes")
+
+
+def row_with(page, *cells):
+    tests = " and ".join(f"td[normalize-space() = '{cell}']" for cell in cells)
+    return page.find_element("xpath", f"//tr[@tabindex and {tests}]")
+
+
+def two_graphs():
+    first, second = Stack(1), Stack(16)
+
+    def broken(x):
+        x = first(x)
+        if x.sum() > -1e9:
+            x = second(x)
+        return x
+
+    return report_of(broken, "erf")
+
+
+@pytest.fixture(scope="module")
+def many_pieces():
+    return two_graphs().to_html()
+
+
+def test_a_pieces_row_leads_to_that_piece_of_that_graph_with_the_same_share(show, many_pieces):
+    page = show(many_pieces)
+    row = row_with(page, "1 inference", "_run_on_acc_2")
+    row.click()
+    assert text_of(page, "#found").startswith("3 of")
+    assert page.find_element(CSS, "#drawing").get_attribute("value") == "1"
+    assert f"{row.find_elements(CSS, 'td')[4].text} of the FLOPs" in text_of(page, "#details")
+
+
+def test_a_search_goes_by_whole_parts_and_may_find_nothing(show, many_pieces):
+    page = show(many_pieces)
+    search = page.find_element(CSS, "#search")
+    for words, count in [
+        ("layers.1", 4),
+        ("layers.1*", 28),
+        ("_run_on_cpu_3", 1),
+        ("layers.77", 0),
+    ]:
+        search.clear()
+        search.send_keys(words)
+        assert text_of(page, "#found").startswith(f"{count} of")
+    assert "aten." not in text_of(page, "#details")
+    assert page.find_elements(CSS, ".chosen.node") == []
+
+
+def test_a_graph_break_is_drawn_explained_and_found(show, many_pieces):
+    page = show(many_pieces)
+    page.find_element(CSS, "#search").send_keys("graph break")
+    assert text_of(page, ".node.alert.chosen").startswith("graph break")
+    for words in ("Python branches on a tensor's value", "if x.sum() > -1e9:"):
+        assert words in text_of(page, "#details")
+
+
+def test_the_keyboard_reaches_the_search_the_nodes_and_every_table(show, many_pieces):
+    page, keys, stops = show(many_pieces), webdriver.Keys, []
+
+    def press(*pressed):
+        webdriver.ActionChains(page).send_keys(*pressed).perform()
+        return page.switch_to.active_element
+
+    for _ in range(16):
+        element = press(keys.TAB)
+        stops.append(element.get_attribute("id") or element.tag_name)
+    assert stops.index("search") < 4 and stops.count("tr") >= 4
+    page.execute_script("arguments[0].focus()", row_with(page, "0 inference", "_run_on_acc_0"))
+    assert press(keys.DOWN, keys.ENTER).get_attribute("id") == "viewport"
+    assert text_of(page, "#details").startswith("aten.erf")
+    press(keys.DOWN)
+    assert text_of(page, "#details").startswith("aten.mul")
+
+
+def test_at_a_phones_width_details_are_in_view_and_nothing_scrolls_sideways(show, many_pieces):
+    screen = {"width": 390, "height": 760, "deviceScaleFactor": 1, "mobile": True}
+    page = show(many_pieces)
+    page.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+    try:
+        page.refresh()
+        click_node(page, "erf")
+        script = "const box = document.querySelector('#details .reason').getBoundingClientRect();"
+        assert page.execute_script(f"{script} return box.top > 0 && box.bottom < innerHeight")
+        script = "return [...document.querySelectorAll('html, .table > div')]"
+        assert page.execute_script(f"{script}.every(e => e.scrollWidth <= e.clientWidth)")
+    finally:
+        page.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+
+def test_a_profiles_row_folds_its_layers_and_leads_to_a_timed_product(show, no_grad):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(12)))
+    times = profile_modules(model, (torch.randn(2, 32, 256),))
+    assert "12 x *" in str(times) and len(str(times).splitlines()) < 8
+    page = show(times.report.to_html())
+    row = page.find_element(CSS, ".leading tr[data-nodes]")
+    assert row.rect["y"] < 500
+    row.click()
+    assert text_of(page, "#details").startswith("aten.addmm")
+    assert text_of(page, "#details dt") == "engine time"
+
+
+def test_a_placements_row_leads_to_its_device_with_the_same_figures(show, tmp_path):
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4)))
+    devices = [Device(f"cpu{i}", 45_000, i) for i in range(2)]
+    place(model, (torch.randn(4, 64),), devices).save(tmp_path / "placed.html")
+    page = show((tmp_path / "placed.html").read_text(encoding="utf-8"))
+    row = page.find_element("xpath", "//tr[td[contains(., '(slowest)')]]")
+    row.click()
+    _, device, _, memory, _, seconds, _ = (cell.text for cell in row.find_elements(CSS, "td"))
+    for words in (device, "slowest stage", memory.split(" of")[0], seconds.split(" (")[0]):
+        assert words in text_of(page, "#details")
 
 
 def test_names_and_reasons_stay_text(show):
@@ -110,9 +224,9 @@ def test_names_and_reasons_stay_text(show):
     model.add_module(name, Block())
     page = show(report_of(model, options={"targets": [Picky("erf", reason="<u>{}</u>")]}).to_html())
     assert page.find_elements(CSS, "u") == []
-    for place in ("#details", ".table"):
-        assert name in text_of(page, place)
-        assert "<u>erf</u>" in text_of(page, place)
+    for part in ("#details", ".table"):
+        assert name in text_of(page, part)
+        assert "<u>erf</u>" in text_of(page, part)
 
 
 @pytest.mark.slow

@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 
 import pytest
@@ -20,6 +21,10 @@ def inference():
 
 def compiled(model, **options):
     return torch.compile(model, backend="fxsplit", options={"targets": [Picky("erf")], **options})
+
+
+def untimed(report):
+    return {**report, "time": None}
 
 
 def counts(report):
@@ -81,8 +86,8 @@ def test_a_culprit_shows_in_the_new_plan_and_in_the_file(tmp_path):
     with fxsplit.record() as report, pytest.warns(fxsplit.FxsplitWarning):
         fast(X)
     assert [piece["nodes"] for piece in pieces_of(report)] == [["sin"], ["cos"], ["tan"]]
-    assert "aten.cos.default would join 3 pieces into 1" in str(report)
-    assert fxsplit.Report.load(tmp_path / "a.json").to_dict() == report.to_dict()
+    assert re.search("aten.cos.default at .* would join 3 pieces into 1", str(report))
+    assert untimed(fxsplit.Report.load(tmp_path / "a.json").to_dict()) == untimed(report.to_dict())
 
 
 def test_training_shows_a_forward_and_a_backward_graph():
@@ -106,11 +111,11 @@ def test_preview_record_and_the_option_tell_the_same_story(tmp_path):
     fast = compiled(broken, report=path)
     with fxsplit.record() as first:
         fast(X)
-    assert json.loads(path.read_text()) == first.to_dict()
+    assert untimed(json.loads(path.read_text())) == untimed(first.to_dict())
     with fxsplit.record() as later:
         fast(X)
-    recorded = later.to_dict()
-    assert recorded == first.to_dict()
+    recorded = untimed(later.to_dict())
+    assert recorded == untimed(first.to_dict())
     assert len(recorded["graph_breaks"]) == len(recorded["graphs"]) == 2
     for report in (previewed, recorded):
         del report["origin"]

@@ -42,7 +42,9 @@ def clock(module, seconds, monkeypatch):
 def test_a_piece_leaves_only_if_it_stays_clearly_slower(host, options, stays, mlp, monkeypatch):
     monkeypatch.setattr(race, "_BRISK_FLOPS", 2e10)
     ticks = itertools.count()
-    monkeypatch.setattr(piece, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks) / 100))
+    monkeypatch.setattr(
+        piece, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks) / 100)
+    )
     clock(race, host, monkeypatch)
     fast, x = torch.compile(mlp, backend="fxsplit", options=options), torch.randn(4, 64)
     for _ in range(50):

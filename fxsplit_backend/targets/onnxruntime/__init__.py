@@ -37,6 +37,7 @@ class OnnxRuntime(IrTarget):
         self._providers = [providers] if isinstance(providers, str) else list(providers)
         self._config = dict(config or {})
         self.reads_inputs_in_place = self._providers == ["CPUExecutionProvider"]
+        self.has_link = not self.reads_inputs_in_place
         engine.check_settings(self._providers, self._config)
 
     def describe(self) -> str:

@@ -56,7 +56,7 @@ class OpenVINO(IrTarget):
 
         self._device, self._config = device, dict(config or {})
         self._share_weights = share_weights
-        self.reads_inputs_in_place = device == "CPU"
+        self.reads_inputs_in_place, self.has_link = device == "CPU", device != "CPU"
         engine.check_settings(device, self._config)
 
     def describe(self) -> str:

@@ -1,0 +1,140 @@
+"""Each kind of advice is followed, and has the effect that it promised."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import fxsplit_backend as fxsplit
+from tests.report.samples import Stack, pieces_of, report_of
+from tests.report.test_headline import Recurrent, X, recorded
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+def advice(report, kind):
+    return next((a for a in report.to_dict()["advice"] if a["obstacles"][0]["kind"] == kind), None)
+
+
+def graphs(report):
+    return len(report.to_dict()["graphs"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"exclude_ops": ["aten.erf", "aten.tan"]},
+        {"exclude_modules": ["layers.1"]},
+        {"min_acc_module_size": 99},
+        {"max_acc_splits": 0},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_options_can_be_pasted(options):
+    item = advice(report_of(Stack(3), options=options), next(iter(options)))
+    pasted = json.JSONDecoder().raw_decode(item["text"], item["text"].index("{"))[0]
+    pieces = pieces_of(report_of(Stack(3), options={**options, **pasted}))
+    assert len(pieces) == item["pieces_after"] == 1 and pieces[0]["target"]
+    assert pasted.get("exclude_ops", ["aten.tan"]) == ["aten.tan"]
+
+
+def test_an_operator_inside_torch_is_named_by_its_layer():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+    item = advice(report_of(model, "tanh"), "operator")
+    assert "in the layer 1 " in item["text"] and ".py" not in item["text"]
+    model[1] = nn.Sigmoid()
+    assert len(pieces_of(report_of(model, "tanh"))) == item["pieces_after"]
+
+
+def printed(y):
+    print(end="")
+    return y
+
+
+def asked(y):
+    torch._dynamo.graph_break()
+    return y
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "remedy"),
+    [
+        (lambda y: y if y.sum() > 0 else -y, lambda y: torch.where(y.sum() > 0, y, -y), "where"),
+        (lambda y: y * y.max().item(), lambda y: y * y.max(), "keep it a tensor"),
+        (lambda y: y[y > 0].sum(), lambda y: (y * (y > 0)).sum(), "use a mask"),
+        (printed, lambda y: y, "move that out"),
+        (asked, lambda y: y, "delete that call"),
+        (torch.compiler.disable(lambda y: -y), lambda y: -y, "take the decorator off"),
+    ],
+)
+def test_a_break_has_a_remedy(before, after, remedy):
+    def around(step):
+        def program(x):
+            return step(x.sin()).cos()
+
+        return report_of(program)
+
+    assert remedy in advice(around(before), "graph_break")["text"]
+    assert graphs(around(after)) == 1 and not around(after).to_dict()["graph_breaks"]
+
+
+def test_accelerate_compiles_the_parts_of_eager_code():
+    class Repeating(nn.Sequential):
+        def forward(self, x):
+            for _ in range(2):
+                if x.sum() > 0:
+                    x = -x
+                x = self[0](x)
+            return x
+
+    model = Repeating(nn.Sequential(nn.Linear(8, 8), nn.Tanh()))
+    report = recorded(torch.compile(model, backend="fxsplit"), (X,))
+    assert not graphs(report) and "fxsplit.accelerate" in advice(report, "eager_code")["text"]
+    assert pieces_of(recorded(fxsplit.accelerate(model), (X,)))[0]["calls"]["engine"] == 2
+
+
+def test_a_recurrent_layer_can_be_let_into_a_graph():
+    (item, *_) = report_of(Recurrent()).to_dict()["advice"]
+    assert "allow_rnn = True" in item["text"]
+    with torch._dynamo.config.patch(allow_rnn=True):
+        assert graphs(report := report_of(Recurrent())) == 1
+    assert not report.to_dict()["graph_breaks"]
+
+
+def test_a_higher_limit_compiles_further_kinds_of_call():
+    def scaled(x, name):
+        return x * len(name)
+
+    def run():
+        torch.compiler.reset()
+        fast = torch.compile(scaled, backend="fxsplit", options={"targets": ["eager"]})
+        return recorded(fast, *((X, "a" * n) for n in range(9)))
+
+    report = run()
+    assert "new kinds of call run in eager" in str(report) and "unknown line" not in str(report)
+    assert "of the FLOPs)" not in str(report) and graphs(report) == 8
+    assert "recompile_limit = 64" in advice(report, "recompile_limit")["text"]
+    with torch._dynamo.config.patch(recompile_limit=64):
+        assert graphs(report := run()) == 9 and not advice(report, "recompile_limit")
+
+
+def test_accelerate_spares_a_recompile_and_a_warm_up_the_tracing():
+    model, calls = Stack(1), [(X,), (X[:3],)]
+    report = recorded(torch.compile(model, backend="fxsplit"), *calls)
+    assert graphs(report) == 2 and "fxsplit.accelerate" in advice(report, "recompile")["text"]
+    assert "fxsplit.warm_up()" in str(report)
+    with fxsplit.warm_up():
+        fxsplit.accelerate(model)(X)
+    report = recorded(model, *calls)
+    assert graphs(report) == 1 and not advice(report, "recompile") and "warm_up" not in str(report)
+
+
+def test_a_large_float_model_is_told_of_int8():
+    model, x = nn.Sequential(nn.Linear(2048, 2048)), torch.randn(8, 2048)
+    options = advice(recorded(fxsplit.accelerate(model), (x,)), "precision")["options"]
+    with fxsplit.warm_up():
+        fxsplit.accelerate(model, options)(x)
+    report = recorded(model, (x,))
+    assert pieces_of(report)[0]["notes"]["precision"]["used"] == "int8"
+    assert not advice(report, "precision")
