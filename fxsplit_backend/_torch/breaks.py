@@ -87,8 +87,8 @@ class Tracing(NamedTuple):
 
 def given_up(functions: Collection[Function | None]) -> list[Break]:
     """What Dynamo has left to eager at any time: of these functions or, if none, of any."""
-    compiled = [e for e in _compilations() if not functions or _function(e) in functions]
-    found = _breaks([], compiled)
+    latest = {_function(entry): entry for entry in _compilations()}
+    found = _breaks([], [e for key, e in latest.items() if not functions or key in functions])
     # Dynamo's record of reaching its limit does not say where.
     if limit := next((r for e in _compilations() if _LIMIT in (r := e.fail_reason or "")), None):
         for code in filter(None, (ref() for ref in list(convert_frame.input_codes.seen))):

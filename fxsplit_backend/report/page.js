@@ -183,7 +183,7 @@ function search() {
   const patterns = $("search").value.toLowerCase().split(/\s+/).filter(Boolean).map(patternOf);
   const nodes = everyNode().filter(node => node.kind === "call" || node.kind === "break");
   if (!patterns.length) {
-    list(nodes.filter(node => node.alert && !node.cause), found => found && `Not on an engine: ${found}.`, false);
+    list(nodes.filter(node => node.alert && !node.cause), found => found && `Refused: ${found}.`, false);
     return;
   }
   const matches = nodes.filter(node => {

@@ -6,7 +6,7 @@ from fxsplit_backend.report.nodes import Json
 _PLACES = {
     "engines": "on engines",
     "host": "in pieces on the host",
-    "cuts": "at cuts and in guards on weights",
+    "cuts": "at cuts and in guards",
     "checks": "lowering and checking",
     "tracing": "tracing",
     "outside": "outside every graph (eager code and Dynamo's guards)",

@@ -114,7 +114,7 @@ def test_a_piece_that_always_declines_waits_for_no_compile_and_runs_once_on_the_
     def hashed(ids):
         return (ids * 31) % 1000
 
-    fast, ids = compiled(hashed), torch.tensor([2**30])
+    fast, ids = compiled(hashed, require_full=True), torch.tensor([2**30])
     with fxsplit.record() as report:
         for _ in range(10):
             assert_equals_eager(fast, hashed, ids)
