@@ -44,6 +44,7 @@ def _verified_after_every_pass(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _no_plan_depends_on_a_timing(monkeypatch):
+    monkeypatch.setattr(race, "_LONG", -1)
     monkeypatch.setattr(race, "_BRISK_FLOPS", -1)
 
 

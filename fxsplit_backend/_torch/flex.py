@@ -1,32 +1,14 @@
 """FlexAttention on the host, some queries at a time. Uncompiled, torch builds all the scores."""
 
-import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
-from torch.fx import GraphModule
 
 #: How many scores are made at once, unless the keys have more elements.
 _MOST_SCORES = 1 << 21
-
-
-def within_memory(operator: Any) -> Any:
-    """What the host calls in its place."""
-    if operator is flex_attention:
-        return _forward
-    return _backward if operator is flex_attention_backward else operator
-
-
-def for_the_host(module: GraphModule) -> GraphModule:
-    if all(within_memory(node.target) is node.target for node in module.graph.nodes):
-        return module
-    graph = copy.deepcopy(module.graph)
-    for node in graph.nodes:
-        node.target = within_memory(node.target)
-    return GraphModule(module, graph)
 
 
 def _forward(query: Tensor, key: Tensor, value: Tensor, score: Any, mask: Any, *rest: Any) -> Any:
@@ -85,3 +67,6 @@ def _with_all_rows(query: Tensor, part: Tensor) -> Tensor:
     shape = *query.shape[:3], *part.shape[3:]
     order = sorted(range(4), key=query.stride, reverse=True) if part.dim() == 4 else [0, 1, 2]
     return torch.empty_permuted(shape, order, dtype=part.dtype, device=part.device)
+
+
+WITHIN_MEMORY = {flex_attention: _forward, flex_attention_backward: _backward}

@@ -262,7 +262,7 @@ def guard_functions() -> Mapping[str, Any]:
 
 
 def layouts_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
-    """Whether tensors have the dtypes, devices, sizes and strides that these have now."""
+    """Whether distinct tensors have the dtypes, devices, sizes and strides that these have now."""
     guards: Any = torch._C._dynamo.guards.TensorGuards
     check: Callable[..., bool] = guards(
         *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None

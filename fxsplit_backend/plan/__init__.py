@@ -8,6 +8,7 @@ from fxsplit_backend.errors import FxsplitError
 from fxsplit_backend.options import ACC_PREFIX, Options
 from fxsplit_backend.plan.assignment import Assignment
 from fxsplit_backend.plan.data import Piece, Plan, Refusal, Run
+from fxsplit_backend.plan.gain import drop_islands
 from fxsplit_backend.plan.groups import Groups, settle_groups
 from fxsplit_backend.plan.limits import apply_limits, drop_idle_runs
 from fxsplit_backend.plan.moves import extend_run, move_non_tensor_producers
@@ -47,7 +48,8 @@ def make_plan(
 
     runs, groups = arrange()
     before_limits, supported = runs, dict(assignment.target_of)
-    while apply_limits(runs, assignment, options):
+    by_gain = lowered and options.targets == "auto" and not options.require_full
+    while apply_limits(runs, assignment, options) or (by_gain and drop_islands(runs, assignment)):
         runs, _ = arrange()
     if extend is not None:
         number = _number_of(extend, _named(runs, options))

@@ -28,6 +28,7 @@ Rule = Literal[
     "autotune",
     "slower",
     "guard",
+    "gain",
 ]
 
 #: A piece that has no name yet: its target (None for the host) and its nodes.

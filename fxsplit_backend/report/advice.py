@@ -136,7 +136,7 @@ def _plan_without(
     standing = [r for r, obstacle in blocked if r.rule in OWN_RULES and obstacle not in lifted]
     hosted = {node.name for piece in plan.pieces if piece.target is None for node in piece.nodes}
     # These bar every target, even one that autotuning added and that was never asked.
-    barred = {r.node for r in plan.refusals if r.rule in ("autotune", "slower", "guard")}
+    barred = {r.node for r in plan.refusals if r.rule in ("autotune", "slower", "guard", "gain")}
     barred |= {r.node for r in standing} - {r.node for r, o in blocked if o in lifted}
     barred = barred & hosted | {r.node for r in standing if r.rule == "culprit"}
     targets = [

@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from fxsplit_backend import _torch
-from fxsplit_backend._torch.flex import for_the_host
+from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend._torch.memory import version
 from fxsplit_backend._torch.state import RandomState, without_modes
 from fxsplit_backend.engines.build import Engine, Example, Fault, Results, build
@@ -30,7 +30,6 @@ from fxsplit_backend.runtime.hot_shapes import faster_engine
 from fxsplit_backend.runtime.large_integers import move_large_integers
 from fxsplit_backend.runtime.moves import Move
 from fxsplit_backend.runtime.quantizer import Quantizer
-from fxsplit_backend.runtime.race import Race
 from fxsplit_backend.target import INTEGER_BITS, Spec
 from fxsplit_backend.targets.extras import BorrowsWeights, Lowered, StoresEngines
 from fxsplit_backend.verify.check import check, differs, enough_memory, run_on_host
@@ -117,35 +116,24 @@ class AccPiece:
             WeightNotes(str(self), self.notes),
         )
         self._has_served = False
-        self._on_host: tuple[str, Move] | None = None
+        self._moved: tuple[str, Move] | None = None
         #: Of the engine's latest call. It is not kept without `verify`.
         self.engine_seconds = math.inf
         self._calls = self._trips = 0
-        self._race: Race | None = None
-
-    def race(self, *, is_cut: bool) -> None:
-        """Have its next calls timed, if the options leave the choice of a target to us."""
-        options = self.options
-        is_free = options.targets == "auto" and not (options.require_full or options.precision)
-        if is_free and self._verifies and self._target.has_own_threads and not self._calls:
-            self._race = Race(self.piece, self._for_the_host.forward, is_cut=is_cut)
+        #: Whether it may yet be found slower than the host, which takes that we chose its target.
+        self.is_on_trial = (
+            options.targets == "auto"
+            and not (options.require_full or options.precision)
+            and self._verifies
+            and self._target.has_own_threads
+        )
+        self.on_host = self._for_the_host.forward
 
     def __str__(self) -> str:
         return f"{self.piece.name} on {self._target.name}"
 
     def run(self, args: Sequence[Any]) -> Outcome:
         self._calls += 1
-        if (race := self._race) is None:
-            return self._run(args)
-        before, start = self.milestones(), time.perf_counter()
-        results, reason, move = self._run(args)
-        if reason is None and self.milestones() == before:
-            race.enter(self.piece, args, time.perf_counter() - start)
-        if race.is_over:
-            self._race = None
-        return results, reason, move or race.move
-
-    def _run(self, args: Sequence[Any]) -> Outcome:
         inputs = self._boundary.enter(args)
         binding, _held = self._watch.bind(inputs)
         if (slot := self._table.serving(binding)) is not None:
@@ -157,7 +145,7 @@ class AccPiece:
                 self.notes["rebuilt"] = f"because {results}"
                 self.stored = {}
                 self._table.clear()
-                return self._run(args)
+                return self.run(args)
             return self._fall_back(results, args)
         return self._boundary.leave(results, inputs, args), None, None
 
@@ -452,7 +440,7 @@ class AccPiece:
             raise FxsplitError(finding) from fault.cause
         move = Move(self.piece, verdict.refusals, warning=f"{finding} {verdict.consequence}")
         call = "a later call" if self._has_served else "its first call"
-        self._on_host = self._on_host or (f"on {call} it {fault}", move)
+        self._moved = self._moved or (f"on {call} it {fault}", move)
         self._table.close()
         return Declined(_MOVED)
 
@@ -460,9 +448,9 @@ class AccPiece:
         """The host serves this call. A bad input raises what eager raises."""
         if isinstance(why, Fault) and why.cause is not None and not self._is_repeatable:
             raise why.cause
-        results = self._for_the_host.forward(*args)
-        if self._on_host is not None:
-            return results, *self._on_host
+        results = self.on_host(*args)
+        if self._moved is not None:
+            return results, *self._moved
         if isinstance(why, Fault) and self.options.on_error == "raise":
             raise FxsplitError(f"{self} {why}") from why.cause
         reason = f"the engine raised {why.detail}" if isinstance(why, Fault) else str(why)

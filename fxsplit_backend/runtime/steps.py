@@ -11,6 +11,7 @@ from fxsplit_backend.graph.values import SAVED
 from fxsplit_backend.plan import Piece, Plan
 from fxsplit_backend.plan.cut import cut, function_between
 from fxsplit_backend.runtime.piece import AccPiece, HostPiece, Outcome
+from fxsplit_backend.runtime.race import Race
 from fxsplit_backend.runtime.threads import with_threads
 from fxsplit_backend.runtime.tuning import Tuner
 
@@ -51,6 +52,8 @@ def schedule_of(plan: Plan, runner_for: Callable[[Piece, GraphModule], Runner]) 
     for piece, call in zip(plan.pieces, calls, strict=True):
         runner = runner_for(piece, getattr(root, piece.name))
         run = with_threads(piece, runner.run, beside_engines)
+        if isinstance(runner, AccPiece) and runner.is_on_trial:
+            run = Race(runner, run, is_cut=len(plan.pieces) > 1).run
         take = picker([position[node] for node in call.args])
         ours = [node for node in call.args if node.args or node.meta.get(SAVED)]
         last_uses = [position[node] for node in ours if last_user[node] is call]

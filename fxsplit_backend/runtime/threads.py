@@ -5,6 +5,8 @@ that starts meanwhile. So a small host piece never wakes them, and a large acc p
 """
 
 import functools
+import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +23,12 @@ _FLOPS_A_SECOND = 5e10
 _BYTES_A_SECOND = 5e9
 #: Work of less than this many seconds on one core is not worth starting or dismissing threads for.
 _BRIEF = 1e-3
+#: Dismissing takes longer than this only if there are workers to end.
+_ENDING = 3e-5
+#: Elements enough for PyTorch to share an operator among its workers.
+_SHARED = 1 << 16
 
+_latest = threading.local()
 
 Run = Callable[[Sequence[Any]], Any]
 
@@ -40,8 +47,22 @@ def with_threads(piece: Piece, run: Run, beside_engines: bool) -> Run:
 
 
 def _after_dismissing(run: Run, args: Sequence[Any]) -> Any:
+    start = time.perf_counter()
     dismiss_threads()
+    _latest.dismissal = time.perf_counter() - start
     return run(args)
+
+
+def were_dismissed() -> bool:
+    """Whether this thread's latest piece ended workers. Asking resets it."""
+    return bool(vars(_latest).pop("dismissal", 0) > _ENDING)
+
+
+def seconds_to_start() -> float:
+    """Starts PyTorch's workers."""
+    scratch, start = torch.empty(_SHARED, dtype=torch.uint8, device="cpu"), time.perf_counter()
+    scratch.logical_not_()
+    return time.perf_counter() - start
 
 
 def _by_size(piece: Piece, brief: Run, long: Run) -> Run:

@@ -144,7 +144,8 @@ class _Watch:
         self._readers = [readers[id(read)] for read in self._dicts]
         self._versions = list(map(dict_version, self._dicts))
         # `to()` and `half()` change a parameter's data, and no dict.
-        self._tensors = [v for v in values if isinstance(v, torch.Tensor) and not v.is_sparse]
+        tensors = {id(v): v for v in values if isinstance(v, torch.Tensor) and not v.is_sparse}
+        self._tensors = list(tensors.values())
         self._cells = [v for v in values if isinstance(v, CellType)]
         self._addresses = self._addresses_now()
         self._layouts_hold = layouts_check(self._tensors)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from fxsplit_backend._torch.flex import for_the_host
+from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend._torch.state import RandomState
 from fxsplit_backend.engines.build import Engine, Example, Fault, Results
 from fxsplit_backend.errors import Declined, is_out_of_memory

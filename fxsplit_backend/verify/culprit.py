@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import Interpreter, Node
 
-from fxsplit_backend._torch.flex import for_the_host
+from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend._torch.state import RandomState
 from fxsplit_backend.engines.build import Example, Fault, build
 from fxsplit_backend.graph.sizes import find_sizes

@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from fxsplit_backend import _torch
-from fxsplit_backend._torch.flex import within_memory
+from fxsplit_backend._torch.host import on_the_host
 from fxsplit_backend._torch.state import RandomState
 from fxsplit_backend.errors import is_out_of_memory
 from fxsplit_backend.graph.values import is_opaque, is_random, is_view, op_name, tensors_of
@@ -76,7 +76,7 @@ def side_by_side(
         if node.op == "placeholder":
             return arguments[node]
         given = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        value = getattr(interpreter, node.op)(within_memory(node.target), *given)
+        value = getattr(interpreter, node.op)(on_the_host(node.target), *given)
         return value.zero_() if is_empty(node) else value
 
     def vary(variation: Variation, node: Node, values: Values, before: RandomState) -> Any:

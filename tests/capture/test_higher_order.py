@@ -154,7 +154,7 @@ def test_the_hosts_backward_pass_of_flex_attention_equals_torchs(monkeypatch, no
     out, aux = flex_attention(query, key, value, score, mask, return_aux=AuxRequest(lse=True))
     rows = out, aux.lse / torch.tensor(2.0).log(), torch.randn_like(out), torch.randn(2, 2, 40)
     args = query, key, value, *rows, score, joint, mask.as_tuple(), 8**-0.5, {}, (), ()
-    got = flex.within_memory(flex_attention_backward)(*args)
+    got = flex.WITHIN_MEMORY[flex_attention_backward](*args)
     assert_close(got, flex_attention_backward(*args), atol=1e-3, rtol=1e-4)
 
 

@@ -8,6 +8,7 @@ import transformers
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.engines.tokens import next_token
+from fxsplit_backend.serving import matcher
 from fxsplit_backend.targets import OpenVINO
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -118,3 +119,15 @@ def test_the_next_tokens_divergence_is_from_pytorchs_distribution():
     got, want = torch.tensor([[[0.25, 0.75]], [[0.6, 0.4]]]).log()
     found = next_token([(got, want), (want, want)])
     assert found == pytest.approx({"next_token_kl": 0.2738 / 2, "next_token_agreement": 0.5}, 1e-3)
+
+
+def test_tied_weights_do_not_make_each_token_read_the_model_again(monkeypatch):
+    model, made, watch = fxsplit.accelerate(decoder(tie_word_embeddings=True)), [], matcher._Watch
+    ids = torch.randint(1, 512, (1, 6))
+    for _ in range(2):
+        model.generate(ids, max_new_tokens=4)
+    monkeypatch.setattr(matcher, "_Watch", lambda *args: made.append(args) or watch(*args))
+    with fxsplit.record() as report:
+        model.generate(ids, max_new_tokens=4)
+    assert served(report) == 2
+    assert not made

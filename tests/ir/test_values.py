@@ -123,3 +123,16 @@ def test_the_engine_follows_changing_sizes(on_engine, name):
         program.equals_eager(torch.randn(shape), atol=1e-5)
         assert program.engine_calls
         assert all("float64" in reason for reason in program.reasons)  # A scale, from sizes.
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_segment_sum_adds_every_row_that_shares_an_index(on_engine, axis, dynamic):
+    def sums(x, index, rows):
+        spread = index.view(-1, *[1] * (2 - axis)).expand_as(rows)
+        return x.index_add(axis, index, rows), x.scatter_add(axis, spread, rows)
+
+    compiled = on_engine(sums, dynamic=dynamic)
+    for count in (3000, 7):
+        x, index = torch.randn(4, 5, 6), torch.randint(4, (count,))
+        compiled.serves(x, index, torch.randn_like(x.index_select(axis, index)), atol=1e-3)

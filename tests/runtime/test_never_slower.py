@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend.runtime import piece, race
+from fxsplit_backend.runtime import race
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -20,19 +20,12 @@ def latest(fast, *args):
     return report.to_dict()["graphs"][0]
 
 
-def clock(module, seconds, monkeypatch):
-    """Each thing that the module times takes the next of these."""
-    steps = itertools.chain.from_iterable((0, each) for each in itertools.cycle(seconds))
-    ticks = itertools.accumulate(steps)
-    monkeypatch.setattr(module, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks)))
-
-
 @pytest.mark.parametrize(
     ("host", "options", "stays"),
     [
         ([0.002], {}, False),
-        ([0.002] * 19 + [9], {}, False),
-        ([0.002] * 4 + [9], {}, True),
+        ([0.002] * 9 + [9], {}, False),
+        ([0.002] * 2 + [9], {}, True),
         ([0.0001], {}, True),
         ([0.002], {"targets": ["openvino"]}, True),
         ([0.002], {"require_full": True}, True),
@@ -41,17 +34,30 @@ def clock(module, seconds, monkeypatch):
 )
 def test_a_piece_leaves_only_if_it_stays_clearly_slower(host, options, stays, mlp, monkeypatch):
     monkeypatch.setattr(race, "_BRISK_FLOPS", 2e10)
-    ticks = itertools.count()
-    monkeypatch.setattr(
-        piece, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks) / 100)
-    )
-    clock(race, host, monkeypatch)
+    ticks, host = itertools.count(), itertools.cycle(host)
+    monkeypatch.setattr(race, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks) / 100))
+    monkeypatch.setattr(race.Race, "_on_host", lambda *_: next(host))
     fast, x = torch.compile(mlp, backend="fxsplit", options=options), torch.randn(4, 64)
-    for _ in range(50):
+    for _ in range(130):
         assert_close(fast(x), mlp(x), atol=1e-4, rtol=1e-4)
     graph = latest(fast, x)
     assert [p["calls"]["engine"] for p in graph["pieces"]] == [int(stays)]
-    assert stays or "30 ms there and 2 ms on the host" in graph["refusals"][0]["reason"]
+    assert stays or "10 ms there, with its cuts, and 2 ms on" in graph["refusals"][0]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("options", "islands"), [({}, 1), ({"targets": ["openvino"]}, 2)], ids=["auto", "named"]
+)
+def test_an_island_that_cannot_pay_for_its_cuts_stays_on_the_host(options, islands, mlp):
+    def model(x):
+        return mlp(torch.fft.rfft(x + 1).real[:, :64])
+
+    x = torch.randn(4, 128)
+    graph = latest(torch.compile(model, backend="fxsplit", options=options), x)
+    assert sum(p["calls"]["engine"] for p in graph["pieces"]) == islands
+    assert any(r["rule"] == "gain" for r in graph["refusals"]) == (islands == 1)
+    (planned,) = fxsplit.preview(model, (x,), options=options).to_dict()["graphs"]
+    assert [p["name"] for p in planned["pieces"]] == [p["name"] for p in graph["pieces"]]
 
 
 class Hashed(nn.Module):

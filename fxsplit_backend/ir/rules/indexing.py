@@ -31,6 +31,8 @@ _OUT_OF_RANGE = "an index is out of range"
 
 
 def _checked(index: Value, size: Size) -> Value:
+    if index.op == "expand":
+        return shapes.expand(_checked(index.inputs[0], size), index.shape)
     return within(index, 0, size - 1, _OUT_OF_RANGE)
 
 

@@ -11,7 +11,7 @@ import torch
 from fxsplit_backend.ir.memory import NUMPY_DTYPES
 from fxsplit_backend.ir.program import Port, Program
 from fxsplit_backend.ir.quantization.rounding import two_to_a_byte
-from fxsplit_backend.ir.shapes import is_fixed
+from fxsplit_backend.ir.shapes import inverse, is_fixed
 from fxsplit_backend.ir.value import BOOL, FLOAT, INT, Value, array_of
 from fxsplit_backend.targets.openvino import halves
 from fxsplit_backend.targets.openvino.engine import ov
@@ -215,8 +215,26 @@ def _slice(value: Value, x: Any, start: Any, stop: Any) -> Any:
 
 
 def _scatter(value: Value, x: Any, index: Any, updates: Any) -> Any:
-    reduction = "sum" if value.attrs["add"] else "none"
-    return ops.scatter_elements_update(x, index, updates, _ints(value.attrs["axis"]), reduction)
+    axis, reduction = value.attrs["axis"], "sum" if value.attrs["add"] else "none"
+    if not _adds_rows(value):
+        return ops.scatter_elements_update(x, index, updates, _ints(axis), reduction)
+    order = [axis, *(other for other in range(value.rank) if other != axis)]
+    rows = ops.reshape(index.get_node().input_value(0), _ints([-1, 1]), False)
+    x, updates = (ops.transpose(part, _ints(order)) if axis else part for part in (x, updates))
+    added = ops.scatter_nd_update(x, rows, updates, "sum")
+    return ops.transpose(added, _ints(inverse(order))) if axis else added
+
+
+def _adds_rows(scatter: Value) -> bool:
+    """A segment sum, for which the kernel that goes by rows is seven times as fast."""
+    x, index, updates = scatter.inputs
+    if not scatter.attrs["add"] or index.op != "expand":
+        return False
+    axis, given = scatter.attrs["axis"], index.inputs[0].shape
+    given = (1,) * (x.rank - len(given)) + given
+    others = (other for other in range(x.rank) if other != axis)
+    is_whole = all(given[i] == 1 and x.shape[i] == updates.shape[i] for i in others)
+    return is_whole and given[axis] == index.shape[axis]
 
 
 def _divide(value: Value, a: Any, b: Any) -> Any:

@@ -1,0 +1,95 @@
+"""Speed over eager on graph networks, recommenders, audio, experts and the like."""
+
+import argparse
+import contextlib
+import copy
+import io
+import statistics
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+import fxsplit_backend as fxsplit
+from benchmarks import contenders, machine, timing
+from benchmarks.contenders import Job, Runner
+from benchmarks.irregular_models import MODELS
+from fxsplit_backend.verify.measures import peak_error
+
+WAYS: dict[str, Callable[[Job], Runner]] = {
+    "fxsplit": contenders.CONTENDERS["fxsplit"],
+    "accelerate": lambda job: Runner(fxsplit.accelerate(job.model)),
+    "inductor": contenders.CONTENDERS["inductor"],
+    "export": contenders.CONTENDERS["openvino-export"],
+}
+#: Enough for a guard to move its nodes, and then for a slow piece to be given up.
+_WARM_CALLS, _TOLERANCE = 60, 1e-3
+
+
+def _share(runner: Runner, job: Job) -> str:
+    with fxsplit.record() as report:
+        runner.call(*job.inputs[0])
+    pieces = [piece for graph in report.to_dict()["graphs"] for piece in graph["pieces"]]
+    work = [sum(p["flops"] * p["calls"][at] for p in pieces) for at in ("engine", "host")]
+    return f" ({work[0] / sum(work):.0%} of {len(pieces)})" if sum(work) else " (no graph)"
+
+
+@torch.no_grad()
+def measure(name: str, ways: list[str], rounds: int) -> tuple[list[str], dict[str, float]]:
+    """The table's row, and each speed. A way that fails or is wrong on new inputs has none."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model = MODELS[name]().eval()
+    inputs = [model.inputs() for _ in range(4)]
+    calls, cells = {"eager": partial(model, *inputs[0])}, {}
+    for way in ways:
+        job = Job(copy.deepcopy(model), inputs, False, Path())
+        try:
+            with contextlib.redirect_stderr(io.StringIO()):
+                runner = WAYS[way](job)
+                for number in range(_WARM_CALLS):
+                    runner.call(*inputs[number % 3])
+            error = peak_error(runner.call(*inputs[3]), model(*inputs[3]))
+        except Exception:
+            if way in ("fxsplit", "accelerate"):
+                raise
+            cells[way] = "fails"
+            continue
+        if error <= _TOLERANCE:
+            calls[way] = partial(runner.call, *inputs[0])
+            cells[way] = _share(runner, job) if way in ("fxsplit", "accelerate") else ""
+        else:
+            cells[way] = "wrong"
+    times = timing.interleave({way: partial(timing.burst, calls[way]) for way in calls}, rounds)
+    speeds = {way: times["eager"].mean / times[way].mean for way in ways if way in times}
+    row = [(f"{speeds[way]:.2f}" if way in speeds else "") + cells[way] for way in ways]
+    return [name, f"{times['eager'].mean * 1e3:.2f}", *row], speeds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.irregular", description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--rounds", type=int, default=12)
+    arguments, console = parser.parse_args(), Console(highlight=False)
+    warnings.simplefilter("ignore")
+    console.print(machine.describe())
+    table, found = Table("model", "eager, ms", *arguments.ways, box=None), []
+    for name in arguments.models:
+        row, speeds = measure(name, arguments.ways, arguments.rounds)
+        console.print(*row, sep=" | ", style="dim")
+        table.add_row(*row)
+        found.append(speeds)
+    console.print(table, "In brackets: the graphs' share of FLOPs on an engine, and their pieces.")
+    for way in arguments.ways:
+        if speeds := [each[way] for each in found if way in each]:
+            mean = statistics.geometric_mean(speeds)
+            console.print(f"{way}: {mean:.2f} on {len(speeds)} models, at worst {min(speeds):.2f}")
+
+
+if __name__ == "__main__":
+    main()

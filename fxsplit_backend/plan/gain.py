@@ -1,0 +1,36 @@
+"""Keeps on the host an island that would gain less on a CPU engine than its cuts cost."""
+
+from torch.fx import Node
+
+from fxsplit_backend.graph.values import is_view, unpacked_from
+from fxsplit_backend.graph.work import flops, result_bytes
+from fxsplit_backend.plan.assignment import Assignment
+from fxsplit_backend.plan.data import Run
+
+# Rough savings, in seconds: an operator's dispatch, a pass over memory, and a fifth of a product.
+_PER_NODE, _PER_BYTE, _PER_FLOP = 4e-6, 5e-11, 2e-12
+#: Entering an engine from host code and leaving it again.
+_CUTS = 1e-4
+#: An island with this share of the graph's work is its model, however small that is.
+_MAIN_SHARE = 0.02
+
+
+def drop_islands(runs: list[Run], assignment: Assignment) -> bool:
+    """Returns whether any run moved."""
+    total, moved = sum(flops(node) for _, nodes in runs for node in nodes), False
+    for target, nodes in runs if len(runs) > 1 else ():
+        if target is None or not target.has_own_threads:
+            continue
+        gain = sum(map(_gain, nodes))
+        if gain < _CUTS and sum(map(flops, nodes)) < _MAIN_SHARE * total:
+            reason = "its piece would gain less on the engine than its cuts cost"
+            for node in nodes:
+                assignment.to_host(node, "gain", reason)
+            moved = True
+    return moved
+
+
+def _gain(node: Node) -> float:
+    if is_view(node) or unpacked_from(node) is not None:
+        return 0.0
+    return _PER_NODE + _PER_BYTE * result_bytes(node) + _PER_FLOP * flops(node)
