@@ -173,7 +173,7 @@ class CompiledGraph:
             acc = acc or AccPiece(piece, module, options, shares[piece.name], self._warn)
             acc.piece = piece  # Its number may have changed.
             self._notes.pieces[piece.identity] = acc.notes
-            acc.is_on_trial &= not self._to_time
+            acc.may_be_given_up &= not self._to_time
             waits = self._to_time and frozenset(piece.nodes) not in tuned
             return (
                 Tuner(acc, plan, self._to_time) if waits and autotune.can_be_timed(piece) else acc

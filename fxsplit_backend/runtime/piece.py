@@ -60,10 +60,10 @@ Outcome = tuple[Results, str | None, Move | None]
 
 class HostPiece:
     def __init__(self, module: GraphModule, reason: str = PLANNED_FOR_HOST) -> None:
-        self._forward, self._reason = for_the_host(module).forward, reason
+        self.on_host, self._reason = for_the_host(module).forward, reason
 
     def run(self, args: Sequence[Any]) -> Outcome:
-        return self._forward(*args), self._reason, None
+        return self.on_host(*args), self._reason, None
 
 
 @dataclass(frozen=True)
@@ -120,8 +120,8 @@ class AccPiece:
         #: Of the engine's latest call. It is not kept without `verify`.
         self.engine_seconds = math.inf
         self._calls = self._trips = 0
-        #: Whether it may yet be found slower than the host, which takes that we chose its target.
-        self.is_on_trial = (
+        #: For being slower than the host. That takes that the choice of its target was ours.
+        self.may_be_given_up = (
             options.targets == "auto"
             and not (options.require_full or options.precision)
             and self._verifies

@@ -1,23 +1,31 @@
-"""Times a piece beside the host on its early calls, and gives it up if it stays slower."""
+"""Times a plan beside the host on its early calls, and gives up the pieces that stay slower."""
 
 import math
 import statistics
+import threading
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.state import dismiss_threads, without_modes
-from fxsplit_backend.graph.values import is_weight, tensors_of
+from fxsplit_backend.graph.values import (
+    acts_on_the_world,
+    is_opaque,
+    is_random,
+    is_weight,
+    tensors_of,
+)
 from fxsplit_backend.graph.work import flops
-from fxsplit_backend.plan import Refusal
+from fxsplit_backend.plan import Piece, Refusal
 from fxsplit_backend.runtime import threads
 from fxsplit_backend.runtime.moves import Move
-from fxsplit_backend.runtime.piece import AccPiece, Outcome
+from fxsplit_backend.runtime.piece import AccPiece, HostPiece, Outcome
 
-#: So many calls warm the engine up. Then every other one counts, as the host has evicted its data.
+#: So many calls warm the engines up. Then every other one counts, as the host evicts their data.
 _WARM_CALLS = 2
 #: A call of this many seconds hides what threads cost. At this rate, it needs no comparison.
 _LONG, _BRISK_FLOPS = 0.02, 2e10
@@ -26,72 +34,138 @@ _SLOWER, _MOST_ROUNDS = 1.03, 60
 _STAYS_AT, _LEAVES_AT = -6, 12
 #: A graph that is all one piece stays on its engine if the host takes less than this.
 _SMALL_SECONDS = 3e-4
+#: The host needs a few passes to warm its caches and its threads, as a loop in eager does.
+_MOST_PASSES = 4
+
+
+@dataclass
+class _Tally:
+    score: int = 0
+    rounds: list[tuple[float, float]] = field(default_factory=list)
+
+    def add(self, ours: float, hosts: float, least: float) -> None:
+        if self.is_open():
+            self.rounds.append((ours, hosts))
+            self.score += 1 if least <= hosts < ours / _SLOWER else -2
+
+    def is_open(self) -> bool:
+        return _STAYS_AT < self.score < _LEAVES_AT and len(self.rounds) < _MOST_ROUNDS
+
+    def refusals(self, piece: Piece, what: str) -> list[Refusal]:
+        if self.score < _LEAVES_AT:
+            return []
+        assert piece.target is not None
+        ours, hosts = (statistics.median(side) * 1e3 for side in zip(*self.rounds, strict=True))
+        reason = f"its {what} took {ours:.3g} ms with its cuts, and {hosts:.3g} ms on the host"
+        return [Refusal.of(node, piece.target, "slower", reason) for node in piece.nodes]
+
+
+@dataclass(eq=False)
+class _Lap:
+    """One step of a call."""
+
+    piece: Piece
+    runner: object
+    args: Sequence[Any]
+    seconds: float
+    ended_workers: bool
 
 
 class Race:
-    """`run` stands for the piece's own, which is given with its threads."""
+    """Each acc piece is held to the host's time for it, and the whole graph to the host's too,
+    since an engine also slows the host pieces around it."""
 
-    def __init__(self, acc: AccPiece, run: threads.Run, *, is_cut: bool) -> None:
-        self._acc, self._run = acc, run
-        self._least = 0.0 if is_cut else _SMALL_SECONDS
-        self._calls = self._score = 0
-        self._rounds: list[tuple[float, float]] = []
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self._pieces, self._calls, self._call = pieces, 0, threading.local()
+        self._tallies: dict[str, _Tally] = {}
+        self._whole = _Tally()
 
-    def run(self, args: Sequence[Any]) -> Outcome:
-        acc = self._acc
-        if not acc.is_on_trial:
-            return self._run(args)  # type: ignore[no-any-return]
-        threads.were_dismissed()
-        before, start = acc.milestones(), time.perf_counter()
-        results, reason, move = self._run(args)
-        seconds = time.perf_counter() - start
-        if reason is None and acc.milestones() == before:
-            self._calls += 1
-            if self._calls > _WARM_CALLS and self._calls % 2:
-                move = self._round(args, seconds)
-        return results, reason, move
+    def timing(self, piece: Piece, runner: object, run: threads.Run) -> threads.Run:
+        """Stands for `run`. The last piece brings the moves of all."""
+        acc = runner if isinstance(runner, AccPiece) else None
+        if acc is not None and acc.may_be_given_up:
+            self._tallies[piece.name] = _Tally()
+
+        def timed(args: Sequence[Any]) -> Outcome:
+            if not self._tallies:
+                return run(args)
+            if piece is self._pieces[0]:
+                self._call.laps = []
+            threads.were_dismissed()
+            before, start = acc and acc.milestones(), time.perf_counter()
+            results, reason, move = run(args)
+            seconds = time.perf_counter() - start
+            laps = vars(self._call).setdefault("laps", [])
+            if acc is None or (reason is None and acc.milestones() == before):
+                laps.append(_Lap(piece, runner, args, seconds, threads.were_dismissed()))
+            if piece is self._pieces[-1]:
+                self._call.laps = []
+                self._calls += (is_plain := len(laps) == len(self._pieces))
+                if is_plain and self._calls > _WARM_CALLS and self._calls % 2:
+                    move = move or self._round(laps)
+            return results, reason, move
+
+        return timed
 
     @without_modes()
-    def _round(self, args: Sequence[Any], seconds: float) -> Move | None:
-        if seconds > _LONG and self._flops(args) > _BRISK_FLOPS * seconds:
-            self._acc.is_on_trial = False
+    def _round(self, laps: list[_Lap]) -> Move | None:
+        tallies, least = self._tallies, 0.0 if laps[1:] else _SMALL_SECONDS
+        doubted = [lap for lap in laps if lap.piece.name in tallies and not _is_brisk(lap)]
+        if not doubted:
+            self._tallies = {}
             return None
-        if threads.were_dismissed():  # The code around the piece has to start them again.
-            seconds += threads.seconds_to_start()
-        on_host = self._on_host(args, seconds)
-        self._rounds.append((seconds, on_host))
-        self._score += 1 if self._least <= on_host < seconds / _SLOWER else -2
-        self._acc.is_on_trial = (
-            _STAYS_AT < self._score < _LEAVES_AT and len(self._rounds) < _MOST_ROUNDS
-        )
-        return self._giving_up() if self._score >= _LEAVES_AT else None
+        if any(lap.ended_workers for lap in doubted):  # The code around has to start them again.
+            restart = threads.seconds_to_start()
+            for lap in doubted:
+                lap.seconds += restart * lap.ended_workers
+        hosts = {lap.piece.name: lap.seconds for lap in laps}
+        hosts |= _on_the_host([lap for lap in laps if lap in doubted or _is_plain_host_code(lap)])
+        ours = 0.0
+        for lap in laps:
+            if tally := tallies.get(name := lap.piece.name):
+                tally.add(lap.seconds, hosts[name], least)
+            # A piece that loses leaves by itself, which may be enough for the others.
+            is_leaving = tally is not None and tally.score > 0
+            ours += min(lap.seconds, hosts[name]) if is_leaving else lap.seconds
+        self._whole.add(ours, sum(hosts.values()), least)
+        refusals = [
+            refusal
+            for piece in (lap.piece for lap in doubted)
+            for refusal in tallies[piece.name].refusals(piece, "piece")
+            or self._whole.refusals(piece, "graph")
+        ]
+        if refusals or not any(tally.is_open() for tally in (self._whole, *tallies.values())):
+            self._tallies = {}
+        return Move(doubted[0].piece, tuple(refusals)) if refusals else None
 
-    def _flops(self, args: Sequence[Any]) -> float:
-        """Takes the work to grow with the elements of the inputs."""
-        pairs = zip(self._acc.module.graph.find_nodes(op="placeholder"), args, strict=True)
-        inputs = [(n, arg) for n, arg in pairs if torch.is_tensor(arg) and not is_weight(n)]
-        traced = sum(_torch.hint(tensors_of(node)[0].numel()) for node, _ in inputs)
-        growth = sum(arg.numel() for _, arg in inputs) / traced if traced else 1
-        return sum(map(flops, self._acc.piece.nodes)) * growth
 
-    def _on_host(self, args: Sequence[Any], to_beat: float) -> float:
-        """The first run finds the caches cold, so there is a second unless it is long and lost."""
-        seconds = math.inf
-        for _ in range(2):
+def _is_plain_host_code(lap: _Lap) -> bool:
+    unrepeatable = (is_opaque(n) or is_random(n) or acts_on_the_world(n) for n in lap.piece.nodes)
+    return isinstance(lap.runner, HostPiece) and not any(unrepeatable)
+
+
+def _is_brisk(lap: _Lap) -> bool:
+    """Takes the work to grow with the elements of the inputs."""
+    assert isinstance(lap.runner, AccPiece)
+    pairs = zip(lap.runner.module.graph.find_nodes(op="placeholder"), lap.args, strict=True)
+    inputs = [(node, arg) for node, arg in pairs if torch.is_tensor(arg) and not is_weight(node)]
+    traced = sum(_torch.hint(tensors_of(node)[0].numel()) for node, _ in inputs)
+    growth = sum(arg.numel() for _, arg in inputs) / traced if traced else 1
+    work = sum(map(flops, lap.piece.nodes)) * growth
+    return bool(lap.seconds > _LONG and work > _BRISK_FLOPS * lap.seconds)
+
+
+def _on_the_host(laps: list[_Lap]) -> dict[str, float]:
+    """Each piece's least time. A long pass is repeated only if it may yet win."""
+    least = {lap.piece.name: math.inf for lap in laps}
+    for done in range(_MOST_PASSES):
+        for lap in laps:
+            assert isinstance(lap.runner, AccPiece | HostPiece)
             start = time.perf_counter()
-            self._acc.on_host(*args)
-            seconds = min(seconds, time.perf_counter() - start)
-            if seconds > max(_LONG, to_beat * 1.2):
-                break
-        dismiss_threads()  # They would slow the engine's next call.
-        return seconds
-
-    def _giving_up(self) -> Move:
-        piece = self._acc.piece
-        assert piece.target is not None
-        ours, theirs = (statistics.median(side) * 1e3 for side in zip(*self._rounds, strict=True))
-        reason = (
-            f"its piece took {ours:.3g} ms there, with its cuts, and {theirs:.3g} ms on the host"
-        )
-        refusals = (Refusal.of(node, piece.target, "slower", reason) for node in piece.nodes)
-        return Move(piece, tuple(refusals))
+            lap.runner.on_host(*lap.args)
+            least[lap.piece.name] = min(least[lap.piece.name], time.perf_counter() - start)
+        enough = _LONG / 2 if done else max(_LONG, 1.2 * sum(lap.seconds for lap in laps))
+        if sum(least.values()) > enough:
+            break
+    dismiss_threads()  # They would slow the engines' next call.
+    return least

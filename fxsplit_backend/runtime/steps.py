@@ -48,12 +48,10 @@ def schedule_of(plan: Plan, runner_for: Callable[[Piece, GraphModule], Runner]) 
     position = {node: index for index, node in enumerate(values)}
     last_user = {node: max(node.users) for call in calls for node in call.args}
     beside_engines = any(piece.has_own_threads for piece in plan.pieces)
-    steps = []
+    steps, race = [], Race(plan.pieces)
     for piece, call in zip(plan.pieces, calls, strict=True):
         runner = runner_for(piece, getattr(root, piece.name))
-        run = with_threads(piece, runner.run, beside_engines)
-        if isinstance(runner, AccPiece) and runner.is_on_trial:
-            run = Race(runner, run, is_cut=len(plan.pieces) > 1).run
+        run = race.timing(piece, runner, with_threads(piece, runner.run, beside_engines))
         take = picker([position[node] for node in call.args])
         ours = [node for node in call.args if node.args or node.meta.get(SAVED)]
         last_uses = [position[node] for node in ours if last_user[node] is call]

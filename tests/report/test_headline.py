@@ -59,7 +59,7 @@ def test_calls_that_fell_back_count_for_the_host(large, share):
 
 def test_an_integer_product_counts_as_a_product():
     a, b = torch.ones(64, 1024, dtype=torch.int8), torch.ones(1024, 1024, dtype=torch.int8)
-    options = {"exclude_ops": ["aten._int_mm"]}
+    options = {"exclude_ops": ["aten._int_mm"], "targets": ["openvino"]}
     report = fxsplit.preview(lambda a, b: torch._int_mm(a, b) * 0.5, (a, b), options=options)
     assert pieces_of(report)[0]["flops"] == 2 * 64 * 1024 * 1024
 

@@ -20,6 +20,16 @@ def latest(fast, *args):
     return report.to_dict()["graphs"][0]
 
 
+def set_clocks(monkeypatch, on_host):
+    """Each piece takes 10 ms as it is planned."""
+    ticks = itertools.count()
+    monkeypatch.setattr(race, "_BRISK_FLOPS", 2e10)
+    monkeypatch.setattr(race, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks) / 100))
+    monkeypatch.setattr(
+        race, "_on_the_host", lambda laps: {lap.piece.name: on_host(lap.piece) for lap in laps}
+    )
+
+
 @pytest.mark.parametrize(
     ("host", "options", "stays"),
     [
@@ -33,16 +43,33 @@ def latest(fast, *args):
     ids=["slower", "with an outlier", "noisy", "small", "named", "required"],
 )
 def test_a_piece_leaves_only_if_it_stays_clearly_slower(host, options, stays, mlp, monkeypatch):
-    monkeypatch.setattr(race, "_BRISK_FLOPS", 2e10)
-    ticks, host = itertools.count(), itertools.cycle(host)
-    monkeypatch.setattr(race, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks) / 100))
-    monkeypatch.setattr(race.Race, "_on_host", lambda *_: next(host))
+    host = itertools.cycle(host)
+    set_clocks(monkeypatch, lambda _: next(host))
     fast, x = torch.compile(mlp, backend="fxsplit", options=options), torch.randn(4, 64)
     for _ in range(130):
         assert_close(fast(x), mlp(x), atol=1e-4, rtol=1e-4)
     graph = latest(fast, x)
     assert [p["calls"]["engine"] for p in graph["pieces"]] == [int(stays)]
-    assert stays or "10 ms there, with its cuts, and 2 ms on" in graph["refusals"][0]["reason"]
+    assert stays or "10 ms with its cuts, and 2 ms on" in graph["refusals"][0]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("host", "left", "what"),
+    [([0.02, 0.01, 0.002], 1, "its piece"), ([0.011, 0.001, 0.011], 0, "its graph")],
+    ids=["one piece is slow", "the engines slow the host"],
+)
+def test_a_cut_graph_keeps_only_the_pieces_that_pay(host, left, what, mlp, monkeypatch):
+    def model(x):
+        return mlp(mlp(x).cummax(1).values.repeat(1, 64)[:, :64])
+
+    set_clocks(monkeypatch, lambda piece: host[int(piece.name[-1])])
+    fast, x = torch.compile(model, backend="fxsplit"), torch.randn(4, 64)
+    assert [p["calls"]["engine"] for p in latest(fast, x)["pieces"]] == [1, 0, 1]
+    for _ in range(60):
+        assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
+    graph = latest(fast, x)
+    assert sum(p["calls"]["engine"] for p in graph["pieces"]) == left
+    assert {r["reason"][:9] for r in graph["refusals"] if r["rule"] == "slower"} == {what}
 
 
 @pytest.mark.parametrize(
