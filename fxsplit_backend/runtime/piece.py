@@ -127,7 +127,6 @@ class AccPiece:
             and self._verifies
             and self._target.has_own_threads
         )
-        self.on_host = self._for_the_host.forward
 
     def __str__(self) -> str:
         return f"{self.piece.name} on {self._target.name}"
@@ -148,6 +147,9 @@ class AccPiece:
                 return self.run(args)
             return self._fall_back(results, args)
         return self._boundary.leave(results, inputs, args), None, None
+
+    def on_host(self, *args: Any) -> Any:
+        return self._for_the_host.forward(*args)  # Its first call replaces `forward`.
 
     def milestones(self) -> tuple[Any, ...]:
         """The first changes when the host serves a call, and the others with a check or a build."""

@@ -142,3 +142,12 @@ def test_a_model_that_reaches_no_engine_says_where_dynamo_gave_up():
         for _ in range(2):
             model(torch.randn(3, 8))
     assert len(seen) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*left a call to the host")
+def test_the_host_generates_a_pieces_code_once(monkeypatch):
+    fast, ids = torch.compile(Hashed(), backend="fxsplit"), torch.tensor([1, 1 << 40])
+    for given in (ids % 9, ids):
+        fast(given)
+    monkeypatch.delattr(torch.fx.Graph, "python_code")
+    assert [p["calls"]["host"] for p in latest(fast, ids)["pieces"]] == [1]
