@@ -32,12 +32,21 @@ def backend(
     settings = parse_options(options, mode)
     if settings.on_miss != "compile":
         raise ValueError("fxsplit option 'on_miss' is for fxsplit_backend.accelerate and load")
-    if not is_precompiling():
-        return for_each_aten_graph(graph, inputs, settings, assemble)
     graphs: list[CompiledGraph] = []
-    with without_inductors_cache():
-        compiled = for_each_aten_graph(graph, inputs, settings, assemble, graphs.append)
-    return Precompiled(compiled, graphs[0] if graphs else None, options or {})
+    if is_precompiling():
+        with without_inductors_cache():
+            compiled = for_each_aten_graph(graph, inputs, settings, assemble, graphs.append)
+        return Precompiled(compiled, graphs[0] if graphs else None, options or {})
+    compiled = for_each_aten_graph(graph, inputs, settings, assemble, graphs.append)
+    if not graphs:
+        return compiled
+    has_nothing_to_add = graphs[0].has_nothing_to_add
+
+    def run(*args: Any) -> Any:
+        # Dynamo's own graph has eager's calls, which are fewer and quicker than ATen's.
+        return graph.forward(*args) if has_nothing_to_add() else compiled(*args)
+
+    return run
 
 
 # torch.compiler.reset() calls this. The sessions of the graphs that it drops write their traces.

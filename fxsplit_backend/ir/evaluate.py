@@ -94,8 +94,10 @@ def _take(value: Value, x: Tensor, index: Tensor) -> Tensor:
 
 
 def _scatter(value: Value, x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
-    scatter = torch.scatter_add if value.attrs["add"] else torch.scatter
-    return scatter(x, value.attrs["axis"], index, updates)
+    axis, how = value.attrs["axis"], value.attrs["how"]
+    if how == "none":
+        return x.scatter(axis, index, updates)
+    return x.scatter_reduce(axis, index, updates, "amax" if how == "max" else how)
 
 
 def _prod(value: Value, x: Tensor) -> Tensor:

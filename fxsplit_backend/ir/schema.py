@@ -180,7 +180,7 @@ SCHEMAS: dict[str, Schema] = {
     "concat": Schema((SAME,), _ANY, _joined, _AXIS, variadic=True),
     "take": Schema((SAME, _I), _ANY, _taken, _AXIS),
     "gather": Schema((SAME, _I), _ANY, _gathered, _AXIS),
-    "scatter": Schema((SAME, _I, SAME), _ANY, _along_axis, ("axis", "add")),
+    "scatter": Schema((SAME, _I, SAME), _ANY, _along_axis, ("axis", "how")),
     # Along axes. `largest` gives the positions of the largest elements, by a stable sort.
     **_each("sum amax amin", Schema((SAME,), _NUMBER, _reduced, _AXES)),
     **_each("mean prod", Schema((_F,), _F, _reduced, _AXES)),

@@ -81,6 +81,10 @@ class CompiledGraph:
     def target_names(self) -> set[str]:
         return {target.name for target in self._schedule.plan.targets}
 
+    def has_nothing_to_add(self) -> bool:
+        """Whether all of it is plain host code, and nobody would hear of a call."""
+        return self._schedule.is_plain and not audience(self._listeners)
+
     def _acc_pieces(self) -> list[AccPiece]:
         return _acc_pieces([step.runner for step in self._schedule.steps])
 

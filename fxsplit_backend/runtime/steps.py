@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from fxsplit_backend._torch import HigherOrderOperator
 from fxsplit_backend.graph.arguments import Picker, picker
 from fxsplit_backend.graph.values import SAVED
 from fxsplit_backend.plan import Piece, Plan
@@ -34,11 +35,15 @@ class Step:
 
 @dataclass(frozen=True)
 class Schedule:
-    """`outputs` gives the graph's results from the values."""
+    """`outputs` gives the graph's results from the values.
+
+    One that `is_plain` has no acc piece, and no operator that the host runs in a way of its own.
+    """
 
     plan: Plan
     steps: list[Step]
     outputs: Picker
+    is_plain: bool
 
 
 def schedule_of(plan: Plan, runner_for: Callable[[Piece, GraphModule], Runner]) -> Schedule:
@@ -56,4 +61,8 @@ def schedule_of(plan: Plan, runner_for: Callable[[Piece, GraphModule], Runner]) 
         ours = [node for node in call.args if node.args or node.meta.get(SAVED)]
         last_uses = [position[node] for node in ours if last_user[node] is call]
         steps.append(Step(piece, runner, run, take, last_uses))
-    return Schedule(plan, steps, function_between(root, values, root.graph.output_node().args[0]))
+    outputs = function_between(root, values, root.graph.output_node().args[0])
+    is_plain = all(piece.target is None for piece in plan.pieces) and not any(
+        isinstance(node.target, HigherOrderOperator) for node in plan.graph.graph.nodes
+    )
+    return Schedule(plan, steps, outputs, is_plain)

@@ -73,3 +73,17 @@ def test_eval_without_no_grad_warns_for_a_model_inside_a_function():
 def test_gradients_that_are_meant_get_no_warning(model, x, recwarn):
     compiled(model, "eager")(x)
     assert not [warning for warning in recwarn if warning.category is fxsplit.FxsplitWarning]
+
+
+@pytest.mark.parametrize("exclude_ops", [[], ["aten.native_group_norm"]])
+def test_a_group_norm_takes_a_single_channels_last_image(exclude_ops):
+    """A diffusion UNet's attention block leaves its result like that."""
+
+    def block(tokens, image):
+        return torch.group_norm((tokens.mT.reshape(image.shape) + image) / 1.0, 4)
+
+    args = torch.randn(1, 16, 32), torch.randn(1, 32, 4, 4)
+    fast = torch.compile(block, backend="fxsplit", options={"exclude_ops": exclude_ops})
+    with fxsplit.record() as report:
+        torch.testing.assert_close(fast(*args), block(*args), atol=1e-4, rtol=1e-4)
+    assert report.to_dict()["graphs"][0]["pieces"][0]["calls"]["engine"] == 1

@@ -136,3 +136,20 @@ def test_a_segment_sum_adds_every_row_that_shares_an_index(on_engine, axis, dyna
     for count in (3000, 7):
         x, index = torch.randn(4, 5, 6), torch.randint(4, (count,))
         compiled.serves(x, index, torch.randn_like(x.index_select(axis, index)), atol=1e-3)
+
+
+@pytest.mark.parametrize("by_rows", [False, True])
+@pytest.mark.parametrize("include_self", [False, True])
+def test_reductions_by_index_equal_eager(on_engine, include_self, by_rows):
+    def reduced(x, index, rows):
+        index = index[:, :1].expand_as(rows) if by_rows else index
+        names = "sum", "mean", "amax", "amin"
+        return [x.scatter_reduce(0, index, rows, name, include_self=include_self) for name in names]
+
+    x, index, rows = torch.randn(9, 5), torch.randint(7, (40, 5)), torch.randn(40, 5)
+    rows[0, 0], rows[1, 1], rows[:, 2] = inf, -inf, -inf
+    compiled = on_engine(reduced)
+    compiled.serves(x, index, rows, atol=1e-5)
+    rows[3, 3] = nan
+    with pytest.warns(UserWarning, match="meets a NaN"):
+        compiled.equals_eager(x, index, rows, atol=1e-5)

@@ -151,3 +151,16 @@ def test_the_host_generates_a_pieces_code_once(monkeypatch):
         fast(given)
     monkeypatch.delattr(torch.fx.Graph, "python_code")
     assert [p["calls"]["host"] for p in latest(fast, ids)["pieces"]] == [1]
+
+
+def test_a_graph_that_is_all_on_the_host_makes_eagers_calls():
+    def model(x):
+        return x.clone().relu_()
+
+    fast = torch.compile(model, backend="fxsplit", options={"min_acc_module_size": 9})
+    x = torch.randn(3)
+    assert [p["calls"]["host"] for p in latest(fast, x)["pieces"]] == [1]
+    with torch.profiler.profile() as profile:
+        got = fast(x)
+    assert_close(got, model(x))
+    assert "aten::relu_" in {event.name for event in profile.events()}

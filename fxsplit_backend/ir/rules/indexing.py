@@ -1,6 +1,7 @@
 """Rules for operators that read or write by index. An index out of range is left to the host."""
 
 from collections.abc import Sequence
+from math import inf
 from typing import Any
 
 from torch.fx import Node
@@ -28,6 +29,7 @@ from fxsplit_backend.ir.value import (
 )
 
 _OUT_OF_RANGE = "an index is out of range"
+_LOST_NAN = "a maximum or minimum by index meets a NaN, which the engine would drop"
 
 
 def _checked(index: Value, size: Size) -> Value:
@@ -81,10 +83,11 @@ def _gather(node: Node, x: Value, dim: int, index: Value, *_sparse: bool) -> Val
     return reshape(Value("gather", inputs, x.kind, flat.shape, axis=axis), index.shape)
 
 
-def _scattered(x: Value, axis: int, index: Value, updates: Value, add: bool) -> Value:
-    if add and x.kind is not FLOAT:
-        raise Unsupported("the engine cannot add integers up by index exactly")
-    return Value("scatter", [x, index, cast(updates, x.kind)], x.kind, x.shape, axis=axis, add=add)
+def _scattered(x: Value, axis: int, index: Value, updates: Value, how: str) -> Value:
+    """`how` an update meets what is there: "none" replaces it, and there are "sum" and "max"."""
+    if how != "none" and x.kind is not FLOAT:
+        raise Unsupported("the engine cannot reduce integers by index exactly")
+    return Value("scatter", [x, index, cast(updates, x.kind)], x.kind, x.shape, axis=axis, how=how)
 
 
 @rule(aten.scatter.src, aten.scatter.value, aten.scatter_add.default)
@@ -92,13 +95,43 @@ def _scatter(node: Node, x: Value, dim: int, index: Value, source: Operand) -> V
     axis, into, index = axis_of(x, dim), _at_least_1d(x), _at_least_1d(index)
     updates = as_value(source)
     updates = _cropped(updates, index.shape) if updates.rank else shapes.full(index.shape, updates)
-    add = node.target is aten.scatter_add.default
-    return reshape(_scattered(into, axis, _checked(index, into.shape[axis]), updates, add), x.shape)
+    how = "sum" if node.target is aten.scatter_add.default else "none"
+    return reshape(_scattered(into, axis, _checked(index, into.shape[axis]), updates, how), x.shape)
+
+
+@rule(aten.scatter_reduce.two)
+def _scatter_reduce(
+    node: Node, x: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool
+) -> Value:
+    if reduce == "prod":
+        raise Unsupported("the engine cannot multiply by index")
+    axis, into = axis_of(x, dim), _at_least_1d(x)
+    index = _checked(_at_least_1d(index), into.shape[axis])
+    updates = _cropped(_at_least_1d(source), index.shape)
+
+    def scattered(base: Value, what: Value | float, how: str) -> Value:
+        what = what if isinstance(what, Value) else shapes.full(index.shape, as_value(what))
+        return _scattered(base, axis, index, what, how)
+
+    if reduce in ("sum", "mean"):
+        result = scattered(into if include_self else scattered(into, 0.0, "none"), updates, "sum")
+        if reduce == "mean":
+            counts = scattered(shapes.full(into.shape, as_value(float(include_self))), 1.0, "sum")
+            result = result / where(counts > 0, counts, 1.0)
+        return reshape(result, x.shape)
+    if x.kind is not FLOAT:
+        raise Unsupported("the engine cannot reduce integers by index exactly")
+    into, updates = (
+        only_if(-part if reduce == "amin" else part, ~elementwise("isnan", part), _LOST_NAN)
+        for part in (into, updates)
+    )
+    result = scattered(into if include_self else scattered(into, -inf, "none"), updates, "max")
+    return reshape(-result if reduce == "amin" else result, x.shape)
 
 
 def _put_along(x: Value, axis: int, positions: Value, updates: Value, add: bool = False) -> Value:
     index = shapes.expand(shapes.along(positions, axis, x.rank), updates.shape)
-    return _scattered(x, axis, index, updates, add)
+    return _scattered(x, axis, index, updates, "sum" if add else "none")
 
 
 @rule(aten.index_copy.default, aten.index_add.default)

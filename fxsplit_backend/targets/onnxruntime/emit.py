@@ -145,7 +145,7 @@ def _slice(model: OnnxModel, value: Value, x: str, start: str, stop: str) -> str
 
 
 def _scatter(model: OnnxModel, value: Value, *inputs: str) -> str:
-    reduction = "add" if value.attrs["add"] else "none"
+    reduction = value.attrs["how"].replace("sum", "add")
     return model.node("ScatterElements", *inputs, axis=value.attrs["axis"], reduction=reduction)
 
 

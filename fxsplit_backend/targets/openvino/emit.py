@@ -215,20 +215,20 @@ def _slice(value: Value, x: Any, start: Any, stop: Any) -> Any:
 
 
 def _scatter(value: Value, x: Any, index: Any, updates: Any) -> Any:
-    axis, reduction = value.attrs["axis"], "sum" if value.attrs["add"] else "none"
-    if not _adds_rows(value):
+    axis, reduction = value.attrs["axis"], value.attrs["how"]
+    if not _reduces_rows(value):
         return ops.scatter_elements_update(x, index, updates, _ints(axis), reduction)
     order = [axis, *(other for other in range(value.rank) if other != axis)]
     rows = ops.reshape(index.get_node().input_value(0), _ints([-1, 1]), False)
     x, updates = (ops.transpose(part, _ints(order)) if axis else part for part in (x, updates))
-    added = ops.scatter_nd_update(x, rows, updates, "sum")
-    return ops.transpose(added, _ints(inverse(order))) if axis else added
+    reduced = ops.scatter_nd_update(x, rows, updates, reduction)
+    return ops.transpose(reduced, _ints(inverse(order))) if axis else reduced
 
 
-def _adds_rows(scatter: Value) -> bool:
-    """A segment sum, for which the kernel that goes by rows is seven times as fast."""
+def _reduces_rows(scatter: Value) -> bool:
+    """As a segment sum does, for which the kernel that goes by rows is seven times as fast."""
     x, index, updates = scatter.inputs
-    if not scatter.attrs["add"] or index.op != "expand":
+    if scatter.attrs["how"] == "none" or index.op != "expand":
         return False
     axis, given = scatter.attrs["axis"], index.inputs[0].shape
     given = (1,) * (x.rank - len(given)) + given
