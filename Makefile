@@ -7,7 +7,7 @@ READY = $(VENV)/ready
 # One test process a core, so each keeps to one thread.
 PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: setup demo test lint bench bench-encode bench-integers bench-generation hunt sweep model-sweep test-slow test-install test-versions test-cudnn gpu-kit wheels
+.PHONY: setup demo test lint bench bench-encode bench-integers bench-irregular bench-generation hunt sweep model-sweep test-slow test-install test-versions test-cudnn gpu-kit wheels
 
 setup: $(READY)
 
@@ -81,8 +81,14 @@ build/integers: | $(READY)
 bench-integers: build/integers
 	PYTHONPATH=build/integers $(PYTHON) -m benchmarks.integers
 
-bench-generation: build/optimum build/integers
-	$(PYTHON) -m benchmarks.generation build/optimum build/integers
+bench-irregular: $(READY)
+	$(PYTHON) -m benchmarks.irregular
+
+build/gguf: | $(READY)
+	$(PYTHON) -m pip install -q --no-deps --target $@ gguf
+
+bench-generation: build/optimum build/integers build/gguf
+	PYTHONPATH=build/gguf $(PYTHON) -m benchmarks.generation build/optimum build/integers
 
 # GPU_PYTHON is the Python version of the machine with the GPU.
 GPU_PYTHON ?= 3.12

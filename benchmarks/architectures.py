@@ -1,12 +1,16 @@
-"""Small transformers models with random weights, and inputs for them at more than one size."""
+"""Small models with random weights, and inputs for them at more than one size."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+
+from benchmarks import irregular_models
 
 #: The keyword arguments of a call. A larger `step` gives a larger batch and a longer sequence.
 Inputs = Callable[[int], dict[str, Any]]
@@ -17,14 +21,22 @@ _VOCABULARY = 500
 @dataclass(frozen=True)
 class Architecture:
     kind: str
-    name: str
+    make: Callable[[], nn.Module]
     inputs: Inputs
-    settings: dict[str, Any]
 
     def build(self) -> nn.Module:
-        model_class = getattr(transformers, self.name)
         torch.manual_seed(0)
-        return model_class(model_class.config_class(**self.settings)).eval()
+        return self.make().eval()
+
+
+def _configured(name: str, settings: dict[str, Any]) -> nn.Module:
+    model_class = getattr(transformers, name)
+    return model_class(model_class.config_class(**settings))
+
+
+def _own_inputs(name: str, step: int) -> dict[str, Any]:
+    model = irregular_models.MODELS[name]()
+    return dict(zip(inspect.signature(model.forward).parameters, model.inputs(step), strict=True))
 
 
 def _tokens(step: int, length: int = 16) -> Tensor:
@@ -166,8 +178,22 @@ _TABLE: dict[str, dict[str, tuple[Inputs, dict[str, Any]]]] = {
     },
 }
 
+#: The others of `irregular_models` make no graph, or trip a guard by design.
+_IRREGULAR = {
+    "graph-network": "graph",
+    "graph-attention": "graph",
+    "spectrogram": "signal",
+    "fourier-operator": "signal",
+    "vocoder": "signal",
+    "diffusion": "image generation",
+    "tabular": "tabular",
+}
+
 ARCHITECTURES = {
-    name: Architecture(kind, name, *row)
+    name: Architecture(kind, partial(_configured, name, settings), inputs)
     for kind, rows in _TABLE.items()
-    for name, row in rows.items()
+    for name, (inputs, settings) in rows.items()
+} | {
+    name: Architecture(kind, irregular_models.MODELS[name], partial(_own_inputs, name))
+    for name, kind in _IRREGULAR.items()
 }

@@ -5,26 +5,32 @@ import multiprocessing
 import os
 import statistics
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 
-from benchmarks import timing
+from benchmarks import llama_cpp, timing
 from benchmarks.machine import describe, read_rate
 
 MODELS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "gpt2": "openai-community/gpt2",
     "distilgpt2": "distilbert/distilgpt2",
+    "random-1b": "",
 }
 WAYS = ("eager", "fxsplit", "torch.compile", "export", "fxsplit int8", "export int8")
+_LLAMA_CPP = "llama.cpp Q8_0"
 _TOKENS, _SCORED = 20, 96
+_EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
 _own: dict[str, Any] = {}
 
 
@@ -48,7 +54,19 @@ class Clock:
         pass
 
 
-def prepare(way: str, name: str, lengths: list[int], folders: list[str]) -> None:
+def make_random(folder: str) -> None:
+    import transformers
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 18}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64}
+    config = transformers.AutoConfig.from_pretrained(MODELS["smollm2"], **sizes, **heads)
+    config.rope_theta = config.rope_parameters["rope_theta"]  # As the export's transformers has it.
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model.save_pretrained(folder)
+
+
+def _set_up(way: str, name: str, folders: list[str]) -> Any:
     if way.startswith("export"):
         os.environ["NNCF_CI"] = "1"  # Its telemetry is on without this.
         sys.path[:0] = folders
@@ -56,19 +74,24 @@ def prepare(way: str, name: str, lengths: list[int], folders: list[str]) -> None
     import transformers
 
     transformers.logging.set_verbosity_error()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    is_random = Path(name).is_dir()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS["smollm2"] if is_random else name)
     for key in ("specialnames", "compound"):
         _own[key] = tokenizer(" ".join(topics[key].split()), return_tensors="pt")["input_ids"]
+    return transformers
+
+
+def prepare(way: str, name: str, lengths: list[int], folders: list[str]) -> None:
+    transformers = _set_up(way, name, folders)
     if way.startswith("export"):
         from optimum.intel import OVModelForCausalLM
 
-        exact = {} if "int8" in way else {"KV_CACHE_PRECISION": "f32"}
         _own["model"] = OVModelForCausalLM.from_pretrained(
             name,
             export=True,
             load_in_8bit="int8" in way,
             torch_dtype=torch.float32,
-            ov_config={"INFERENCE_PRECISION_HINT": "f32", **exact},
+            ov_config={"INFERENCE_PRECISION_HINT": "f32"} if "int8" in way else _EXACT,
         )
     else:
         load = transformers.AutoModelForCausalLM.from_pretrained
@@ -87,6 +110,32 @@ def prepare(way: str, name: str, lengths: list[int], folders: list[str]) -> None
             answer(length, "compound")
     for length in lengths:
         answer(length)
+
+
+def store(way: str, path: Path) -> None:
+    if way == "export":
+        _own["model"].save_pretrained(path)
+    else:
+        import fxsplit_backend as fxsplit
+
+        fxsplit.save(_own["model"], path)
+
+
+def start(way: str, name: str, path: Path, folders: list[str]) -> float:
+    """Seconds to the first token in a new process, which has imported only the tokenizer."""
+    transformers, began = _set_up(way, name, folders), time.perf_counter()
+    if way == "export":
+        from optimum.intel import OVModelForCausalLM
+
+        model = OVModelForCausalLM.from_pretrained(path, ov_config=_EXACT)
+    else:
+        import fxsplit_backend as fxsplit
+
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        fxsplit.load(model, path, {"on_miss": "raise"})
+    ids = _own["specialnames"][:, :24]
+    model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=1)
+    return time.perf_counter() - began
 
 
 def answer(length: int, text: str = "specialnames") -> Answer:
@@ -130,17 +179,33 @@ def weight_bytes() -> int:
     return sum(weight.nbytes for weight in _own["model"].parameters())
 
 
-def compare(name: str, arguments: argparse.Namespace) -> None:
-    context, lengths = multiprocessing.get_context("spawn"), arguments.lengths
+def _new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _in_a_new_process(function: Any, *args: Any) -> Any:
+    with _new_process() as process:
+        return process.submit(function, *args).result()
+
+
+def compare(name: str, scratch: Path, arguments: argparse.Namespace) -> None:
+    checkpoint, lengths = MODELS[name] or str(scratch / name), arguments.lengths
+    if not MODELS[name]:
+        _in_a_new_process(make_random, checkpoint)
+    has_llama_cpp = llama_cpp.PROGRAM and "export int8" in arguments.ways and "gpt2" not in name
+    if has_llama_cpp:
+        _in_a_new_process(llama_cpp.write, checkpoint, scratch / "gguf")
+    # An export takes the most memory while it is made, so it goes first.
+    ways = sorted({"eager", *arguments.ways}, key=lambda way: ("export" not in way, way))
+    started = [way for way in ("fxsplit", "export") if way in ways and arguments.starts]
     with ExitStack() as stack:
-        ways = dict.fromkeys(["eager", *arguments.ways])
-        pools = {way: stack.enter_context(ProcessPoolExecutor(1, context)) for way in ways}
+        pools = {way: stack.enter_context(_new_process()) for way in ways}
 
         def ask(way: str, function: Any, *args: Any) -> Any:
             return pools[way].submit(function, *args).result()
 
         for way in ways:
-            ask(way, prepare, way, MODELS[name], lengths, arguments.folders)
+            ask(way, prepare, way, checkpoint, lengths, arguments.folders)
         reading = ask("eager", weight_bytes) / read_rate()
         print(f"\n{name}: reading the float32 weights once takes {reading * 1e3:.1f} ms")
         for length in lengths:
@@ -150,19 +215,33 @@ def compare(name: str, arguments: argparse.Namespace) -> None:
                 answers[way].append(ask(way, answer, length))
                 return answers[way][-1].token_seconds
 
-            times = timing.interleave({w: lambda w=w: once(w) for w in ways}, arguments.rounds)
-            for way, found in times.items():
-                first = statistics.median(each.first_seconds for each in answers[way])
-                same = all(each.tokens == answers["eager"][0].tokens for each in answers[way])
-                print(
-                    f"  after {length}, {way}: {found.mean * 1e3:.1f} ms a token ± "
-                    f"{found.uncertainty:.0%}, first {first * 1e3:.0f} ms, "
-                    + ("eager's tokens" if same else "other tokens")
-                )
+            turns = {way: partial(once, way) for way in ways}
+            if has_llama_cpp:
+                file = scratch / "gguf"
+                turns[_LLAMA_CPP] = partial(llama_cpp.token_seconds, file, length, _TOKENS)
+            for way, found in timing.interleave(turns, arguments.rounds).items():
+                line = f"  after {length}, {way}: {found.mean * 1e3:.1f} ms a token"
+                print(line, f"± {found.uncertainty:.0%}", _remarks(way, answers), flush=True)
         for way in ways:
             is_ours = way.startswith(("fxsplit", "torch"))
             share = f", {ask(way, engine_share, lengths[0]):.0%} on the engine" if is_ours else ""
             print(f"  {way}: perplexity {ask(way, perplexity):.2f}{share}", flush=True)
+        for way in started:
+            ask(way, store, way, scratch / way)
+    starts = {
+        way: partial(_in_a_new_process, start, way, checkpoint, scratch / way, arguments.folders)
+        for way in started
+    }
+    for way, found in timing.interleave(starts, arguments.starts).items():
+        print(f"  {way}: first token in a new process after {found.median:.1f} s", flush=True)
+
+
+def _remarks(way: str, answers: dict[str, list[Answer]]) -> str:
+    if way not in answers:
+        return "(tokens not checked)"
+    first = statistics.median(each.first_seconds for each in answers[way])
+    same = all(each.tokens == answers["eager"][0].tokens for each in answers[way])
+    return f"(first {first * 1e3:.0f} ms; " + ("eager's tokens)" if same else "other tokens)")
 
 
 def main() -> None:
@@ -172,10 +251,12 @@ def main() -> None:
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     parser.add_argument("--lengths", nargs="+", type=int, default=[24, 1000])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--starts", type=int, default=3, help="new processes for each saved model")
     arguments = parser.parse_args()
     print(describe())
     for name in arguments.models:
-        compare(name, arguments)
+        with tempfile.TemporaryDirectory() as scratch:
+            compare(name, Path(scratch), arguments)
 
 
 if __name__ == "__main__":

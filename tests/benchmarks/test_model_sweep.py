@@ -1,4 +1,4 @@
-"""transformers architectures equal eager with `verify` off, and no guard trips on them."""
+"""The architectures equal eager with `verify` off, and no guard trips on them."""
 
 import pytest
 
