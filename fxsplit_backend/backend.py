@@ -1,5 +1,6 @@
 """The entry point that torch.compile calls."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -38,15 +39,24 @@ def backend(
             compiled = for_each_aten_graph(graph, inputs, settings, assemble, graphs.append)
         return Precompiled(compiled, graphs[0] if graphs else None, options or {})
     compiled = for_each_aten_graph(graph, inputs, settings, assemble, graphs.append)
-    if not graphs:
+    if not graphs or not _stands_for(graph, graphs[0].captured.graph):
         return compiled
     has_nothing_to_add = graphs[0].has_nothing_to_add
 
     def run(*args: Any) -> Any:
         # Dynamo's own graph has eager's calls, which are fewer and quicker than ATen's.
-        return graph.forward(*args) if has_nothing_to_add() else compiled(*args)
+        return graph.forward(*args) if has_nothing_to_add(args) else compiled(*args)
 
     return run
+
+
+def _stands_for(graph: GraphModule, aten: GraphModule) -> bool:
+    """Not if it takes other arguments, or switches a mode, which an exception would leave on."""
+    inputs, aten_inputs = (g.graph.find_nodes(op="placeholder") for g in (graph, aten))
+    calls = (node for node in graph.graph.nodes if node.op == "call_function")
+    return len(inputs) == len(aten_inputs) and all(
+        "example_value" in node.meta or node.target is operator.setitem for node in calls
+    )
 
 
 # torch.compiler.reset() calls this. The sessions of the graphs that it drops write their traces.

@@ -47,8 +47,10 @@ def make_plan(
                 return runs, groups
 
     runs, groups = arrange()
-    before_limits, supported = runs, dict(assignment.target_of)
     by_gain = lowered and options.targets == "auto" and not options.require_full
+    while by_gain and drop_islands(runs, assignment):
+        runs, _ = arrange()
+    before_limits, supported = runs, dict(assignment.target_of)
     while apply_limits(runs, assignment, options) or (by_gain and drop_islands(runs, assignment)):
         runs, _ = arrange()
     if extend is not None:

@@ -37,8 +37,9 @@ class _Obstacle(NamedTuple):
 class _StandIn(Target):
     """Repeats a target's recorded refusals, so that no engine is asked twice."""
 
-    def __init__(self, name: str, refused: Container[str]) -> None:
-        self.name, self._refused = name, refused
+    def __init__(self, target: Target, refused: Container[str]) -> None:
+        self.name, self.has_own_threads = target.name, target.has_own_threads
+        self._refused = refused
 
     def refusal(self, node: Node) -> str | None:
         return "as before" if node.name in self._refused else None
@@ -88,18 +89,15 @@ def _place(node: Node) -> str:
 
 
 def _options_without(lifted: frozenset[_Obstacle], options: Options) -> Json:
-    """To go over those that were given."""
-    given = {
-        "exclude_ops": sorted(options.exclude_ops),
-        "exclude_modules": list(map(pattern_name, options.exclude_modules)),
-    }
-    return {
-        kind: [name for name in given[kind] if (kind, name) not in lifted]
-        if kind in given
-        else _NO_LIMIT[kind]
-        for kind, _ in sorted(lifted)
-        if kind != "operator"
-    }
+    """To go over those that were given. A class has no place in JSON, so it leaves no option."""
+    ops = [op for op in sorted(options.exclude_ops) if ("exclude_ops", op) not in lifted]
+    modules = [
+        p for p in options.exclude_modules if ("exclude_modules", pattern_name(p)) not in lifted
+    ]
+    values = {**_NO_LIMIT, "exclude_ops": ops}
+    if all(isinstance(pattern, str) for pattern in modules):
+        values["exclude_modules"] = modules
+    return {kind: values[kind] for kind, _ in sorted(lifted) if kind in values}
 
 
 def _obstacle(refusal: Refusal) -> _Obstacle | None:
@@ -136,12 +134,11 @@ def _plan_without(
     standing = [r for r, obstacle in blocked if r.rule in OWN_RULES and obstacle not in lifted]
     hosted = {node.name for piece in plan.pieces if piece.target is None for node in piece.nodes}
     # These bar every target, even one that autotuning added and that was never asked.
-    barred = {r.node for r in plan.refusals if r.rule in ("autotune", "slower", "guard", "gain")}
+    barred = {r.node for r in plan.refusals if r.rule in ("autotune", "slower", "guard")}
     barred |= {r.node for r in standing} - {r.node for r, o in blocked if o in lifted}
     barred = barred & hosted | {r.node for r in standing if r.rule == "culprit"}
     targets = [
-        _StandIn(t.name, barred | {r.node for r in standing if r.target == t.name})
-        for t in plan.targets
+        _StandIn(t, barred | {r.node for r in standing if r.target == t.name}) for t in plan.targets
     ]
     plain = dataclasses.replace(
         options,
@@ -201,6 +198,8 @@ def _sentence(item: Json) -> str:
         action = f"At {where}, {remedy}" if remedy else f"Remove the graph break at {where}"
         return f"{action}: that would let a piece go on past that line."
     actions = [f"pass the options {json.dumps(item['options'])}"] if item["options"] else []
+    if "exclude_modules" in subjects and "exclude_modules" not in item["options"]:
+        actions.append(f"take {listed(subjects['exclude_modules'])} out of exclude_modules")
     if "operator" in subjects:
         actions.append(
             f"write {listed(subjects['operator'])} {listed(places, 2)} with other operators"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fxsplit_backend._torch.breaks import Break
 from fxsplit_backend.graph.origin import Source
+from fxsplit_backend.graph.work import flops
 from fxsplit_backend.report import advice, remedies
 from fxsplit_backend.report.nodes import Json, describe_source
 from fxsplit_backend.report.recording import GraphRecord, Recording
@@ -23,7 +24,7 @@ _NO_SOURCE = dict.fromkeys(("source", "file", "line", "code"))
 
 class Block(NamedTuple):
     """What went on while recording: breaks, some of which lead to no graph; and the seconds in all
-    and in Dynamo. The `report` option has no block."""
+    and in Dynamo. The `report` option has no seconds."""
 
     breaks: Sequence[Break] = ()
     seconds: float = 0.0
@@ -76,15 +77,19 @@ def _graph(record: GraphRecord, bandwidth: float, trials: Trials) -> Json:
     }
     for piece, entry in zip(plan.pieces, graph["pieces"], strict=True):
         key = piece.identity
-        calls = record.calls.get(key, Counter())
-        reasons = {reason: n for reason, n in calls.items() if reason is not None}
-        entry["calls"] = {
-            "engine": calls[None],
-            "host": sum(reasons.values()),
-            "host_reasons": reasons,
-        }
+        entry["calls"] = _calls(record.calls.get(key, Counter()))
         entry["trial"] = copy.copy(trials.get(key))
         entry["notes"] = copy.deepcopy(dict(notes.pieces.get(key, {})))
+    current = {piece.identity for piece in plan.pieces}
+    graph["earlier_pieces"] = [
+        {
+            "target": piece.target and piece.target.name,
+            "flops": sum(map(flops, piece.nodes)),
+            "calls": _calls(record.calls[key]),
+        }
+        for key, piece in record.pieces.items()
+        if key not in current
+    ]
     for entry in graph["pieces"] + graph["pieces_before_limits"]:
         busier = max(entry["bytes_in"], entry["bytes_out"])  # The link carries both ways at once.
         entry["max_calls_per_second"] = bandwidth / busier if busier else None
@@ -92,6 +97,11 @@ def _graph(record: GraphRecord, bandwidth: float, trials: Trials) -> Json:
     slowest = min(limited, key=lambda piece: piece["max_calls_per_second"], default=None)
     graph["bottleneck"] = slowest and slowest["name"]
     return graph
+
+
+def _calls(calls: Counter[str | None]) -> Json:
+    reasons = {reason: n for reason, n in calls.items() if reason is not None}
+    return {"engine": calls[None], "host": sum(reasons.values()), "host_reasons": reasons}
 
 
 def _graph_break(reason: str, source: Source | None) -> Json:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from fxsplit_backend._torch.breaks import given_up
 from fxsplit_backend.errors import warn
 from fxsplit_backend.plan import Plan
 from fxsplit_backend.report import data
@@ -30,13 +31,12 @@ class ReportFile(Recording):
         self._writing = threading.Lock()
         self._news_written = 0
         self._due = 0.0
-        self._stale = self._warned = False
+        self._warned = False
         atexit.register(self._flush)
 
     def graph_ran(self, graph: GraphNotes, plan: Plan, reasons: Sequence[str | None]) -> None:
         """Write at once whatever is new, and higher counts as often as is cheap."""
         super().graph_ran(graph, plan, reasons)
-        self._stale = True
         if os.getpid() != self._process:  # The file is the parent's.
             return
         if self.news != self._news_written:
@@ -47,11 +47,13 @@ class ReportFile(Recording):
             self._due = max(self._due, start - _ALLOWANCE / _SHARE) + spent / _SHARE
 
     def _flush(self) -> None:
-        if not self._stale or os.getpid() != self._process:
+        """At exit too, since calls that have gone to eager meanwhile bring no event."""
+        if not self.news or os.getpid() != self._process:
             return
         with self._writing:
-            self._stale, self._news_written = False, self.news
-            report = Report(lambda: data.describe(self, data.Block(), DEFAULT_BANDWIDTH))
+            self._news_written = self.news
+            block = data.Block(given_up({r.graph.tracing.function for r in self.records()}))
+            report = Report(lambda: data.describe(self, block, DEFAULT_BANDWIDTH))
             try:
                 report.save(self._path)
             except OSError as error:

@@ -5,10 +5,10 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fxsplit_backend.plan import Plan
+from fxsplit_backend.plan import Piece, Plan
 from fxsplit_backend.runtime.events import GraphNotes, Listener, Span
 from fxsplit_backend.runtime.piece import AccPiece, HostPiece
 from fxsplit_backend.runtime.steps import Step
@@ -16,12 +16,16 @@ from fxsplit_backend.runtime.steps import Step
 
 @dataclass
 class GraphRecord:
-    """A graph's latest plan, and its pieces' calls by the reason for the host (None: engine)."""
+    """A graph's latest plan, and its pieces' calls by the reason for the host (None: engine).
+
+    `pieces` has those of earlier plans too.
+    """
 
     graph: GraphNotes
     plan: Plan
     runs: int = 0
     calls: dict[Hashable, Counter[str | None]] = field(default_factory=lambda: defaultdict(Counter))
+    pieces: dict[Hashable, Piece] = field(default_factory=dict)
 
 
 class _Timer:
@@ -70,6 +74,9 @@ class Recording(Listener):
 
         return _Timer(add)
 
+    def host_is_timed(self) -> Span:
+        return _Timer(functools.partial(self._add, "checks"))
+
     def _add(self, place: str, seconds: float) -> None:
         with self._lock:
             self._seconds[place] += seconds
@@ -86,7 +93,8 @@ class Recording(Listener):
             record.plan = plan
             record.runs += 1
             for piece, reason in zip(plan.pieces, reasons, strict=False):  # None in a preview.
-                calls = record.calls[piece.identity]
+                calls = record.calls[identity := piece.identity]
+                record.pieces[identity] = piece
                 self.news += reason not in calls
                 calls[reason] += 1
 
@@ -94,6 +102,6 @@ class Recording(Listener):
         """Copies, which other threads' calls leave alone."""
         with self._lock:
             return [
-                GraphRecord(r.graph, r.plan, r.runs, {k: c.copy() for k, c in r.calls.items()})
+                replace(r, calls={k: c.copy() for k, c in r.calls.items()}, pieces=dict(r.pieces))
                 for r in self._graphs.values()
             ]

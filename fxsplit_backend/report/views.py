@@ -67,11 +67,13 @@ def _places(report: Json) -> str:
     """A call that an engine left to the host counts for the host."""
     nodes: Counter[str | None] = Counter()
     done: Counter[str | None] = Counter()
-    for index, piece in placed_pieces(report):
-        left = piece["flops"] * piece["calls"]["host"] if piece["target"] else 0
-        nodes[piece["target"]] += len(piece["nodes"])
-        done[piece["target"]] += work(report, [(index, piece)]) - left
-        done[None] += left
+    for graph in report["graphs"]:
+        for piece in graph["pieces"]:
+            nodes[piece["target"]] += len(piece["nodes"])
+        for piece in (*graph["pieces"], *graph.get("earlier_pieces", ())):
+            engine, host = piece["calls"]["engine"], piece["calls"]["host"]
+            done[piece["target"]] += piece["flops"] * (engine if host else max(engine, 1))
+            done[None] += piece["flops"] * host
     whose = "the graphs'" if report["graph_breaks"] else "the"
     is_counted = not any(item["runs_in_eager"] for item in report["graph_breaks"])
 
@@ -81,6 +83,8 @@ def _places(report: Json) -> str:
 
     targets = sorted(nodes, key=lambda target: target is None)
     places = [place(f"{count_of(nodes[t], 'node')} on {t or 'the host'}", t) for t in targets]
+    left = [t for t in done if t is not None and t not in nodes and done[t]]
+    places += [place(f"and earlier calls on {target}", target) for target in left]
     if done[None] and None not in nodes:
         places.append(place("and calls that fell back to the host", None))
     return ", ".join(places) or "no nodes"

@@ -1,9 +1,12 @@
 """A planned graph as the callable that AOTAutograd runs."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from fxsplit_backend._torch.breaks import Tracing
@@ -13,7 +16,7 @@ from fxsplit_backend.engines import autotune
 from fxsplit_backend.engines.calibration import Calibration
 from fxsplit_backend.engines.precision import shares_of_tolerance
 from fxsplit_backend.errors import WarnOnce, warn
-from fxsplit_backend.graph.values import acts_on_the_world
+from fxsplit_backend.graph.values import acts_on_the_world, is_opaque, is_tensor, value_of
 from fxsplit_backend.locks import ForkSafeLock
 from fxsplit_backend.plan import Piece, Plan
 from fxsplit_backend.runtime.events import GraphNotes, Listener, audience, inside
@@ -41,6 +44,7 @@ class StoredGraph:
     moves: Sequence[Move] = ()
     engines: Mapping[str, dict[Hashable, StoredSlot]] = field(default_factory=dict)
     calibrations: Mapping[str, Calibration | None] = field(default_factory=dict)
+    is_raced: bool = False
 
 
 class CompiledGraph:
@@ -61,7 +65,12 @@ class CompiledGraph:
         self._warn = WarnOnce()
         self._lock = ForkSafeLock()
         self._moves = list(stored.moves)
+        self._up_to = min((move.up_to for move in self._moves), default=math.inf)
+        inputs = captured.graph.graph.find_nodes(op="placeholder")
+        counts = (value_of(node).numel() if is_tensor(node) else 0 for node in inputs)
+        self._changing = [i for i, count in enumerate(counts) if isinstance(count, torch.SymInt)]
         self._schedule = self._arrange(self._moves, [], stored.plan)
+        self._schedule.race.is_open &= not (stored.plan and stored.is_raced)
         for acc in self._acc_pieces():
             acc.stored = stored.engines.get(acc.piece.name, {})
             if acc.quantizer is not None:
@@ -73,7 +82,7 @@ class CompiledGraph:
         stored = {acc.piece.name: acc.store() for acc in pieces}
         learnt = {acc.piece.name: acc.quantizer.latest for acc in pieces if acc.quantizer}
         notes = GraphNotes(self.captured, breaks=self._notes.breaks, tracing=Tracing())
-        return StoredGraph(notes, plan, moves, stored, learnt)
+        return StoredGraph(notes, plan, moves, stored, learnt, not self._schedule.race.is_open)
 
     def was_needed_because(self, cause: str) -> None:
         self._notes.tracing = self._notes.tracing._replace(cause=cause)
@@ -81,28 +90,35 @@ class CompiledGraph:
     def target_names(self) -> set[str]:
         return {target.name for target in self._schedule.plan.targets}
 
-    def has_nothing_to_add(self) -> bool:
-        """Whether all of it is plain host code, and nobody would hear of a call."""
-        return self._schedule.is_plain and not audience(self._listeners)
+    def has_nothing_to_add(self, args: Sequence[Any]) -> bool:
+        """Whether all of it is plain host code for this call, and nobody would hear of it."""
+        if not self._schedule.is_plain or audience(self._listeners):
+            return False
+        return self._up_to == math.inf or self._elements(args) <= self._up_to
 
     def _acc_pieces(self) -> list[AccPiece]:
         return _acc_pieces([step.runner for step in self._schedule.steps])
 
     def settle(self, args: Sequence[Any]) -> None:
-        """Repeat a call that it has served, unseen, until no piece is left to build or to tune."""
+        """Repeat a call that it has served, unseen, until no piece is left to build or to time."""
         if any(map(acts_on_the_world, self.captured.graph.graph.nodes)):
             return
-        for _ in range(_MOST_REPEATS):
+        builds, may_race = 0, not any(map(is_opaque, self.captured.graph.graph.nodes))
+        while builds < _MOST_REPEATS:
             runners = [step.runner for step in self._schedule.steps]
-            if all(
+            is_ready = all(
                 isinstance(r, HostPiece) or (isinstance(r, AccPiece) and r.is_ready())
                 for r in runners
-            ):
+            )
+            if is_ready and not (may_race and self._schedule.race.is_open):
                 return
+            builds += not is_ready
             with RandomState(generators_of(self.captured.graph)):
                 self._run(self._schedule, list(args), (), [])
 
     def __call__(self, args: list[Any]) -> Any:
+        if self._up_to < math.inf and (elements := self._elements(args)) > self._up_to:
+            self._replan(lambda moves: [move for move in moves if move.up_to >= elements])
         schedule, listeners = self._schedule, audience(self._listeners)
         if not listeners:
             return self._run(schedule, args, listeners, [])
@@ -125,38 +141,51 @@ class CompiledGraph:
         listeners: Sequence[Listener],
         reasons: list[str | None],
     ) -> Any:
-        values, moves = list(args), []
+        values, moves, race = list(args), [], schedule.race
+        trial = race.trial(self._elements(args)) if race.is_open else None
         if self.captured.kind == "backward":
             args.clear()  # Autograd has let go of the activations, so each is freed after its use.
         try:
             for step in schedule.steps:
-                inputs = step.take(values)
+                inputs, run = step.take(values), step.run
+                if trial is not None:
+                    run = partial(trial.run, step.piece, step.runner, run)
                 if listeners:
                     with inside([listener.piece_runs(step, inputs) for listener in listeners]):
-                        results, reason, move = step.run(inputs)
+                        results, reason, move = run(inputs)
                     reasons.append(reason)
                 else:
-                    results, _, move = step.run(inputs)
+                    results, _, move = run(inputs)
                 values += results
                 for position in step.last_uses:
                     values[position] = None
                 if move is not None:
                     moves.append(move)
+            if trial is not None:
+                with inside([listener.host_is_timed() for listener in listeners]):
+                    moves += filter(None, [race.score(trial)])
         finally:
             if moves:
                 self._apply(moves)
         return schedule.outputs(values)
 
-    def _apply(self, moves: list[Move]) -> None:
-        with self._lock():
-            new = [move for move in moves if move not in self._moves]
-            if new:
-                runners = [step.runner for step in self._schedule.steps]
-                self._schedule = self._arrange([*self._moves, *new], runners)
-                self._moves += new
-        for move in new:
+    def _elements(self, args: Sequence[Any]) -> int:
+        return sum(args[position].numel() for position in self._changing)
+
+    def _apply(self, asked: list[Move]) -> None:
+        for move in self._replan(lambda moves: list(dict.fromkeys([*moves, *asked]))):
             if move.warning is not None:
                 warn(move.warning)
+
+    def _replan(self, change: Callable[[list[Move]], list[Move]]) -> list[Move]:
+        """Returns the moves that are new."""
+        with self._lock():
+            before, moves = self._moves, change(self._moves)
+            if moves != before:
+                runners = [step.runner for step in self._schedule.steps]
+                self._schedule, self._moves = self._arrange(moves, runners), moves
+                self._up_to = min((move.up_to for move in moves), default=math.inf)
+        return [move for move in moves if move not in before]
 
     def _arrange(
         self, moves: list[Move], earlier: list[Runner], plan: Plan | None = None

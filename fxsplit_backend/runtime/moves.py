@@ -1,6 +1,7 @@
 """The changes to a plan that pieces ask for at run time, after a fault or autotuning."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,8 @@ from fxsplit_backend.target import Target
 class Move:
     """The nodes of `refusals` go to the host or, if there is a `target`, all of `piece` goes there.
 
-    A piece repeats its move on every call until its graph has planned again.
+    A piece repeats its move on every call until its graph has planned again. It is taken back by a
+    call whose inputs of changing size have more elements than `up_to`.
     """
 
     piece: Piece
@@ -22,6 +24,7 @@ class Move:
     target: Target | None = None
     warning: str | None = None
     timings: Timings | None = None
+    up_to: float = math.inf
 
 
 def plan_after(moves: Sequence[Move], captured: CapturedGraph, targets: Sequence[Target]) -> Plan:

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -27,6 +26,8 @@ from fxsplit_backend.runtime.piece import AccPiece, HostPiece, Outcome
 
 #: So many calls warm the engines up. Then every other one counts, as the host evicts their data.
 _WARM_CALLS = 2
+#: It ends after so many calls that could not be scored, as under load from many threads.
+_MOST_SPOILT = 20
 #: A call of this many seconds hides what threads cost. At this rate, it needs no comparison.
 _LONG, _BRISK_FLOPS = 0.02, 2e10
 #: A loss is a call that takes this many times the host's time. It scores 1, and a win -2.
@@ -36,6 +37,8 @@ _STAYS_AT, _LEAVES_AT = -6, 12
 _SMALL_SECONDS = 3e-4
 #: The host needs a few passes to warm its caches and its threads, as a loop in eager does.
 _MOST_PASSES = 4
+#: A verdict holds for inputs of up to this many times the elements that it was reached on.
+_HOLDS_FOR = 4
 
 
 @dataclass
@@ -71,48 +74,55 @@ class _Lap:
     ended_workers: bool
 
 
+@dataclass
+class Trial:
+    """A call that is timed."""
+
+    number: int
+    elements: int
+    laps: list[_Lap] = field(default_factory=list)
+
+    def run(self, piece: Piece, runner: object, run: threads.Run, args: Sequence[Any]) -> Outcome:
+        acc = runner if isinstance(runner, AccPiece) else None
+        threads.were_dismissed()
+        before, start = acc and acc.milestones(), time.perf_counter()
+        results, reason, move = run(args)
+        seconds = time.perf_counter() - start
+        if acc is None or (reason is None and acc.milestones() == before):
+            self.laps.append(_Lap(piece, runner, args, seconds, threads.were_dismissed()))
+        return results, reason, move
+
+
 class Race:
     """Each acc piece is held to the host's time for it, and the whole graph to the host's too,
     since an engine also slows the host pieces around it."""
 
-    def __init__(self, pieces: Sequence[Piece]) -> None:
-        self._pieces, self._calls, self._call = pieces, 0, threading.local()
-        self._tallies: dict[str, _Tally] = {}
-        self._whole = _Tally()
+    def __init__(self, runners: Sequence[object]) -> None:
+        pieces = [r.piece for r in runners if isinstance(r, AccPiece) and r.may_be_given_up]
+        self._tallies, self._whole = {piece.name: _Tally() for piece in pieces}, _Tally()
+        self._steps, self.is_open = len(runners), bool(pieces)
+        self._calls = self._spoilt = self._most_elements = 0
 
-    def timing(self, piece: Piece, runner: object, run: threads.Run) -> threads.Run:
-        """Stands for `run`. The last piece brings the moves of all."""
-        acc = runner if isinstance(runner, AccPiece) else None
-        if acc is not None and acc.may_be_given_up:
-            self._tallies[piece.name] = _Tally()
-
-        def timed(args: Sequence[Any]) -> Outcome:
-            if not self._tallies:
-                return run(args)
-            if piece is self._pieces[0]:
-                self._call.laps = []
-            threads.were_dismissed()
-            before, start = acc and acc.milestones(), time.perf_counter()
-            results, reason, move = run(args)
-            seconds = time.perf_counter() - start
-            laps = vars(self._call).setdefault("laps", [])
-            if acc is None or (reason is None and acc.milestones() == before):
-                laps.append(_Lap(piece, runner, args, seconds, threads.were_dismissed()))
-            if piece is self._pieces[-1]:
-                self._call.laps = []
-                self._calls += (is_plain := len(laps) == len(self._pieces))
-                if is_plain and self._calls > _WARM_CALLS and self._calls % 2:
-                    move = move or self._round(laps)
-            return results, reason, move
-
-        return timed
+    def trial(self, elements: int) -> Trial | None:
+        """Asked once for each call. `elements` are those of its inputs whose sizes change."""
+        self._calls = number = self._calls + 1
+        return Trial(number, elements) if number > _WARM_CALLS and number % 2 else None
 
     @without_modes()
+    def score(self, trial: Trial) -> Move | None:
+        """A call with a check, a build or a fallback says nothing, nor does one beside another."""
+        if len(trial.laps) < self._steps or trial.number != self._calls:
+            self._spoilt += 1
+            self.is_open &= self._spoilt < _MOST_SPOILT
+            return None
+        self._most_elements = max(self._most_elements, trial.elements)
+        return self._round(trial.laps)
+
     def _round(self, laps: list[_Lap]) -> Move | None:
         tallies, least = self._tallies, 0.0 if laps[1:] else _SMALL_SECONDS
         doubted = [lap for lap in laps if lap.piece.name in tallies and not _is_brisk(lap)]
         if not doubted:
-            self._tallies = {}
+            self.is_open = False
             return None
         if any(lap.ended_workers for lap in doubted):  # The code around has to start them again.
             restart = threads.seconds_to_start()
@@ -135,8 +145,9 @@ class Race:
             or self._whole.refusals(piece, "graph")
         ]
         if refusals or not any(tally.is_open() for tally in (self._whole, *tallies.values())):
-            self._tallies = {}
-        return Move(doubted[0].piece, tuple(refusals)) if refusals else None
+            self.is_open = False
+        up_to = _HOLDS_FOR * self._most_elements or math.inf
+        return Move(doubted[0].piece, tuple(refusals), up_to=up_to) if refusals else None
 
 
 def _is_plain_host_code(lap: _Lap) -> bool:

@@ -44,6 +44,7 @@ class Schedule:
     steps: list[Step]
     outputs: Picker
     is_plain: bool
+    race: Race
 
 
 def schedule_of(plan: Plan, runner_for: Callable[[Piece, GraphModule], Runner]) -> Schedule:
@@ -53,10 +54,10 @@ def schedule_of(plan: Plan, runner_for: Callable[[Piece, GraphModule], Runner]) 
     position = {node: index for index, node in enumerate(values)}
     last_user = {node: max(node.users) for call in calls for node in call.args}
     beside_engines = any(piece.has_own_threads for piece in plan.pieces)
-    steps, race = [], Race(plan.pieces)
+    steps = []
     for piece, call in zip(plan.pieces, calls, strict=True):
         runner = runner_for(piece, getattr(root, piece.name))
-        run = race.timing(piece, runner, with_threads(piece, runner.run, beside_engines))
+        run = with_threads(piece, runner.run, beside_engines)
         take = picker([position[node] for node in call.args])
         ours = [node for node in call.args if node.args or node.meta.get(SAVED)]
         last_uses = [position[node] for node in ours if last_user[node] is call]
@@ -65,4 +66,4 @@ def schedule_of(plan: Plan, runner_for: Callable[[Piece, GraphModule], Runner]) 
     is_plain = all(piece.target is None for piece in plan.pieces) and not any(
         isinstance(node.target, HigherOrderOperator) for node in plan.graph.graph.nodes
     )
-    return Schedule(plan, steps, outputs, is_plain)
+    return Schedule(plan, steps, outputs, is_plain, Race([step.runner for step in steps]))

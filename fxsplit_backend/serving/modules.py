@@ -123,7 +123,7 @@ class _Entrance:
         self._function: FunctionType | None = None
         self._has_run = self._has_warned = self._is_a_decoder = False
         #: Called from code that it has given up on, Dynamo compiles any `forward` but torch's own.
-        self._is_torchs = type(module).forward.__module__.startswith("torch.nn.")
+        self._is_torchs = str(type(module).forward.__module__).startswith("torch.nn.")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or _thread.is_inside or frames.is_traced():

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend.report.file import report_file
 from tests.report.samples import Stack, pieces_of, report_of
 from tests.report.test_headline import Recurrent, X, recorded
 
@@ -37,6 +38,25 @@ def test_options_can_be_pasted(options):
     pieces = pieces_of(report_of(Stack(3), options={**options, **pasted}))
     assert len(pieces) == item["pieces_after"] == 1 and pieces[0]["target"]
     assert pasted.get("exclude_ops", ["aten.tan"]) == ["aten.tan"]
+
+
+@pytest.mark.filterwarnings("ignore:.*GRU")
+def test_advice_on_one_excluded_module_keeps_the_others():
+    def texts(*patterns):
+        report = report_of(Stack(5), options={"exclude_modules": patterns})
+        return " ".join(item["text"] for item in report.to_dict()["advice"])
+
+    assert '{"exclude_modules": ["layers.3"]}' in texts("layers.1", "layers.3")
+    assert "Take 'layers.1' out of exclude_modules" in texts("layers.1", torch.nn.GRU)
+
+
+def test_the_report_file_tells_of_the_recompile_limit(tmp_path):
+    options = {"targets": ["eager"], "report": (path := tmp_path / "report.txt")}
+    fast = torch.compile(lambda x: x + 1, backend="fxsplit", options=options, dynamic=False)
+    for size in (*range(2, 12), 2):
+        fast(torch.ones(size))
+    report_file(path)._flush()  # As at exit.
+    assert "new kinds of call run in eager" in " ".join(path.read_text().split())
 
 
 def test_an_operator_inside_torch_is_named_by_its_layer():

@@ -1,5 +1,6 @@
 """What does not gain from its engine leaves it."""
 
+import copy
 import itertools
 import types
 
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.runtime import race
+from fxsplit_backend.runtime.graph import CompiledGraph
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -153,14 +155,57 @@ def test_the_host_generates_a_pieces_code_once(monkeypatch):
     assert [p["calls"]["host"] for p in latest(fast, ids)["pieces"]] == [1]
 
 
-def test_a_graph_that_is_all_on_the_host_makes_eagers_calls():
+def test_a_graph_that_is_all_on_the_host_makes_eagers_calls(monkeypatch):
     def model(x):
         return x.clone().relu_()
 
     fast = torch.compile(model, backend="fxsplit", options={"min_acc_module_size": 9})
     x = torch.randn(3)
     assert [p["calls"]["host"] for p in latest(fast, x)["pieces"]] == [1]
-    with torch.profiler.profile() as profile:
-        got = fast(x)
-    assert_close(got, model(x))
-    assert "aten::relu_" in {event.name for event in profile.events()}
+    monkeypatch.delattr(CompiledGraph, "_run")
+    assert_close(fast(x), model(x))
+
+
+def test_an_error_on_the_host_leaves_gradients_on():
+    def model(table, index):
+        with torch.no_grad():
+            return table[index] * 2
+
+    fast, table = torch.compile(model, backend="fxsplit"), torch.randn(3, dtype=torch.float64)
+    with torch.enable_grad():
+        fast(table, torch.tensor([1]))
+        with pytest.raises(IndexError):
+            fast(table, torch.tensor([7]))
+        assert torch.is_grad_enabled()
+
+
+def test_much_larger_inputs_get_the_engine_back(mlp, monkeypatch):
+    set_clocks(monkeypatch, lambda _: 0.002)
+    fast = torch.compile(mlp, backend="fxsplit", dynamic=True)
+    with fxsplit.record() as report:
+        for _ in range(54):
+            fast(torch.randn(2, 64))
+    assert "and earlier calls on openvino (4" in str(report)
+    for rows, calls in [(8, 0), (9, 1)]:
+        fast(x := torch.randn(rows, 64))
+        assert [p["calls"]["engine"] for p in latest(fast, x)["pieces"]] == [calls]
+
+
+@pytest.mark.parametrize(("host", "calls"), [(0.002, 0), (9, 1)])
+def test_a_warm_up_ends_the_race_and_a_file_keeps_its_verdict(host, calls, tmp_path, monkeypatch):
+    set_clocks(monkeypatch, lambda _: host)
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), torch.randn(3, 8)
+    twin = copy.deepcopy(model)
+    with fxsplit.warm_up():
+        fxsplit.accelerate(model)(x)
+    fxsplit.save(model, tmp_path / "file")
+    fxsplit.load(twin, tmp_path / "file")
+    monkeypatch.delattr(race.Race, "score")
+    for _ in range(9):
+        assert [p["calls"]["engine"] for p in latest(twin, x)["pieces"]] == [calls]
+
+
+def test_a_traced_module_can_be_accelerated(mlp):
+    model, x = fxsplit.accelerate(torch.fx.symbolic_trace(mlp)), torch.randn(3, 64)
+    assert_close(model(x), mlp(x), atol=1e-4, rtol=1e-4)
+    assert [p["calls"]["engine"] for p in latest(model, x)["pieces"]] == [1]
