@@ -318,7 +318,8 @@ class AccPiece:
         if not isinstance(again, Declined | Fault) and now is binding and not binding.stale:
             self.warn(
                 f"{self} was wrong on one call, and right on a second try: it {wrong}. Either "
-                f"another thread wrote to an input, or the engine is unreliable. {_EARLIER}"
+                "another thread wrote to an input or a weight, or the engine is unreliable. "
+                f"{_EARLIER}"
             )
         return again
 

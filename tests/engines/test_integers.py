@@ -278,7 +278,8 @@ def test_a_saved_file_keeps_the_calibration(tmp_path, monkeypatch, on_another_cp
 
 def test_a_loaded_engine_rounds_as_the_saved_one_did(tmp_path):
     model, x = warmed(Blocks(), precision="int4", tolerance=0.5), rows()
-    assert any("by group" in recipe for recipe in precisions(served(model, x)[1]).values())
+    recipes = precisions(served(model, x)[1]).values()
+    assert any(("by group" if has_vnni() else "int4") in recipe for recipe in recipes)
     fxsplit.save(model, tmp_path / "model")
     fresh = Blocks()
     fresh.load_state_dict(model.state_dict())

@@ -6,6 +6,7 @@ statements whose last is the new `x`. `macros` explains the words in capitals.
 
 _CENTRED = "c = x - x.mean(AXIS, True); "
 _SCORES = "k = OTHER(); v = OTHER(); "
+_COMPUTED = "q = x.sin(); k = OTHER().sin(); v = OTHER().cos(); "
 _HALVES = "a = x[..., :D // 2]; b = x[..., D // 2:]; "
 _PAIRS = "a = x[..., ::2]; b = x[..., 1::2]; "
 
@@ -128,6 +129,12 @@ PATTERNS = {
             "3",
             "q, k, v = (x @ W(D, 3 * D) + W(3 * D)).view(N, L, 3, 2, -1).permute(2, 0, 3, 1, 4); "
             "((q @ k.mT / 4).softmax(-1) @ v).transpose(1, 2).reshape(N, L, D)",
+        ),
+        ("4", _COMPUTED + "F.scaled_dot_product_attention(q, k, v).transpose(1, 2).contiguous()"),
+        (
+            "4",
+            _COMPUTED + "F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), "
+            "v.transpose(1, 2))",
         ),
         ("4", _SCORES + "F.scaled_dot_product_attention(x * 0.5, k, v, scale=PICK(None, 0.1))"),
         ("4", _SCORES + "F.scaled_dot_product_attention(x, k, v, is_causal=True) * SOME()"),

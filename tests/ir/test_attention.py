@@ -64,3 +64,14 @@ def test_what_follows_attention_is_right_for_a_head_of_whole_blocks(on_engine, f
 @given(st.sampled_from(FORMS), st.sampled_from(list(TAILS)), st.sampled_from([48, 80, 128, 256]))
 def test_attention_is_right_at_lengths_that_change(on_engine, form, tail, width):
     check(on_engine, form, tail, width, dynamic=True)
+
+
+@pytest.mark.parametrize("after", [lambda x: x, torch.tanh], ids=["plain", "tanh"])
+@pytest.mark.parametrize("order", ["before", "after", "before and after"])
+def test_attention_is_right_with_as_many_heads_as_tokens(on_engine, order, after):
+    def attend(q, k, v):
+        q = q.sin().transpose(1, 2) if "before" in order else q.sin()
+        x = after(scaled_dot_product_attention(q, k.sin(), v.sin()))
+        return (x.transpose(1, 2) if "after" in order else x).flatten(2)
+
+    on_engine(attend).serves(*torch.randn(3, 2, 12, 12, 64), atol=1e-4)

@@ -150,6 +150,7 @@ def test_accelerate_spares_a_recompile_and_a_warm_up_the_tracing():
     assert graphs(report) == 1 and not advice(report, "recompile") and "warm_up" not in str(report)
 
 
+@pytest.mark.filterwarnings("ignore:This CPU has no VNNI")
 def test_a_large_float_model_is_told_of_int8():
     model, x = nn.Sequential(nn.Linear(2048, 2048)), torch.randn(8, 2048)
     options = advice(recorded(fxsplit.accelerate(model), (x,)), "precision")["options"]

@@ -132,6 +132,7 @@ def test_weights_are_swapped_between_requests_under_load(engine, assign):
 
 @on_both_engines
 @pytest.mark.filterwarnings("ignore:.*a weight was written")
+@pytest.mark.filterwarnings("ignore:.*another thread wrote to an input or a weight")
 def test_a_swap_in_the_middle_of_requests_leaves_nothing_stale(engine):
     fast, done = compiled(model := perceptron(256), engine), threading.Event()
     fast(X)

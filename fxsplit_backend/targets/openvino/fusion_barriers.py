@@ -147,6 +147,22 @@ def _around_attention(program: Program) -> None:
     program.rewrite(lambda value: _with_another_axis(value, axes[value]) if value in axes else None)
 
 
+def _around_square_attention(program: Program) -> None:
+    """The kernel writes its result over queries of the same shape. With as many heads as queries
+    it does that even if it has taken in a transposition of only one of the two."""
+
+    def held(value: Value) -> Value | None:
+        if value.op != "attention" or value.rank != 4:
+            return None
+        _, heads, queries, _ = value.fixed_sizes
+        if heads != queries or heads in (None, 1):
+            return None
+        value.inputs = (_held(value.inputs[0]), *value.inputs[1:])
+        return _held(value)
+
+    program.rewrite(held)
+
+
 def _before_convolutions(program: Program) -> None:
     """A permutation of the channels is moved into the weights, where it needs to be inverted."""
 
@@ -168,6 +184,7 @@ def _between_transpositions(program: Program) -> None:
 BARRIERS: dict[str, Pass] = {
     "barriers_before_convolutions": _before_convolutions,
     "barriers_between_transpositions": _between_transpositions,
+    "barriers_around_square_attention": _around_square_attention,
     "barriers_around_attention": _around_attention,
     "allow_listed_fusions": _allow_listed_fusions,
     "merge_barriers": merge_duplicates,
@@ -194,11 +211,16 @@ def _reached(
 
 
 def _hold_in_place(program: Program, sources: set[Value], op: str) -> None:
-    """Each `op` gets these by a step that OpenVINO can move no change of layout across."""
     for user in program.values():
         if user.op == op and (x := user.inputs[0]) in sources and x.kind is FLOAT:
-            user.inputs = (where(elementwise("isnan", x), math.nan, x), *user.inputs[1:])
-            credit(user.inputs[0], x.origins)
+            user.inputs = (_held(x), *user.inputs[1:])
+
+
+def _held(x: Value) -> Value:
+    """The same, by a step that OpenVINO can move no change of layout across."""
+    same = where(elementwise("isnan", x), math.nan, x)
+    credit(same, x.origins)
+    return same
 
 
 def _with_another_axis(value: Value, axis: int) -> Value:
