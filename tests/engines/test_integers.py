@@ -14,6 +14,7 @@ from fxsplit_backend.ir.quantization import recipes
 from fxsplit_backend.ir.quantization.recipes import Recipe
 from fxsplit_backend.ir.quantization.survey import Option
 from fxsplit_backend.storage import graphs
+from fxsplit_backend.targets.ir_target.process import has_vnni
 from fxsplit_backend.verify.measures import precision_error
 
 pytestmark = [

@@ -90,7 +90,9 @@ class Builder:
     def keep(self):
         """A name that goes on standing for the value in hand."""
         self._kept.append(name := f"t{len(self._kept)}")
-        self.add(f"{name} = x")
+        self._lines.append(f"{name} = x")
+        for scope in self._scopes:
+            scope[name] = scope["x"]
         return name
 
     def alike(self):

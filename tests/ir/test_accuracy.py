@@ -111,3 +111,8 @@ def test_log_softmax_of_a_long_flat_row_does_not_drift(on_engine, length):
     x = torch.full((length,), 0.9).index_fill(0, torch.tensor(5), 1.0)
     got = on_engine(lambda x: x.log_softmax(0)).result(x)
     torch.testing.assert_close(got, x.double().log_softmax(0).float(), rtol=0, atol=1e-5)
+
+
+def test_a_layer_norm_of_a_wide_row_of_timestamps_keeps_its_mean(on_engine):
+    x = 1.7e9 + 3e3 * torch.randn(3, 8192)
+    on_engine(lambda x: functional.layer_norm(x, [8192])).serves(x, atol=0.2)

@@ -21,8 +21,9 @@ from fxsplit_backend.ir.value import (
     elementwise,
 )
 
-#: An engine's kernel for a norm adds a row up in one go, so a longer one is spelled out.
-LONGEST_ROW = 8192
+#: An engine's kernel for a norm adds a row up in one go, so a longer one is spelled out. The
+#: error of a mean counts for more than that of a mean square, since the mean is subtracted.
+LONGEST_ROW, _LONGEST_CENTRED_ROW = 8192, 2048
 
 
 def require_float(x: Value) -> None:
@@ -109,7 +110,7 @@ def layer_norm(node: Node, x: Value, shape: Sequence[Size], *settings: Any) -> t
         raise Unsupported("its epsilon changes from call to call")
     axes, width = tuple(range(x.rank - len(shape), x.rank)), shapes.product(shape)
     normal, mean, rstd = _normalized(x, axes, eps)
-    if isinstance(width, Value) or width > LONGEST_ROW or len(axes) > 1:
+    if isinstance(width, Value) or width > _LONGEST_CENTRED_ROW or len(axes) > 1:
         return _affine(normal, weight, bias), mean, rstd
     affine = [] if weight is None else [weight] if bias is None else [weight, bias]
     normal = Value("normalize", [x, *affine], FLOAT, x.shape, axes=axes, eps=eps)
