@@ -55,6 +55,15 @@ def test_a_nan_passes_through_a_convolution_its_relu_and_its_pooling(on_engine):
         program.equals_eager(image)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_window_of_padding_alone_has_no_maximum(on_engine, dynamic):
+    layers = nn.Sequential(nn.Conv1d(3, 3, 3), nn.MaxPool1d(2, 3, padding=1, dilation=2))
+    program = on_engine(layers, dynamic=dynamic)
+    program.serves(torch.randn(2, 3, 9))
+    with pytest.warns(FxsplitWarning, match="padding alone"):
+        program.equals_eager(torch.randn(2, 3, 3))
+
+
 def test_no_guard_trips_on_the_sizes_and_indices_of_an_ordinary_program(on_engine):
     table = torch.randn(50_000, 2)
 

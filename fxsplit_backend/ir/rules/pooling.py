@@ -46,6 +46,9 @@ def _pool(node: Node, op: str, x: Value, count: int, window: Sequence[Any], **at
             attrs["count_padding"] = False
     if any(a >= k for a, k in zip(after, kernel, strict=True)):
         raise Unsupported("its last window reaches too far past the edge")
+    for size, step, margin in zip(x.shape[-count:], dilation, padding, strict=True):
+        if margin and step > 1:  # The maximum of nothing is -inf, and finite in an engine.
+            x = only_if(x, as_value(size) >= step, "a dilated window may hold padding alone")
     batch = x if x.rank == count + 2 else unsqueeze(x, 0)
     attrs.update(kernel=kernel, stride=stride, padding=padding, after=after, dilation=dilation)
     result = Value(op, [batch], FLOAT, [*batch.shape[:2], *sizes], **attrs)
