@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
-from torch.utils.flop_counter import flop_registry, sdpa_flop_count
+from torch.utils.flop_counter import flop_registry
 
 from fxsplit_backend import _torch
 from fxsplit_backend.graph.values import is_call, makes_view, tensors_of, unpacked_from, value_of
@@ -33,7 +33,7 @@ def operator_flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
         return sum(_torch.hint(tensor.numel()) for tensor in results)
     if packet is _CPU_ATTENTION:
         query, key, value = (tensor.shape for tensor in _concrete(args[:3]))
-        return sdpa_flop_count(query, query[:2] + key[2:], query[:2] + value[2:])
+        return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
     is_grouped = str(packet) in _GROUPED_PRODUCTS and args[1].dim() == 3
     if is_grouped or str(packet) in _QUANTIZED_PRODUCTS:
         return 2 * _elements(results[0]) * _torch.hint(args[0].shape[-1])

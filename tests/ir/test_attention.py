@@ -75,3 +75,15 @@ def test_attention_is_right_with_as_many_heads_as_tokens(on_engine, order, after
         return (x.transpose(1, 2) if "after" in order else x).flatten(2)
 
     on_engine(attend).serves(*torch.randn(3, 2, 12, 12, 64), atol=1e-4)
+
+
+def test_attention_with_fewer_values_than_keys_is_left_to_pytorch(on_engine):
+    def attend(q, k):
+        return scaled_dot_product_attention(q, k, k[:, :, :1]).sin()
+
+    try:
+        attend(*(inputs := torch.randn(2, 1, 2, 8, 16)))
+    except RuntimeError:
+        pytest.skip("this torch refuses it itself")
+    (program := on_engine(attend)).equals_eager(*inputs)
+    assert program.reasons == ["it has more keys than values, or fewer"]

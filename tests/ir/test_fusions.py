@@ -152,3 +152,18 @@ def test_a_strided_convolution_of_one_channel_is_right_on_narrow_images(on_engin
 
 def test_a_convolution_takes_in_a_long_bias(on_engine):
     on_engine(nn.Conv2d(4, 300, 1)).serves(torch.randn(1, 4, 5, 5), atol=1e-5)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_difference_with_a_convolution_can_broadcast_over_a_batch_that_changes(on_engine, sign):
+    def program(x, filters, offset, skip):
+        terms = offset, torch.conv2d(x, filters, padding=1)
+        return torch.conv2d(torch.sub(*terms[::sign]) + skip, filters[:, :3], padding=1)
+
+    compiled = on_engine(program)
+    for batch in (2, 5):
+        x = torch.randn(batch, 8, 4, 4).contiguous(memory_format=torch.channels_last)
+        skip = torch.randn(batch, 3, 4, 4)
+        for tensor in (x, skip):
+            torch._dynamo.mark_dynamic(tensor, 0)
+        compiled.serves(x, torch.randn(3, 8, 3, 3), torch.randn(1, 3, 4, 4), skip, atol=1e-3)

@@ -14,6 +14,7 @@ from fxsplit_backend.ir.value import (
     FLOAT,
     INT,
     Size,
+    Unsupported,
     Value,
     array_of,
     cast,
@@ -40,6 +41,8 @@ def _with_blind_rows(result: Value, mask: Value, fill: float) -> Value:
 @rule(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def _attention(node: Node, q: Value, k: Value, v: Value, *settings: Any) -> tuple[Value, Value]:
     _dropout, causal, mask, scale = settings
+    if shapes.is_fixed([k.shape[2], v.shape[2]]) and k.shape[2] != v.shape[2]:
+        raise Unsupported("it has more keys than values, or fewer")
     if mask is not None and mask.op == "expand" and mask.inputs[0].shape[1:] == mask.shape[1:]:
         mask = mask.inputs[0]
     given, shape = mask, [*q.shape[:-1], v.shape[-1]]

@@ -88,8 +88,10 @@ def _allow_listed_fusions(program: Program) -> None:
         if not listed:
             # OpenVINO works out shapes from sums and products of sizes, so it has to see those.
             value.inputs = _with_hidden_constants(value, ints=value not in sizes)
-        # Of the operations on two tensors, only a convolution takes any in.
-        takes_one = len(set(value.inputs)) == 1 or (value.op == "add" and convolved & {*layers})
+        # Of the operations on two tensors, only a convolution takes any in: a sum, which a
+        # difference is turned into. It writes over the other term, even if that is smaller.
+        is_sum = value.op in ("add", "sub") and convolved & {*layers}
+        takes_one = len(set(value.inputs)) == 1 or is_sum
         exposed = layers if value.op in ELEMENTWISE and takes_one else []
         exposed += [x for x in value.inputs if _starts_a_pattern(x, value)]
         value.inputs = tuple(_times_one(x) if x in exposed else x for x in value.inputs)
