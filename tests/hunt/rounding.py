@@ -131,8 +131,8 @@ def _gelu(op, args, kwargs, y):
 
 
 def _silu(op, args, kwargs, y):
-    """The contract lets the exponential in it be zero from -87 on."""
-    return torch.where(args[0] < -87, y.abs() / NOISE, y.abs())
+    """The contract lets the exponential in it be zero from -87 on, which its argument may round to."""
+    return torch.where(args[0] < -86.9, y.abs() / NOISE, y.abs())
 
 
 def _ramp(op, args, kwargs, y):
@@ -209,8 +209,8 @@ class Rounding(TorchDispatchMode):
             return results
         size, at_limits, signs = next(self._remaining)
         y.addcmul_(self.noise(y), size)
-        if name == "gelu" and self._runs % 2:  # Its tail may cancel to zero, but not beyond.
-            y.masked_fill_((args[0] < 0) & (y > 0), 0)
+        if name == "gelu" and self._runs % 2:  # Its tail may cancel to a zero of either sign.
+            y.masked_fill_((args[0] < 0) & (y >= 0), 0.0 if self._runs % 4 == 1 else -0.0)
         if name in _RANGES:
             y.clamp_(*_RANGES[name])
         if at_limits and self._runs % 2:

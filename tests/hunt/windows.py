@@ -172,6 +172,8 @@ def _pad(b):
     mode = b.pick(*["constant"] * 6, "reflect", "reflect", "replicate", "replicate", "circular")
     choices = b.pick((0, 1), (0, 1, 1, 2, 3), (0, 1, 2, -1, -2))
     widths = _each_axis(b, 2 * _rank(b), *choices)
+    if mode == "circular":  # Where it also crops, eager leaves elements unwritten.
+        widths = tuple(map(abs, widths))
     if mode != "constant":
         return f"x = F.pad(x, {widths}, {mode=})"
     widths = b.pick(widths, widths, widths, widths[:2], (*widths, b.pick(0, 1), 1))
