@@ -131,7 +131,7 @@ def _gelu(op, args, kwargs, y):
 
 
 def _silu(op, args, kwargs, y):
-    """The contract lets the exponential in it be zero from -87 on, which its argument may round to."""
+    """The contract lets its exponential be zero from -87 on, which an argument may round to."""
     return torch.where(args[0] < -86.9, y.abs() / NOISE, y.abs())
 
 
