@@ -9,13 +9,13 @@ import subprocess
 from pathlib import Path
 
 import torch
-import transformers
 
 PROGRAM = shutil.which("llama-bench")
 
 
 def write(checkpoint: str, path: Path) -> None:
     import gguf
+    import transformers  # Not sooner, since the export needs another release of it.
 
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
