@@ -102,6 +102,7 @@ def test_only_a_steps_graph_has_a_copy_of_half_weights(dtype, monkeypatch, tmp_p
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.filterwarnings("ignore:This CPU has no VNNI")
 def test_the_report_says_what_a_precision_does_to_the_next_token(precision):
     model = fxsplit.accelerate(decoder(width=256), {"precision": precision})
     with fxsplit.warm_up():

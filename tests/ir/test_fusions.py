@@ -127,6 +127,24 @@ def test_a_single_condition_can_follow_attention(on_engine):
     on_engine(chosen).serves(torch.randn(1, 2, 128, 72), *-torch.ones(2, 1, 1, 1, 1), atol=1e-5)
 
 
+@pytest.mark.parametrize(("batch", "heads"), [(2, 4), (1, 1)])
+def test_a_gate_can_follow_the_attention_of_one_query(on_engine, batch, heads):
+    def gated(q, k, gate, floor):
+        attended = (q.sin() @ k.sin().mT / 5).softmax(-1) @ k.sin()
+        return torch.maximum(attended * gate.sigmoid(), floor)
+
+    shapes = (batch, heads, 1, 24), (batch, heads, 5, 24), (1, heads, 1, 24), (24,)
+    on_engine(gated).serves(*map(torch.randn, shapes), atol=1e-5)
+
+
+def test_a_chain_that_needs_more_registers_than_avx2_has_runs_on_the_engine(on_engine):
+    def chain(x):
+        x = functional.elu(x)
+        return functional.leaky_relu(x.clamp(min=2).clamp(max=1) + x)
+
+    on_engine(chain).serves(torch.randn(1, 2, 64), atol=1e-5)
+
+
 def test_a_maximum_of_a_sum_keeps_its_values_and_nans(on_engine):
     a, b = torch.randn(2, 4, 64)
     a[0, 0] = torch.nan

@@ -138,14 +138,11 @@ def _around_attention(program: Program) -> None:
     """One kernel takes in all that keeps the rank, from the first product to past the second. It
     misreads some operands and crashes on others, so it gets our `attention` and nothing else."""
     weights = _reached(program, lambda value: value.op == "softmax", _keeps_rank)
-    attended = _reached(program, lambda value: value.op == "attention", _moves_in_rank)
-
-    axes = {}
-    for value in program.values():
-        if value.op == "matmul" and not weights.isdisjoint(value.inputs):
-            axes[value] = -3
-        elif value.op in ELEMENTWISE and not attended.isdisjoint(value.inputs):
-            axes[value] = -2
+    axes = {v: -3 for v in program.values() if v.op == "matmul" and weights & {*v.inputs}}
+    # Where there is one query, OpenVINO takes the added axis out again, and fuses all the same.
+    fused = {value for value in axes if value.fixed_sizes[-2] == 1}
+    attended = _reached(program, lambda v: v.op == "attention" or v in fused, _moves_in_rank)
+    axes |= {v: -2 for v in program.values() if v.op in ELEMENTWISE and attended & {*v.inputs}}
     program.rewrite(lambda value: _with_another_axis(value, axes[value]) if value in axes else None)
 
 

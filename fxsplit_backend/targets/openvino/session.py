@@ -50,7 +50,13 @@ class OpenVinoSession:
         def make(path: Path | None) -> Any:
             model = OpenVinoModel(program)
             self._memory, self._origins = model.memory, model.origins
-            compiled = core().compile_model(model.model, device, config)
+            try:
+                compiled = core().compile_model(model.model, device, config)
+            except RuntimeError as error:
+                if "not enough registers" not in str(error):  # AVX2 has 16, for a fused kernel.
+                    raise
+                unfused = {**config, "SNIPPETS_MODE": "DISABLE"}
+                compiled = core().compile_model(model.model, device, unfused)
             if path is not None:
                 _export(compiled, path)
             return compiled
