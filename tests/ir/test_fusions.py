@@ -168,6 +168,12 @@ def test_a_strided_convolution_of_one_channel_is_right_on_narrow_images(on_engin
     on_engine(conv).serves(torch.randn(3, 1, 4, width), atol=1e-5)
 
 
+@pytest.mark.parametrize("dilation", [(1, 2, 1), (2, 1, 1)])
+def test_a_volume_of_one_channel_can_be_dilated_unevenly(on_engine, dilation):
+    conv = nn.Conv3d(1, 1, 3, dilation=dilation)
+    on_engine(conv).serves(torch.randn(2, 1, 11, 11, 11), atol=1e-5)
+
+
 def test_a_convolution_takes_in_a_long_bias(on_engine):
     on_engine(nn.Conv2d(4, 300, 1)).serves(torch.randn(1, 4, 5, 5), atol=1e-5)
 

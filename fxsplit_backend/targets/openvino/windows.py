@@ -26,7 +26,9 @@ def settled(conv: Value) -> Value | None:
     attrs["dilation"] = tuple(step if most else 1 for step, most in steps)
     # With one input channel and a stride, the AVX-512 kernel is wrong where a row has one result.
     is_narrow = conv.rank > 3 and conv.fixed_sizes[-1] in (1, None)
-    if x.shape[1] == 1 and attrs["stride"][-1] > 1 and is_narrow:
+    # The kernel from one channel to one mixes up the dilations of a volume's depth and height.
+    is_uneven = conv.rank == 5 and conv.shape[1] == 1 and len({*attrs["dilation"][:2]}) > 1
+    if x.shape[1] == 1 and (is_uneven or (attrs["stride"][-1] > 1 and is_narrow)):
         x, weight = (_with_a_second_channel(operand) for operand in (x, weight))
     elif attrs == conv.attrs:
         return None
