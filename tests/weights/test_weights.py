@@ -215,6 +215,23 @@ def test_an_embedding_table_is_read_in_place_and_not_watched(target):
     assert "weights" not in report.to_text()
 
 
+@pytest.mark.parametrize("target", ["openvino", "onnxruntime"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_memory_that_stays_bound_is_read_anew_and_in_each_calls_shape(target, dtype):
+    def model(x):
+        return x * 2 + 1
+
+    fast = torch.compile(
+        model, backend="fxsplit", dynamic=True, options={"targets": [target], "verify": False}
+    )
+    memory, other = torch.empty(2, 1 << 16, dtype=dtype)
+    calls = [(memory, 64), (memory, 64), (memory, 128), (other, 128), (memory, 128)]
+    with fxsplit.record() as report:
+        for buffer, rows in calls:
+            assert_equals_eager(fast, model, buffer.random_(1000).view(rows, -1))
+    assert served(report) == (len(calls), 0)
+
+
 @pytest.mark.parametrize(
     "layers",
     [

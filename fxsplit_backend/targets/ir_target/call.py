@@ -1,11 +1,12 @@
 """One call of an engine: tensors in, checks, and results in memory that the caller owns."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
 
+from fxsplit_backend import _torch
 from fxsplit_backend._torch.printing import size_function
 from fxsplit_backend.errors import Declined, Unsuited
 from fxsplit_backend.ir.memory import dense_view
@@ -23,7 +24,7 @@ class Session(Protocol):
     def run(
         self, inputs: list[np.ndarray], results: list[np.ndarray | None], allocate: Allocate
     ) -> None:
-        """Fill `results`, and use `allocate` for those that are None. Keep no array afterwards."""
+        """Fill `results`, and use `allocate` for those that are None. Touch no array afterwards."""
 
 
 class Call(Lowered):
@@ -91,6 +92,8 @@ class _Argument:
         self._size_checks = [check for check in own if check.axis is not None]
         # The narrowest range has the most telling reason.
         self._checks = sorted((c for c in own if c.axis is None), key=lambda c: c.high - c.low)
+        #: The same memory gives the same array, which a session need not bind again.
+        self._last: tuple[Any, Any] = None, None
 
     def array(self, args: Sequence[Any], alive: list[torch.Tensor]) -> np.ndarray:
         given = args[self._position]
@@ -116,7 +119,11 @@ class _Argument:
         if 0 in shape or not tensor.is_cpu:
             raise Declined("an input has no elements" if tensor.is_cpu else "an input has no data")
         alive.append(tensor)
-        return dense_view(tensor, shape)
+        place, (last, array) = (_torch.address(tensor), shape), self._last
+        if place != last:
+            array = dense_view(tensor, shape)
+            self._last = place, array
+        return cast(np.ndarray, array)
 
 
 def _extremes(array: np.ndarray) -> tuple[Any, Any]:

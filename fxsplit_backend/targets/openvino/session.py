@@ -145,7 +145,7 @@ class _Request:
         self._inputs = [_own(request.get_input_tensor, *entry) for entry in enumerate(inputs)]
         self._results = [_own(request.get_output_tensor, *entry) for entry in enumerate(results)]
         self._types = list(map(type_of, inputs))
-        #: A cache's buffer is the same array for many calls, and stays bound.
+        #: A table or a cache's buffer is the same array for many calls, and stays bound.
         self._bound: list[np.ndarray | None] = [None] * len(inputs)
         native: Any = super(ov.InferRequest, request)  # Without the wrapper that converts inputs.
         self._infer = native.infer
