@@ -8,6 +8,8 @@ import re
 from types import SimpleNamespace
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
 
 from tests.hunt.program import GLOBALS, Call, Program
 from tests.hunt.values import KINDS
@@ -20,6 +22,15 @@ _ATTEMPTS = 12
 
 class Invalid(Exception):
     """A line does not suit the value that it is given."""
+
+
+class _Defined(TorchFunctionMode):
+    """Eager's attention takes fewer keys than values, and then reads past the keys' memory."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is scaled_dot_product_attention and args[1].shape[-2] < args[2].shape[-2]:
+            raise Invalid
+        return func(*args, **kwargs or {})
 
 
 def is_fixed(*sizes):
@@ -106,7 +117,8 @@ class Builder:
         try:
             code = compile("\n".join(lines), "<program>", "exec")
             for scope in scopes:
-                exec(code, scope)
+                with _Defined():
+                    exec(code, scope)
         except (RuntimeError, ValueError, IndexError, TypeError, AttributeError, ArithmeticError):
             raise Invalid from None
         for x in (scope["x"] for scope in scopes):

@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 
+from tests.hunt.builder import Builder, Invalid
 from tests.hunt.children import hunt
 from tests.hunt.families import FAMILIES, program_for, seeds_of
 from tests.hunt.oracle import difference
@@ -23,6 +24,14 @@ def test_a_slice_of_the_hunt_finds_nothing(target, family):
 
 def test_a_seed_always_gives_the_same_program():
     assert [str(program_for(n)) for n in range(6)] == [str(program_for(n)) for n in range(6)]
+
+
+def test_no_program_has_eager_read_past_a_tensor():
+    builder = Builder(0)
+    builder.start([1, 2, 4, 8], ["normal"])
+    builder.add("x = F.scaled_dot_product_attention(x[:, :, 1:], x, x)")
+    with pytest.raises(Invalid):
+        builder.add("x = F.scaled_dot_product_attention(x, x[:, :, 1:], x)")
 
 
 def program_of(formula, x):
