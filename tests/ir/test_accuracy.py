@@ -102,6 +102,12 @@ def test_a_small_result_keeps_its_digits(on_engine, function):
     on_engine(function).serves(torch.cat([-magnitudes, magnitudes]), rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("function", [torch.tanh, torch.erf, torch.sigmoid])
+def test_a_saturating_function_stays_within_one_and_keeps_a_nan(on_engine, function):
+    x = torch.cat([torch.linspace(-20, 20, 40001), torch.tensor([torch.nan])])
+    on_engine(lambda x: (1 - function(x) ** 2).sqrt()).serves(x, atol=1e-3)
+
+
 def test_the_logarithm_of_a_sigmoid_is_finite(on_engine):
     on_engine(lambda x: x.sigmoid().log()).serves(torch.tensor([-20.0, -17.0]), rtol=1e-6)
 

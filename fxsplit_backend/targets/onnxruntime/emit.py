@@ -180,12 +180,16 @@ def _reduce(op: str, model: OnnxModel, value: Value, x: str) -> str:
     return model.node(op, x, model.constant(value.attrs["axes"]), keepdims=int(value.attrs["keep"]))
 
 
+def _clip(model: OnnxModel, x: str, low: float, high: float) -> str:
+    return model.node("Clip", x, *(model.constant(end, np.float32) for end in (low, high)))
+
+
 def _plain(op: str, model: OnnxModel, value: Value, *inputs: str) -> str:
     axis = {"axis": value.attrs["axis"]} if "axis" in value.attrs else {}
     return model.node(op, *inputs, **axis)
 
 
-_SAME_NAME = """add sub mul div mod pow abs sqrt exp log sin cos tan asin acos atan sinh cosh tanh
+_SAME_NAME = """add sub mul div mod pow abs sqrt exp log sin cos tan asin acos atan sinh cosh
     erf relu floor ceil round gelu and or not where reshape expand concat softmax"""
 _PLAIN = {
     **{name: name.capitalize() for name in _SAME_NAME.split()},
@@ -220,9 +224,8 @@ _EMITTERS: dict[str, Callable[..., str]] = {
     "cast": lambda m, v, x: m.cast(x, NUMPY_TYPES[v.kind]),
     "floordiv": _floordiv,
     "gelu_tanh": lambda m, v, x: m.node("Gelu", x, approximate="tanh"),
-    "clamp": lambda m, v, x: m.node(
-        "Clip", x, *(m.constant(v.attrs[end], np.float32) for end in ("low", "high"))
-    ),
+    "tanh": lambda m, v, x: _clip(m, m.node("Tanh", x), -1, 1),  # It passes 1 between 8.2 and 9.
+    "clamp": lambda m, v, x: _clip(m, x, v.attrs["low"], v.attrs["high"]),
     "dim": lambda m, v, x: m.node("Gather", m.node("Shape", x), m.constant(v.attrs["axis"])),
     "range": lambda m, v, size: m.node("Range", m.constant(0), size, m.constant(1)),
     "permute": lambda m, v, x: m.node("Transpose", x, perm=v.attrs["order"]),
