@@ -27,7 +27,7 @@ Chosen = Mapping[str, Option]
 
 #: The search ends once a mix has passed and so many were built, or in any case at twice as many.
 _BUILDS = 4
-#: Or once a bolder mix would add less than this share to the saving.
+#: No error is taken on for less than this share of the saving.
 _NO_GAIN = 0.015
 #: The first guess of the measured error over the predicted one.
 _FIRST_RATIO = 1.4
@@ -39,7 +39,7 @@ _UNSEEN = 1.1
 _USUAL_SPREAD = 0.15
 #: Standard deviations, and the multiple of the tolerance that they have to keep: about one call in
 #: forty is over the tolerance, and one in a thousand over 1.25 times it.
-_MARGINS = ((2.0, 1.0), (3.1, 1.25))
+_MARGINS = ((2.0, 1.0), (3.1, _NEVER := 1.25))
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,12 @@ class Search:
             return best
         whole = dataclasses.replace(best.calibration, ranges=survey.merged(seen))
         final = self._attempt(whole, keep=True)
-        if isinstance(final, Fault) or self._excess(final) > 1:
+        if isinstance(final, Fault):
+            return best
+        if max(final.errors) > _NEVER * self._tolerance:  # So much is no effect of the ranges.
+            surveyed = self._surveyed(best.calibration, self._hardest_first[:1])
+            return self._best(surveyed, [whole.chosen])
+        if self._excess(final) > 1:
             return best
         return Trial(whole, final.engine, list(map(max, best.errors, final.errors)))
 
@@ -133,12 +138,14 @@ class Search:
         return dataclasses.replace(earlier, options=found)
 
     def _best(self, calibration: Calibration, failed: Sequence[Chosen] = ()) -> Trial | Fault:
-        """No mix is tried that is as noisy as one that has `failed`."""
-        best = Trial(dataclasses.replace(calibration, chosen={}), None, ())
+        """No mix is taken that is as noisy as one that has `failed`: it may have passed by luck."""
+        passed = [Trial(dataclasses.replace(calibration, chosen={}), None, ())]
         budget, surveys = (self._tolerance / _FIRST_RATIO) ** 2, 0
         for builds in range(2 * _BUILDS):
-            ceiling = 0.9 * min((_noise(calibration, mix) for mix in failed), default=math.inf)
-            chosen = within(calibration.options, min(budget, ceiling))
+            ceiling = min((_noise(calibration, mix) for mix in failed), default=math.inf)
+            while passed[1:] and _noise(calibration, passed[-1].calibration.chosen) > ceiling:
+                passed.pop()
+            best, chosen = passed[-1], within(calibration.options, min(budget, 0.9 * ceiling))
             gains = _saving(chosen) > (1 + _NO_GAIN) * _saving(best.calibration.chosen)
             if not gains or (best.engine is not None and builds >= _BUILDS):
                 break
@@ -146,7 +153,7 @@ class Search:
             if isinstance(trial, Fault):
                 return trial
             if (excess := self._excess(trial)) <= 1:
-                best = trial
+                passed.append(best := trial)
             else:
                 failed, worst = [*failed, chosen], self._hardest_first[0]
                 if worst not in self._surveyed_calls and surveys < _FURTHER_SURVEYS:
@@ -154,8 +161,8 @@ class Search:
             noise, safe = (_noise(calibration, mix) for mix in (chosen, best.calibration.chosen))
             budget = noise * min(max(0.97 / max(excess, 1e-3), 0.3), 10) ** 2
             if excess > 1:
-                budget = max(budget, math.sqrt(safe * noise))
-        return best
+                budget = max(budget, math.sqrt(safe * noise) if safe < noise else 0)
+        return passed[-1]
 
     def _excess(self, trial: Trial) -> float:
         """The error to expect, over the tolerance."""
@@ -204,9 +211,11 @@ def likely_worst(errors: Sequence[float]) -> float:
 def within(options: Mapping[str, Sequence[Option]], budget: float) -> Chosen:
     """About the largest saving whose noises add up to no more than `budget`.
 
-    Each step makes the change that saves most for its noise, among those that still fit.
+    Each step makes the change that saves most for its noise, among those that still fit. Once
+    nearly all is saved, no layer gets a bolder recipe, though others may still save their bytes.
     """
     chosen: dict[str, Option] = {}
+    top = sum(max((o.saving for o in each), default=0) for each in options.values())
 
     def step(name: str) -> tuple[float, Option] | None:
         noise, saving = (chosen[name].noise, chosen[name].saving) if name in chosen else (0, 0)
@@ -218,6 +227,8 @@ def within(options: Mapping[str, Sequence[Option]], budget: float) -> Chosen:
     while steps:
         name = min(steps, key=lambda name: steps[name][0])
         option = steps.pop(name)[1]
+        if name in chosen and _saving(chosen) > (1 - _NO_GAIN) * top:
+            continue
         if (more := option.noise - (chosen[name].noise if name in chosen else 0)) <= budget:
             chosen[name], budget = option, budget - more
         if found := step(name):

@@ -66,12 +66,14 @@ def _dequantize(value: Value, codes: Tensor, scale: Tensor, zero: Tensor | None 
     return (blocks * scale[:, None]).flatten(0, 1)
 
 
+def rounded_by_groups(x: Tensor, size: int) -> Tensor:
+    groups = x.unflatten(-1, (-1, size))
+    step = (groups.abs().amax(-1, keepdim=True) / 127).clamp_min(1e-30)
+    return ((groups / step).round() * step).flatten(-2)
+
+
 def _matmul(value: Value, a: Tensor, b: Tensor) -> Tensor:
-    if "group" in value.attrs:
-        groups = a.unflatten(-1, (-1, value.attrs["group"]))
-        step = (groups.abs().amax(-1, keepdim=True) / 127).clamp_min(1e-30)
-        a = ((groups / step).round() * step).flatten(-2)
-    return a @ b
+    return (rounded_by_groups(a, value.attrs["group"]) if "group" in value.attrs else a) @ b
 
 
 def _reshape(value: Value, x: Tensor, pattern: Tensor) -> Tensor:

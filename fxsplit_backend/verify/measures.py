@@ -72,13 +72,21 @@ def precision_error(got: torch.Tensor, want: torch.Tensor) -> float:
     if not want.is_floating_point():  # Another index is not a nearby one.
         return 0.0 if torch.equal(got, want) else math.inf
     # Large values that the engine gets right are masks, and would hide any error.
-    masks = ~(want.abs() < 1e4) & torch.isclose(got, want, rtol=1e-6, equal_nan=True)
-    got, want = (tensor.masked_fill(masks, 0).cpu().double() for tensor in (got, want))
-    if not want.any():
+    if not (peak := _peak(want)) < 1e4:
+        masks = ~(want.abs() < 1e4) & torch.isclose(got, want, rtol=1e-6, equal_nan=True)
+        got, want = (tensor.masked_fill(masks, 0) for tensor in (got, want))
+        peak = _peak(want)
+    if not peak:
         return relative_error(got, want)
-    norm = torch.linalg.vector_norm
-    ratios = (norm(got - want, order) / norm(want, order) for order in (2, math.inf))
-    return max(float(ratio.nan_to_num(math.inf, math.inf)) for ratio in ratios)
+    wide = torch.promote_types(want.dtype, torch.float32)
+    # Divided by the peak, no square overflows or vanishes.
+    difference, want = (got.to(wide) - want).div_(peak), want.to(wide) / peak
+    ratios = _peak(difference), math.sqrt(difference.square_().sum() / want.square_().sum())
+    return math.inf if math.isnan(sum(ratios)) else max(ratios)
+
+
+def _peak(tensor: torch.Tensor) -> float:
+    return float(torch.maximum(tensor.amax(), -tensor.amin())) if tensor.numel() else 0.0
 
 
 def peak_error(got: torch.Tensor, want: torch.Tensor) -> float:

@@ -10,7 +10,7 @@ from torch import nn
 import fxsplit_backend as fxsplit
 from fxsplit_backend import FxsplitWarning
 from fxsplit_backend.engines import mixes
-from fxsplit_backend.ir.quantization import recipes
+from fxsplit_backend.ir.quantization import recipes, survey
 from fxsplit_backend.ir.quantization.recipes import Recipe
 from fxsplit_backend.ir.quantization.survey import Option
 from fxsplit_backend.storage import graphs
@@ -124,6 +124,61 @@ def test_smoothing_lets_channels_with_outliers_have_fixed_scales():
     error, piece = served(warmed(model, lambda: rows() * sizes), rows() * sizes)
     assert 1e-3 < error <= 0.1
     assert precisions(piece) == {"0": "int8, fixed scales"}
+
+
+@both_engines
+def test_a_few_huge_channels_are_set_apart_in_float(target):
+    """Their weights are large too, so smoothing has nowhere to move their range."""
+    sizes = torch.ones(4 * WIDTH).index_fill(0, torch.tensor([3, 500, 1023]), 300)
+    model = nn.Sequential(nn.Linear(4 * WIDTH, 4 * WIDTH)).eval()
+    model[0].weight *= sizes**0.5
+
+    def make():
+        return torch.randn(2, 64, 4 * WIDTH) * sizes
+
+    error, piece = served(warmed(model, make, targets=target, tolerance=1e-3), make())
+    assert 1e-6 < error <= 1e-3
+    assert precisions(piece)["0"].endswith("48 channels in float")
+
+
+def test_a_layer_with_one_row_a_call_gets_no_fixed_scales():
+    model = nn.Sequential(nn.Linear(8 * WIDTH, 4 * WIDTH)).eval()
+    model = warmed(model, lambda: torch.randn(1, 8 * WIDTH).relu() ** 3, calls=16)
+    error, piece = served(model, torch.randn(1, 8 * WIDTH).relu() ** 3)
+    assert 1e-3 < error <= 0.1
+    assert "fixed" not in precisions(piece)["0"]
+
+
+@pytest.mark.parametrize("activation", [nn.GELU(), nn.GELU("tanh"), nn.ReLU(), nn.Identity()])
+@both_engines
+def test_scales_by_row_clip_no_input_that_the_calibration_has_not_seen(
+    monkeypatch, target, activation
+):
+    only = [Recipe("rows", smoothing=0.5)]
+    for module in (mixes, survey):
+        monkeypatch.setattr(module, "recipes_for", lambda *_, **__: only)
+    model = nn.Sequential(activation, nn.Linear(WIDTH, 4 * WIDTH)).eval()
+    model = warmed(model, lambda: rows().abs(), targets=target, verify=False)
+    error, piece = served(model, rows())
+    assert precisions(piece) == {"1": "int8, on-the-fly scales by row"}
+    assert 1e-3 < error <= 0.04
+
+
+@pytest.mark.parametrize("tolerance", [0.1, 0.015])
+def test_the_layers_predicted_errors_add_up_to_the_measured_one(tolerance):
+    model, x = warmed(Blocks(), tolerance=tolerance), rows()
+    piece, got = served(model, x)[1], model(x)
+    with torch.compiler.set_stance("force_eager"):
+        want = model(x)
+    predicted = math.hypot(*(layer["error"] for layer in piece["notes"]["layers"]))
+    assert float((got - want).norm() / want.norm()) == pytest.approx(predicted, rel=0.25)
+
+
+def test_no_error_is_taken_on_for_the_last_percent_of_the_saving():
+    safe, bold = Option(Recipe("rows"), 0.001, 99.5), Option(Recipe("fixed"), 0.5, 100)
+    table = Option(Recipe("float"), 0.01, 0.001)
+    chosen = mixes.within({"layer": [safe, bold], "table": [table]}, budget=1)
+    assert chosen == {"layer": safe, "table": table}
 
 
 def test_a_tolerance_that_no_layer_meets_keeps_float32_and_says_so(run):
@@ -305,6 +360,10 @@ def test_a_mix_fits_its_budget_and_no_single_change_would_save_more(layers, budg
     chosen = mixes.within(options, budget)
     left = budget - sum(option.noise for option in chosen.values())
     assert left >= -1e-9
+    top = sum(max((o.saving for o in each), default=0) for each in options.values())
+    has_nearly_all = sum(option.saving for option in chosen.values()) > 0.985 * top
     for name, each in options.items():
         now = chosen.get(name, Option(Recipe("rows"), 0, 0))
-        assert not any(o.saving > now.saving and o.noise - now.noise < left - 1e-9 for o in each)
+        assert (has_nearly_all and name in chosen) or not any(
+            o.saving > now.saving and o.noise - now.noise < left - 1e-9 for o in each
+        )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -13,6 +13,8 @@ from fxsplit_backend.ir.quantization.layers import Layer, LayerKind
 #: for each row or for each `GROUP` elements, or not at all.
 Scales = Literal["fixed", "rows", "groups", "float"]
 GROUP = 32
+#: Outliers are set apart by whole registers: one for about so many channels of the input.
+_REGISTER, _CHANNELS = 16, 384
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Recipe:
 
     Each channel of the input is divided by its range to the power of `smoothing`, and its weights
     are multiplied by that. Fixed scales cover `reach` times the range that calibration has seen.
+    The `outliers` channels with the widest ranges go through a small product in floating point.
     """
 
     scales: Scales
@@ -41,10 +44,12 @@ class Recipe:
     group: int = 0
     smoothing: float = 0.0
     reach: float = 1.0
+    outliers: int = 0
 
     def __str__(self) -> str:
         weights = f"int{self.bits}" + (f" in groups of {self.group}" if self.group else "")
-        return f"{weights}, {_SCALES_IN_WORDS[self.scales]}"
+        apart = f", {self.outliers} channels in float" if self.outliers else ""
+        return f"{weights}, {_SCALES_IN_WORDS[self.scales]}{apart}"
 
 
 _SCALES_IN_WORDS = {
@@ -92,13 +97,16 @@ def recipes_for(layer: Layer, kernels: Kernels, bits: int, *, is_calibrated: boo
         return found + [Recipe(finest, 4, group, s) for group in sizes for s in smoothings]
     found += [Recipe("rows", smoothing=smoothing) for smoothing in smoothings]
     found += [Recipe("fixed", smoothing=s, reach=1.25) for s in (0.25, 0.6) if is_calibrated]
+    if outliers := _REGISTER * round(depth / _CHANNELS):
+        found += [replace(r, outliers=outliers) for r in found if r.smoothing >= 0.5]
     return [*found, Recipe("float")] if finest == "groups" and kernels.has_weights_only else found
 
 
 def boldest(recipes: Sequence[Recipe]) -> Recipe:
     """Among the fastest, whatever the layer's sizes."""
     order = get_args(Scales)
-    return min(recipes, key=lambda r: (r.bits, order.index(r.scales), abs(r.smoothing - 0.5)))
+    plain = (recipe for recipe in recipes if not recipe.outliers)
+    return min(plain, key=lambda r: (r.bits, order.index(r.scales), abs(r.smoothing - 0.5)))
 
 
 #: The unit is the time of one multiply-add in float32.
@@ -118,7 +126,8 @@ def bytes_of(layer: Layer, recipe: Recipe | None) -> int:
     scales = sum(
         a.size // recipe.group if recipe.group else a.shape[layer.kind == "linear"] for a in arrays
     )
-    return sum(array.size for array in arrays) * recipe.bits // 8 + 4 * scales
+    floats = scales + recipe.outliers * sum(array.shape[1] for array in arrays)
+    return sum(array.size for array in arrays) * recipe.bits // 8 + 4 * floats
 
 
 def cost_of(
@@ -140,6 +149,8 @@ def cost_of(
         passes += [inputs, inputs, results]
     if recipe.smoothing and (recipe.scales != "fixed" or layer.kind == "convolution"):
         passes += [inputs]
+    if recipe.outliers:
+        cost, passes = cost + results * recipe.outliers, [*passes, 0, results, results]
     if layer.kind == "convolution":  # The layer before it does the rounding.
         passes = passes[1:]
     return cost + sum(_ELEMENT * elements + _PASS for elements in passes)

@@ -2,7 +2,7 @@
 
 A layer's input becomes `x * factor + shift`, channel by channel, before it is rounded. The weights
 are divided by the factor, and the bias takes back the shift together with the mean error of the
-rounded weights.
+rounded weights. A few channels may be left out of all that, and multiplied in floating point.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fxsplit_backend.ir import shapes
-from fxsplit_backend.ir.evaluate import compute
+from fxsplit_backend.ir.evaluate import compute, rounded_by_groups
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.quantization import rounding
 from fxsplit_backend.ir.quantization.layers import Layer, layers_of, weight_of
@@ -22,6 +22,8 @@ from fxsplit_backend.ir.value import FLOAT, Value, array_of, constant, credit, e
 
 _TOP = 255
 _TINY = 1e-20
+#: No result of these is lower, so a row of them needs no sign, and gains a bit.
+_FLOORS = {"relu": 0.0, "gelu": -0.171, "gelu_tanh": -0.171}
 #: A channel that was quiet in calibration may not stay so. It gets this share of the median range.
 _LEAST_RANGE = 0.5
 
@@ -71,6 +73,8 @@ class Rewriter:
         self._factor: Any = None
         self._shift: Any = None
         self._row_scale: Value | None = None
+        widest = np.argsort(ranges.low - ranges.high, kind="stable") if ranges else np.arange(0)
+        self._outliers = np.sort(widest[: recipe.outliers])
         self._input = self._rounded_input()
         if self._input is not x:
             credit(self._input, layer.products[0].origins)
@@ -87,29 +91,58 @@ class Rewriter:
             return Value("take", [table, self._x], FLOAT, reader.shape, **reader.attrs)
         return (self._linear if reader.op == "matmul" else self._convolution)(reader, weight)
 
+    def input_error(self, x: Tensor) -> Tensor:
+        """What rows of a linear layer's input are off by, once they are rounded."""
+        known = {self._x: x.view(-1, *[1] * (self._x.rank - 2), x.shape[1])}
+        given = compute(self._input, known)
+        if self._row_scale is not None:
+            given = given * known[self._row_scale]
+        given = given.view_as(x)
+        if self._recipe.scales == "groups":
+            given = rounded_by_groups(given, GROUP)
+        if self._factor is None:
+            return given - x
+        exact = torch.addcmul(_tensor(self._shift), x, _tensor(self._factor))
+        return (given - exact) * self._inverse()
+
+    def weight_error(self, weight: Tensor) -> Tensor:
+        """The same for any columns of its weights."""
+        error = compute(self._codes(weight)) - self._scaled(weight)
+        return error if self._factor is None else error * _tensor(self._factor)[:, None]
+
     def _rounded_input(self) -> Value:
         x, recipe, ranges = self._x, self._recipe, self._ranges
         if ranges is not None and self._layer.kind == "convolution":
             return self._rounded_image(ranges)
-        if ranges is not None and recipe.scales == "fixed":
-            widths = _smoothed(ranges.high - ranges.low, recipe.smoothing) * recipe.reach
+        if ranges is None or not (recipe.smoothing or recipe.scales == "fixed"):
+            return self._rounded_rows(x, is_signed=True) if recipe.scales == "rows" else x
+        if recipe.scales == "fixed":
+            widths = self._smoothed_inliers(ranges.high - ranges.low) * recipe.reach
             # What follows an activation has a floor, and needs all its room above.
             floor = min(ranges.low.min(), 0) * recipe.reach
             self._factor = _TOP / widths
             low = np.maximum((ranges.low + ranges.high - widths) / 2, floor)
             self._shift = np.round(-low * self._factor)  # So that 0 stays exact.
+            self._shift[self._outliers] = 0
             return quantize(x, affine=[constant(self._factor), constant(self._shift)])
-        if ranges is not None and recipe.smoothing:
-            spread = np.sqrt(np.maximum(ranges.square - ranges.mean**2, 0))
-            sizes = spread if recipe.scales != "rows" else ranges.high - ranges.low
-            self._factor = 1 / _smoothed(sizes, recipe.smoothing)
-            self._shift = -ranges.mean * self._factor
-            x = x * constant(self._factor) + constant(self._shift)
-        if recipe.scales == "rows":
-            peak = shapes.reduce("amax", elementwise("abs", x), [x.rank - 1], keep=True)
-            self._row_scale = peak * (1 / 127) + _TINY
-            return quantize(x * (1 / self._row_scale), zero=128)
-        return x
+        by_row = recipe.scales == "rows"
+        spread = np.sqrt(np.maximum(ranges.square - ranges.mean**2, 0))
+        self._factor = 1 / self._smoothed_inliers(ranges.high - ranges.low if by_row else spread)
+        self._factor[self._outliers] = 0
+        floor = _floor_of(x) if by_row else None
+        self._shift = -(ranges.mean if floor is None else floor) * self._factor
+        x = x * constant(self._factor) + constant(self._shift)
+        return self._rounded_rows(x, is_signed=floor is None) if by_row else x
+
+    def _rounded_rows(self, x: Value, *, is_signed: bool) -> Value:
+        peak = shapes.reduce("amax", elementwise("abs", x), [x.rank - 1], keep=True)
+        self._row_scale = peak * (1 / (127 if is_signed else _TOP)) + _TINY
+        return quantize(x * (1 / self._row_scale), zero=128 if is_signed else 0)
+
+    def _smoothed_inliers(self, sizes: np.ndarray) -> np.ndarray:
+        inliers = sizes.copy()
+        inliers[self._outliers] = np.median(sizes)
+        return _smoothed(inliers, self._recipe.smoothing)
 
     def _rounded_image(self, ranges: Ranges) -> Value:
         """No channel is shifted, since the padding has to stay 0."""
@@ -124,27 +157,41 @@ class Rewriter:
             return quantize(x, max(float(high.max()) * reach / _TOP, _TINY), 0, affine)
         return quantize(x, float(max(high.max(), -low.min())) * reach / 127, 128, affine)
 
-    def _linear(self, product: Value, weight: Tensor) -> Value:
+    def _inverse(self) -> Tensor:
+        """Of the factor. It is 0 for an outlier, whose rounded value thus counts for nothing."""
+        inverse = _tensor(self._factor).reciprocal()
+        inverse[self._outliers] = 0
+        return inverse
+
+    def _scaled(self, weight: Tensor) -> Tensor:
+        return weight if self._factor is None else weight * self._inverse()[:, None]
+
+    def _codes(self, weight: Tensor) -> Value:
         recipe, ranges = self._recipe, self._ranges
-        factor, shift = (
-            None if part is None else _tensor(part) for part in (self._factor, self._shift)
-        )
-        scaled = weight if factor is None else weight / factor[:, None]
         if recipe.bits == 8:
-            codes = rounding.in_bytes(scaled, 1, self._most)
-        else:
-            matters = None if ranges is None else _tensor(ranges.square - ranges.mean**2).abs()
-            matters = matters if matters is None or factor is None else matters * factor**2
-            codes = rounding.in_nibbles(scaled, recipe.group, matters)
-        attrs: dict[str, Any] = {"group": GROUP} if recipe.scales == "groups" else {}
+            return rounding.in_bytes(self._scaled(weight), 1, self._most)
+        factor, matters = 1 if self._factor is None else self._factor, None
+        if ranges is not None:
+            matters = _tensor(abs(ranges.square - ranges.mean**2) * factor**2)
+        return rounding.in_nibbles(self._scaled(weight), recipe.group, matters)
+
+    def _linear(self, product: Value, weight: Tensor) -> Value:
+        codes, outliers = self._codes(weight), self._outliers
+        attrs: dict[str, Any] = {"group": GROUP} if self._recipe.scales == "groups" else {}
         result = Value("matmul", [self._input, codes], FLOAT, product.shape, **attrs)
         if self._row_scale is not None:
             result = result * self._row_scale
-        if ranges is None:
+        if self._ranges is None:
             return result
-        mean = _tensor(ranges.mean)
-        given = mean if factor is None or shift is None else mean * factor + shift
-        return result + constant((mean @ weight - given @ compute(codes)).numpy())
+        mean = self._ranges.mean
+        given = _tensor(mean if self._factor is None else mean * self._factor + self._shift)
+        lost = _tensor(mean) @ weight - given @ compute(codes)
+        if len(outliers):
+            apart = shapes.take(self._x, constant(outliers), self._x.rank - 1)
+            rows = weight[outliers].numpy()
+            result += Value("matmul", [apart, constant(rows)], FLOAT, product.shape)
+            lost -= _tensor(mean[outliers] @ rows)
+        return result + constant(lost.numpy())
 
     def _convolution(self, conv: Value, weight: Tensor) -> Value:
         assert self._ranges is not None
@@ -159,6 +206,10 @@ class Rewriter:
         lost = (weight - compute(codes) * factor) * for_each_weight(self._ranges.mean)
         result = Value("conv", [self._input, codes], FLOAT, conv.shape, **conv.attrs)
         return result + shapes.along(constant(lost.flatten(1).sum(1).numpy()), 1, conv.rank)
+
+
+def _floor_of(x: Value) -> float | None:
+    return _floor_of(x.inputs[0]) if x.op in shapes.RESHAPING else _FLOORS.get(x.op)
 
 
 def _tensor(row: np.ndarray) -> Tensor:

@@ -5,8 +5,9 @@ backward pass from a random direction gives the gradient at every layer, and the
 rounding error times that gradient gives the noise. So no engine is built for it.
 """
 
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from fxsplit_backend.ir.evaluate import compute, evaluate
 from fxsplit_backend.ir.program import Program
-from fxsplit_backend.ir.quantization.layers import Layer
+from fxsplit_backend.ir.quantization.layers import Layer, weight_of
 from fxsplit_backend.ir.quantization.recipes import Kernels, Ranges, Recipe, cost_of, recipes_for
 from fxsplit_backend.ir.quantization.rewrite import Rewriter
 from fxsplit_backend.ir.value import FLOAT, Value
@@ -25,6 +26,10 @@ Call = Sequence[Any]
 
 #: No further call is traced once this many elements of activations are held.
 _MOST_ELEMENTS = 1 << 25
+#: Calls with fewer rows, such as a classifier's, show too little of a channel's range to fix it.
+_LEAST_ROWS = 8
+#: The rounding of a linear layer's weight is tried on this many of its columns.
+_COLUMNS = 128
 #: Results this large are masks, and say nothing about the scale of the others.
 _MASK = 1e4
 
@@ -102,11 +107,17 @@ def options_of(
         # int4 is for one token at a time, when reading the weights takes all the time.
         sizes = (float(inputs), float(results)) if bits == 8 else (0.0, 0.0)
         in_float = cost_of(layer, None, kernels, *sizes)
+        recipes = recipes_for(layer, kernels, bits, is_calibrated=name in ranges)
+        noise_of: Callable[[Rewriter], float] = functools.partial(_noise, layer, traces)
+        if layer.kind == "linear" and recipes:
+            noise_of = _linear_noise(layer, traces, ranges.get(name))
+            if inputs < _LEAST_ROWS * known[0][layer.input].shape[-1]:
+                recipes = [recipe for recipe in recipes if recipe.scales != "fixed"]
         found[name] = []
-        for recipe in recipes_for(layer, kernels, bits, is_calibrated=name in ranges):
+        for recipe in recipes:
             if (saving := in_float - cost_of(layer, recipe, kernels, *sizes)) > 0:
-                rewriter = Rewriter(layer, layer.input, recipe, ranges.get(name), kernels)
-                if math.isfinite(noise := _noise(layer, rewriter, traces)):
+                noise = noise_of(Rewriter(layer, layer.input, recipe, ranges.get(name), kernels))
+                if math.isfinite(noise):
                     found[name].append(Option(recipe, noise, saving))
     return found
 
@@ -158,7 +169,7 @@ def _trace(program: Program, readers: set[Value], call: Call, generator: torch.G
 
 
 @torch.no_grad()
-def _noise(layer: Layer, rewriter: Rewriter, traces: Sequence[_Trace]) -> float:
+def _noise(layer: Layer, traces: Sequence[_Trace], rewriter: Rewriter) -> float:
     """Errors of the input add up along a row, and errors of a weight along a column."""
     new = {reader: rewriter.rewritten(reader) for reader in layer.readers}
     noises = []
@@ -172,3 +183,39 @@ def _noise(layer: Layer, rewriter: Rewriter, traces: Sequence[_Trace]) -> float:
         weights = {value: tensor for value, tensor in known.items() if value.op == "dequantize"}
         noises.append(noise)
     return float(np.mean(noises))
+
+
+@torch.no_grad()
+def _linear_noise(
+    layer: Layer, traces: Sequence[_Trace], ranges: Ranges | None
+) -> Callable[[Rewriter], float]:
+    """As `_noise`, but the two errors are taken apart, so that no recipe costs a whole product."""
+    if not (traces := [trace for trace in traces if trace.gradients]):
+        return lambda _: 0.0
+    x = torch.cat([_by_channel(trace.values[layer.input], -1) for trace in traces])
+    centred = x if ranges is None else x - torch.tensor(ranges.mean, dtype=x.dtype)
+    at_input, samples = torch.zeros_like(x), []
+    for product in layer.products:
+        weight = compute(weight_of(product))
+        gradient = torch.cat([_by_channel(trace.gradients[product], -1) for trace in traces])
+        at_input.addmm_(gradient, weight.T)
+        columns, shares = _sample_of((gradient.square().sum(0) * weight.square().sum(0)).double())
+        samples.append((weight[:, columns], centred.T @ gradient[:, columns], shares))
+
+    @torch.no_grad()
+    def noise_of(rewriter: Rewriter) -> float:
+        noise = (rewriter.input_error(x) * at_input).sum(1).square().sum()
+        for weights, at_weights, shares in samples:
+            effects = rewriter.weight_error(weights) * at_weights
+            noise += (effects.square().sum(0) / shares).sum()
+        return float(noise) / len(traces)
+
+    return noise_of
+
+
+def _sample_of(sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """Positions, drawn in proportion to `sizes`, and how often each is to be expected."""
+    expected = _COLUMNS * (sizes + 1e-100) / (sizes + 1e-100).sum()
+    places = torch.searchsorted(expected.cumsum(0), torch.arange(_COLUMNS) + 0.5)
+    places = places.clamp_max(len(sizes) - 1)
+    return places, expected[places].float()
