@@ -1,6 +1,7 @@
 """Chooses a piece's `Spec` for int8 or int4, from what is known already, and describes it."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -49,6 +50,8 @@ def choose_mix(
     key = key_of(["calibration", calls[0].module.code, contents, settings])
     if earlier and (earlier.precision != precision or max(earlier.calls, 1) < len(calls)):
         earlier = None
+    if earlier and not earlier.chosen and len(calls) > 1:  # These calls may be easier.
+        earlier = None
     if earlier is None and cache is not None:
         earlier = calibrations.load(cache, key)
     trial = search.again(earlier) if earlier else search.afresh()
@@ -68,16 +71,18 @@ def _described(trial: Trial, search: Search, call: Example, saturates: bool) -> 
         return stays(_UNCALIBRATED if waiting else too_tight)
     paths = {node.name: module_path(node) for node in call.module.graph.nodes}
 
+    uses = Counter(_memory_of(layer) for layer in layers.values())
+
     def row(name: str, layer: Layer) -> dict[str, Any]:
         nodes = (node for product in layer.products for node in product.origins)
         modules = dict.fromkeys(filter(None, map(paths.get, nodes)))
-        option = found.chosen.get(name)
+        option, in_float = found.chosen.get(name), bytes_of(layer, None) // uses[_memory_of(layer)]
         return {
             "layer": ", ".join(modules) or name.rpartition(" ")[0],
             "kind": layer.kind,
             "precision": str(option.recipe) if option else "float",
             "error": math.sqrt(option.noise) if option else 0.0,
-            "bytes_saved": bytes_of(layer, None) - bytes_of(layer, option.recipe) if option else 0,
+            "bytes_saved": in_float - bytes_of(layer, option.recipe) if option else 0,
         }
 
     rows = [row(name, layer) for name, layer in layers.items()]
@@ -92,3 +97,8 @@ def _described(trial: Trial, search: Search, call: Example, saturates: bool) -> 
     }
     warnings = [f"In {found.precision}, {_UNCALIBRATED}. They stay in float32."] * waiting
     return Choice(trial.engine, note, " ".join(warnings + [_NO_VNNI] * saturates) or None, rows)
+
+
+def _memory_of(layer: Layer) -> Hashable:
+    """Layers that share their floats each get integers of their own."""
+    return tuple(weight.attrs["array"].ctypes.data for weight in layer.weights)

@@ -125,17 +125,11 @@ class Search:
         return self._best(surveyed, [earlier.chosen])
 
     def _surveyed(self, earlier: Calibration, positions: Sequence[int]) -> Calibration:
-        """An option that was surveyed before keeps its saving, and the larger of its noises."""
         bits, calls = INTEGER_BITS[earlier.precision], [self._calls[i].inputs for i in positions]
         self._surveyed_calls.update(positions)
-        found = survey.options_of(
-            self._program, self.layers, earlier.ranges, self._kernels, bits, calls
-        )
-        for name, options in found.items():
-            known = {option.recipe: option for option in earlier.options.get(name, ())}
-            pairs = ((known.get(new.recipe, new), new) for new in options)
-            found[name] = [Option(o.recipe, max(o.noise, n.noise), o.saving) for o, n in pairs]
-        return dataclasses.replace(earlier, options=found)
+        settings = earlier.ranges, self._kernels, bits, calls, earlier.options
+        options = survey.options_of(self._program, self.layers, *settings)
+        return dataclasses.replace(earlier, options=options)
 
     def _best(self, calibration: Calibration, failed: Sequence[Chosen] = ()) -> Trial | Fault:
         """No mix is taken that is as noisy as one that has `failed`: it may have passed by luck."""
@@ -147,7 +141,7 @@ class Search:
                 passed.pop()
             best, chosen = passed[-1], within(calibration.options, min(budget, 0.9 * ceiling))
             gains = _saving(chosen) > (1 + _NO_GAIN) * _saving(best.calibration.chosen)
-            if not gains or (best.engine is not None and builds >= _BUILDS):
+            if not gains or chosen in failed or (best.engine is not None and builds >= _BUILDS):
                 break
             trial = self._attempt(dataclasses.replace(calibration, chosen=chosen), keep=False)
             if isinstance(trial, Fault):

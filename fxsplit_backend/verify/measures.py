@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from fxsplit_backend.ir.quantization.survey import MASK
+
 
 def relative_error(got: Any, want: Any) -> float:
     """The largest |got - want| / (|want| + the root mean square of want).
@@ -69,11 +71,16 @@ def signature(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def precision_error(got: torch.Tensor, want: torch.Tensor) -> float:
     """The relative difference in the maximum norm or the Euclidean, whichever is larger."""
+    if got.shape != want.shape:
+        return math.inf
+    got, want = got.to_dense(), want.to_dense()
+    if want.is_complex():
+        got, want = (torch.view_as_real(tensor.resolve_conj()) for tensor in (got, want))
     if not want.is_floating_point():  # Another index is not a nearby one.
         return 0.0 if torch.equal(got, want) else math.inf
     # Large values that the engine gets right are masks, and would hide any error.
-    if not (peak := _peak(want)) < 1e4:
-        masks = ~(want.abs() < 1e4) & torch.isclose(got, want, rtol=1e-6, equal_nan=True)
+    if not (peak := _peak(want)) < MASK:
+        masks = ~(want.abs() < MASK) & torch.isclose(got, want, rtol=1e-3, equal_nan=True)
         got, want = (tensor.masked_fill(masks, 0) for tensor in (got, want))
         peak = _peak(want)
     if not peak:

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.state import on_one_thread
+from fxsplit_backend.graph.caches import CACHE
 from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.graph.values import is_tensor, is_weight, value_of
 from fxsplit_backend.ir.memory import dense_view
@@ -179,7 +180,8 @@ def _inputs_of(module: GraphModule) -> list[int]:
 
 def _has_a_magnitude(node: Node) -> bool:
     """A KV cache, which is only extended, would be read whole for each token."""
-    is_cache = all(user.target is torch.ops.aten.cat.default for user in node.users)
+    output = node.graph.output_node()
+    is_cache = CACHE in node.meta and any(output in user.users for user in node.users)
     return value_of(node).dtype in _FLOATS and not is_cache
 
 

@@ -10,7 +10,7 @@ from torch import nn
 import fxsplit_backend as fxsplit
 from fxsplit_backend import FxsplitWarning
 from fxsplit_backend.engines import mixes
-from fxsplit_backend.ir.quantization import recipes, survey
+from fxsplit_backend.ir.quantization import recipes, rewrite, survey
 from fxsplit_backend.ir.quantization.recipes import Recipe
 from fxsplit_backend.ir.quantization.survey import Option
 from fxsplit_backend.storage import graphs
@@ -164,6 +164,21 @@ def test_scales_by_row_clip_no_input_that_the_calibration_has_not_seen(
     assert 1e-3 < error <= 0.04
 
 
+@pytest.mark.parametrize("activation", [nn.GELU(), nn.ReLU()])
+def test_rows_after_an_activation_are_rounded_without_a_sign(monkeypatch, activation):
+    for module in (mixes, survey):
+        monkeypatch.setattr(module, "recipes_for", lambda *_, **__: [Recipe("rows", smoothing=0.5)])
+
+    def error():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.LayerNorm(WIDTH), activation, nn.Linear(WIDTH, 4 * WIDTH)).eval()
+        return served(warmed(model), rows())[1]["notes"]["layers"][0]["error"]
+
+    unsigned = error()
+    monkeypatch.setattr(rewrite, "_floor_of", lambda x: None)
+    assert unsigned < 0.9 * error()
+
+
 @pytest.mark.parametrize("tolerance", [0.1, 0.015])
 def test_the_layers_predicted_errors_add_up_to_the_measured_one(tolerance):
     model, x = warmed(Blocks(), tolerance=tolerance), rows()
@@ -179,6 +194,66 @@ def test_no_error_is_taken_on_for_the_last_percent_of_the_saving():
     table = Option(Recipe("float"), 0.01, 0.001)
     chosen = mixes.within({"layer": [safe, bold], "table": [table]}, budget=1)
     assert chosen == {"layer": safe, "table": table}
+
+
+class Wrapped(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.a, self.b = nn.Linear(2 * WIDTH, 4 * WIDTH), nn.Linear(2 * WIDTH, 4 * WIDTH)
+        self.function = function
+        self.eval()
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def wide(count=64):
+    return torch.randn(count, 2 * WIDTH)
+
+
+def test_a_flattened_input_is_quantized():
+    model = warmed(Wrapped(lambda m, x: m.a(x.flatten(1))), lambda: torch.randn(64, 2, WIDTH))
+    error, piece = served(model, torch.randn(64, 2, WIDTH))
+    assert 1e-3 < error <= 0.1 and precisions(piece)["a"].startswith("int8")
+
+
+def test_an_input_that_is_only_joined_to_another_is_watched_for_drift(costs_as_with_vnni):
+    model = warmed(Wrapped(lambda m, x: m.a(torch.cat([x, x]))), wide)
+    for _ in range(5):
+        model(wide())
+    with pytest.warns(FxsplitWarning, match="safer mix"):
+        assert served(model, 20 * wide())[0] <= 0.1
+
+
+def test_a_short_call_that_drifts_gets_a_safer_mix_and_not_float32(costs_as_with_vnni):
+    model = warmed(Wrapped(lambda m, x: m.a(x)), wide)
+    with pytest.warns(FxsplitWarning, match="safer mix"):
+        error, piece = served(model, 20 * wide(4))
+    assert 1e-3 < error <= 0.1 and "on-the-fly" in precisions(piece)["a"]
+
+
+def test_a_layer_that_only_decides_a_comparison_stays_in_float():
+    model = warmed(Wrapped(lambda m, x: m.a(x) * (m.b(x.tanh()) > 0)), wide)
+    used = precisions(served(model, wide())[1])
+    assert used["a"].startswith("int8") and used["b"] == "float"
+
+
+def test_results_in_the_millions_are_not_taken_for_masks():
+    model = warmed(Wrapped(lambda m, x: m.a(x) * 1e6), wide, tolerance=0.015)
+    error, piece = served(model, wide())
+    assert 1e-3 < error <= 0.015 and precisions(piece)["a"].startswith("int8")
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e5, -9984])
+def test_a_mask_that_is_added_to_logits_hides_no_error(mask):
+    want, added = torch.randn(8, 100), mask * (torch.arange(100) % 2)
+    assert precision_error(1.2 * want + added, want + added) == pytest.approx(0.2, rel=1e-3)
+
+
+def test_a_weight_that_is_used_twice_saves_its_bytes_once():
+    model = warmed(Wrapped(lambda m, x: m.a(x) + m.a(x.tanh())), wide)
+    saved = served(model, wide())[1]["notes"]["precision"]["bytes_saved"]
+    assert saved == pytest.approx(model.a.weight.nbytes / 2, rel=0.02)
 
 
 def test_a_tolerance_that_no_layer_meets_keeps_float32_and_says_so(run):

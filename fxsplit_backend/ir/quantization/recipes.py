@@ -86,7 +86,7 @@ def recipes_for(layer: Layer, kernels: Kernels, bits: int, *, is_calibrated: boo
     if layer.kind == "convolution":
         settings = ((0, 1), (0, 1.5), (0.5, 1.5), (1, 2)) if is_calibrated else ()
         return [Recipe("fixed", smoothing=s, reach=r) for s, r in settings]
-    depth: Any = layer.input.shape[-1]
+    depth: Any = layer.weights[0].shape[0]
     smoothings = (0, 0.5) if is_calibrated else (0,)
     finest: Scales = "groups" if kernels.has_groups and depth % GROUP == 0 else "float"
     usable = finest == "groups" or kernels.has_weights_only

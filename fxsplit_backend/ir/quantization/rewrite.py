@@ -18,7 +18,15 @@ from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.quantization import rounding
 from fxsplit_backend.ir.quantization.layers import Layer, layers_of, weight_of
 from fxsplit_backend.ir.quantization.recipes import GROUP, Kernels, Mix, Ranges, Recipe
-from fxsplit_backend.ir.value import FLOAT, Value, array_of, constant, credit, elementwise
+from fxsplit_backend.ir.value import (
+    FLOAT,
+    Value,
+    array_of,
+    constant,
+    credit,
+    elementwise,
+    number_of,
+)
 
 _TOP = 255
 _TINY = 1e-20
@@ -209,6 +217,8 @@ class Rewriter:
 
 
 def _floor_of(x: Value) -> float | None:
+    if x.op == "where" and (test := x.inputs[0]).op == "lt" and test.inputs[0] is x.inputs[2]:
+        return 0.0 if number_of(test.inputs[1]) == number_of(x.inputs[1]) == 0 else None  # A ReLU.
     return _floor_of(x.inputs[0]) if x.op in shapes.RESHAPING else _FLOORS.get(x.op)
 
 

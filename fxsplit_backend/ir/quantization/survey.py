@@ -6,9 +6,8 @@ rounding error times that gradient gives the noise. So no engine is built for it
 """
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,8 +29,11 @@ _MOST_ELEMENTS = 1 << 25
 _LEAST_ROWS = 8
 #: The rounding of a linear layer's weight is tried on this many of its columns.
 _COLUMNS = 128
-#: Results this large are masks, and say nothing about the scale of the others.
-_MASK = 1e4
+#: Results this large may be masks, such as a logit less 10,000, and then say nothing about the
+#: scale of the others.
+MASK = 9e3
+#: Stands for a noise that is no number.
+_LOUDEST = 1e12
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,14 @@ def _by_channel(tensor: Tensor, axis: int) -> Tensor:
     return tensor.movedim(axis, -1).reshape(-1, tensor.shape[axis])
 
 
+@dataclass(frozen=True)
+class _Trace:
+    """Of one call: the inputs and results of all that read a layer's input, and their gradients."""
+
+    values: dict[Value, Tensor]
+    gradients: dict[Value, Tensor]
+
+
 def options_of(
     program: Program,
     layers: Mapping[str, Layer],
@@ -96,38 +106,44 @@ def options_of(
     kernels: Kernels,
     bits: int,
     calls: Sequence[Call],
+    earlier: Mapping[str, Sequence[Option]],
 ) -> dict[str, list[Option]]:
-    """Clipping shows only in `calls` that did not give the `ranges`."""
+    """Clipping shows only in `calls` that did not give the `ranges`.
+
+    A layer keeps its `earlier` options and their savings, each with the larger of its noises.
+    """
     traces = list(_traces(program, layers, calls))
     found: dict[str, list[Option]] = {}
     for name, layer in layers.items():
-        known = [trace.values for trace in traces]
-        inputs = np.mean([values[layer.input].numel() for values in known])
-        results = np.mean([sum(values[p].numel() for p in layer.products) for values in known])
-        # int4 is for one token at a time, when reading the weights takes all the time.
-        sizes = (float(inputs), float(results)) if bits == 8 else (0.0, 0.0)
-        in_float = cost_of(layer, None, kernels, *sizes)
         recipes = recipes_for(layer, kernels, bits, is_calibrated=name in ranges)
-        noise_of: Callable[[Rewriter], float] = functools.partial(_noise, layer, traces)
-        if layer.kind == "linear" and recipes:
-            noise_of = _linear_noise(layer, traces, ranges.get(name))
-            if inputs < _LEAST_ROWS * known[0][layer.input].shape[-1]:
-                recipes = [recipe for recipe in recipes if recipe.scales != "fixed"]
         found[name] = []
-        for recipe in recipes:
-            if (saving := in_float - cost_of(layer, recipe, kernels, *sizes)) > 0:
-                noise = noise_of(Rewriter(layer, layer.input, recipe, ranges.get(name), kernels))
-                if math.isfinite(noise):
-                    found[name].append(Option(recipe, noise, saving))
+        if options := earlier.get(name) or _worthwhile(layer, recipes, kernels, bits, traces):
+            noise_of: Callable[[Rewriter], float] = functools.partial(_noise, layer, traces)
+            if layer.kind == "linear":
+                noise_of = _linear_noise(layer, traces, ranges.get(name))
+            for option in options:
+                rewriter = Rewriter(layer, layer.input, option.recipe, ranges.get(name), kernels)
+                noise = max(option.noise, min(_LOUDEST, noise_of(rewriter)))
+                found[name].append(replace(option, noise=noise))
     return found
 
 
-@dataclass(frozen=True)
-class _Trace:
-    """Of one call: the inputs and results of all that read a layer's input, and their gradients."""
-
-    values: dict[Value, Tensor]
-    gradients: dict[Value, Tensor]
+def _worthwhile(
+    layer: Layer, recipes: Sequence[Recipe], kernels: Kernels, bits: int, traces: Sequence[_Trace]
+) -> list[Option]:
+    """None for a layer with no gradient, such as one that only decides a comparison."""
+    if not any(t.gradients and t.gradients[p].any() for t in traces for p in layer.products):
+        return []
+    known = [trace.values for trace in traces]
+    inputs = np.mean([values[layer.input].numel() for values in known])
+    results = np.mean([sum(values[p].numel() for p in layer.products) for values in known])
+    if layer.kind == "linear" and inputs < _LEAST_ROWS * known[0][layer.input].shape[-1]:
+        recipes = [recipe for recipe in recipes if recipe.scales != "fixed"]
+    # int4 is for one token at a time, when reading the weights takes all the time.
+    sizes = (float(inputs), float(results)) if bits == 8 else (0.0, 0.0)
+    in_float = cost_of(layer, None, kernels, *sizes)
+    options = (Option(r, 0.0, in_float - cost_of(layer, r, kernels, *sizes)) for r in recipes)
+    return [option for option in options if option.saving > 0]
 
 
 def _traces(
@@ -155,7 +171,7 @@ def _trace(program: Program, readers: set[Value], call: Call, generator: torch.G
     probes = []
     for value, result in zip(program.results, evaluate(program, call, watch), strict=True):
         if value.kind is FLOAT and result.requires_grad:
-            ordinary = result.detach().abs() < _MASK
+            ordinary = _is_ordinary(result.detach().abs())
             size = torch.linalg.vector_norm(result.detach().where(ordinary, 0))
             direction = torch.randn(result.shape, generator=generator) * ordinary
             probes.append((result, direction / size if size else direction))
@@ -166,6 +182,13 @@ def _trace(program: Program, readers: set[Value], call: Call, generator: torch.G
         found = torch.autograd.grad(results, leaves, directions, materialize_grads=True)
         gradients = {v: g.nan_to_num(0, 0, 0) for v, g in zip(ordered, found, strict=True)}
     return _Trace({value: tensor.detach() for value, tensor in values.items()}, gradients)
+
+
+def _is_ordinary(sizes: Tensor) -> Tensor:
+    """Large values are masks only if a gap parts them from some others."""
+    small = sizes < MASK / 10
+    has_gap = small.any() and torch.equal(small, sizes < MASK)
+    return small if has_gap else sizes < 1e30
 
 
 @torch.no_grad()
