@@ -48,9 +48,7 @@ def choose_mix(
         return Choice(None, {"used": "unchanged", "because": because}), None
     settings = precision, tolerance, target.describe(), code_version()
     key = key_of(["calibration", calls[0].module.code, contents, settings])
-    if earlier and (earlier.precision != precision or max(earlier.calls, 1) < len(calls)):
-        earlier = None
-    if earlier and not earlier.chosen and len(calls) > 1:  # These calls may be easier.
+    if earlier and not _is_worth_keeping(earlier, precision, len(calls)):
         earlier = None
     if earlier is None and cache is not None:
         earlier = calibrations.load(cache, key)
@@ -61,6 +59,12 @@ def choose_mix(
         calibrations.store(cache, key, trial.calibration)
     saturates = target.integer_kernels().saturates and precision == "int8"
     return _described(trial, search, calls[0], saturates), trial.calibration
+
+
+def _is_worth_keeping(earlier: Calibration, precision: str, calls: int) -> bool:
+    """More calls calibrate better, and where no layer fitted, several new ones may be easier."""
+    knows_as_much = calls == 1 or (earlier.calls >= calls and bool(earlier.chosen))
+    return earlier.precision == precision and knows_as_much
 
 
 def _described(trial: Trial, search: Search, call: Example, saturates: bool) -> Choice:

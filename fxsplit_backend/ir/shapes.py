@@ -135,6 +135,11 @@ def pad(x: Value, sides: Sequence[tuple[Size, Size]], fill: Operand = 0) -> Valu
     return Value("pad", [x, *widths, cast(fill, x.kind)], x.kind, shape)
 
 
+def before_reshaping(x: Value) -> Value:
+    """The value that `x` has all its elements from."""
+    return before_reshaping(x.inputs[0]) if x.op in RESHAPING else x
+
+
 def take(x: Value, index: Value, axis: int) -> Value:
     """`x[:, index]`, with `axis` colons. The index must be in range."""
     shape = [*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]]

@@ -217,9 +217,10 @@ class Rewriter:
 
 
 def _floor_of(x: Value) -> float | None:
+    x = shapes.before_reshaping(x)
     if x.op == "where" and (test := x.inputs[0]).op == "lt" and test.inputs[0] is x.inputs[2]:
         return 0.0 if number_of(test.inputs[1]) == number_of(x.inputs[1]) == 0 else None  # A ReLU.
-    return _floor_of(x.inputs[0]) if x.op in shapes.RESHAPING else _FLOORS.get(x.op)
+    return _FLOORS.get(x.op)
 
 
 def _tensor(row: np.ndarray) -> Tensor:

@@ -18,10 +18,7 @@ def in_place_for_a_prompt(program: Program) -> None:
 
 def _fills_a_cache(program: Program) -> bool:
     """Whether it returns the keys that it attends to."""
-
-    def source(x: Value) -> Value:
-        return source(x.inputs[0]) if x.op in shapes.RESHAPING else x
-
+    source = shapes.before_reshaping
     keys = {source(value.inputs[1]) for value in program.values() if value.op == "attention"}
     return not program.caches and not keys.isdisjoint(map(source, program.results))
 
