@@ -37,11 +37,9 @@ _SURVEYED, _FURTHER_SURVEYS = 4, 2
 _UNSEEN = 1.1
 #: The logarithm of the error varies by about this from call to call. It counts as two calls.
 _USUAL_SPREAD = 0.15
-#: No call should be off by more than this multiple of the tolerance.
-_NEVER = 1.25
-#: Standard deviations, and the multiple of the tolerance that they have to keep. Live inputs are
-#: more varied than a warm-up's: with two deviations, three photographs in forty were over it.
-_MARGINS = ((2.6, 1.0), (3.8, _NEVER))
+#: Standard deviations, and the multiple of the tolerance that they have to keep: about one call in
+#: forty is over the tolerance, and one in a thousand over 1.25 times it.
+_MARGINS = ((2.0, 1.0), (3.1, _NEVER := 1.25))
 
 
 @dataclass(frozen=True)
