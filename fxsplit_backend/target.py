@@ -24,12 +24,14 @@ class Spec:
     reduced: frozenset[int] = frozenset()
     #: For an integer precision, the `Mix` of its layers' recipes instead.
     mix: Any = None
-    #: How many other engines of the target hold the same weights.
+    #: How many other engines of the target have a copy of their own of the same weights.
     copies: int = 0
     #: Whether to do without the faster methods that suit only some values.
     plain: bool = False
     #: Numbers for the region's changing sizes, if the engine is for one shape alone.
     sizes: tuple[int, ...] = ()
+    #: Whether it is for a batch of one alone, with KV caches of any length.
+    is_single: bool = False
 
 
 @dataclass(frozen=True)

@@ -43,14 +43,9 @@ class Example:
         """By their names in a region."""
         return {f"weight_{position}": weight for position, weight in self.frozen.items()}
 
-    def region(self, sizes: Sequence[int] = ()) -> Region:
-        """A new copy each time: a target may edit it, and the host needs the original.
-
-        `sizes` are as in `Spec`.
-        """
+    def region(self) -> Region:
+        """A new copy each time: a target may edit it, and the host needs the original."""
         module = copy.deepcopy(self.module)
-        if sizes:
-            _fix_sizes(module, sizes)
         placeholders = module.graph.find_nodes(op="placeholder")
         first_call = placeholders[-1].next if placeholders else None
         for position, (name, weight) in zip(self.frozen, self.weights.items(), strict=True):
@@ -62,13 +57,6 @@ class Example:
             module.graph.erase_node(placeholders[position])
         # A plain one, since no tracer can follow a module that generates its code when called.
         return Region(GraphModule(module, module.graph), self.inputs)
-
-
-def _fix_sizes(module: GraphModule, sizes: Sequence[int]) -> None:
-    known = dict(zip(ChangingSizes(module.graph).places, sizes, strict=True))
-    fixed = functools.partial(with_sizes, known=known)
-    for node in module.graph.nodes:
-        node.meta = {**node.meta, "val": _torch.tree_map(fixed, value_of(node))}
 
 
 @dataclass(frozen=True)
@@ -118,9 +106,20 @@ def for_target(region: Region, target: object) -> Region:
     return region
 
 
+def for_spec(region: Region, spec: Spec) -> Region:
+    """With the sizes that it fixes."""
+    changing = ChangingSizes(graph := region.module.graph)
+    known = dict.fromkeys(changing.batches, 1) if spec.is_single else {}
+    known.update(zip(changing.places, spec.sizes, strict=bool(spec.sizes)))
+    fixed = functools.partial(with_sizes, known=known)
+    for node in graph.nodes if known else ():
+        node.meta = {**node.meta, "val": _torch.tree_map(fixed, value_of(node))}
+    return dataclasses.replace(for_target(region, spec.target), spec=spec)
+
+
 def build(region: Region, spec: Spec) -> Engine | Fault:
     try:
-        region = dataclasses.replace(for_target(region, spec.target), spec=spec)
+        region = for_spec(region, spec)
         with state.lowering():
             return Engine(spec, spec.target.lower(region))
     except Exception as error:

@@ -5,8 +5,8 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from fxsplit_backend.engines.build import Engine, Example, Fault, build, for_target
-from fxsplit_backend.target import Spec, Target
+from fxsplit_backend.engines.build import Engine, Example, Fault, build, for_spec
+from fxsplit_backend.target import Spec
 from fxsplit_backend.targets.extras import StoresEngines
 
 
@@ -21,17 +21,15 @@ class StoredEngine:
     def of(spec: Spec, example: Example) -> "StoredEngine":
         """This lowers it once more, since not every engine can export what it has compiled."""
         spec, contents = dataclasses.replace(spec, cache=None), None
-        target: Target = spec.target
         if isinstance(spec.target, StoresEngines):
-            region = for_target(example.region(spec.sizes), target)
-            contents = spec.target.store(dataclasses.replace(region, spec=spec))
+            contents = spec.target.store(for_spec(example.region(), spec))
         return StoredEngine(spec, contents)
 
     def engine(self, example: Example, *, is_due: bool) -> Engine | Fault:
         """Unless it `is_due`, an export stays in the file until its first call."""
         target = self.spec.target
         if self.contents is None or not isinstance(target, StoresEngines):
-            return build(example.region(self.spec.sizes), self.spec)
+            return build(example.region(), self.spec)
         restored = functools.cache(
             functools.partial(target.restore, self.contents, example.weights)
         )

@@ -125,13 +125,13 @@ class EngineTable:
             if replaced and notable and slot.freed is None:
                 self._slots[key] = Slot(freed=engine.spec)  # A call under way keeps the old slot.
             else:
-                kept += 1
+                kept += notable
         return kept
 
 
 def make_room(new: Footprint | None) -> int:
-    """Have all tables free the engines that a new one replaces. Returns how many with its weights
-    are left."""
+    """Have all tables free the engines that a new one replaces. Returns how many are left that have
+    copied its weights."""
     with _lock():
         return 0 if new is None else sum(table._make_room(new) for table in _tables)
 

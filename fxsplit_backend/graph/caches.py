@@ -35,6 +35,13 @@ def _extends(cat: Node, past: Node, new: Node) -> bool:
     return is_alone and old.is_cpu and _torch.expression(old.stride(3)) == 1
 
 
+def is_a_step(graph: Graph) -> bool:
+    """Whether it extends a cache by a single position."""
+    cats = graph.find_nodes(op="call_function", target=_CAT)
+    added = (cat.all_input_nodes[1] for cat in cats if CACHE in cat.all_input_nodes[0].meta)
+    return any(_torch.expression(value_of(new).shape[2]) == 1 for new in added)
+
+
 def free_of_strides(piece: Sequence[Node]) -> set[str]:
     """The extended caches that leave the piece only for the caller, whole or as a window. Nothing
     in the graph depends on their strides."""

@@ -76,6 +76,7 @@ class ChangingSizes:
     """The symbolic sizes of a graph's arguments, each once.
 
     `places` has, for each expression, an argument and its axis, or None if that is the size itself.
+    `batches` has the arguments of those that are a first axis.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -88,6 +89,10 @@ class ChangingSizes:
                 for axis, size in enumerate(value.shape):
                     found.setdefault(_torch.expression(size), (position, axis))
         self.places = {size: place for size, place in found.items() if not isinstance(size, int)}
+        self.batches = {size: i for size, (i, axis) in self.places.items() if axis == 0}
+
+    def is_single(self, args: Sequence[Any]) -> bool:
+        return all(args[position].shape[0] == 1 for position in self.batches.values())
 
     def of(self, args: Sequence[Any]) -> tuple[int, ...]:
         places = self.places.values()

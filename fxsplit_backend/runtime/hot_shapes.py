@@ -18,7 +18,7 @@ def faster_engine(
     general: Engine, example: Example, sizes: tuple[int, ...], quantizer: Quantizer | None
 ) -> Engine | None:
     spec = dataclasses.replace(general.spec, sizes=sizes)
-    fixed = build(example.region(sizes), spec)
+    fixed = build(example.region(), spec)
     if isinstance(fixed, Fault):
         return None
     if quantizer is not None and spec.mix is not None:

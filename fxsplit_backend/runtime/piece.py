@@ -20,7 +20,7 @@ from fxsplit_backend.engines.precision import choose_precision
 from fxsplit_backend.engines.stored import StoredEngine
 from fxsplit_backend.engines.table import EngineTable, Footprint, Slot, State, make_room
 from fxsplit_backend.errors import Declined, FxsplitError, Unsuited, is_out_of_memory
-from fxsplit_backend.graph.caches import free_of_strides
+from fxsplit_backend.graph.caches import free_of_strides, is_a_step
 from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.graph.values import acts_on_the_world, is_weight, value_of
 from fxsplit_backend.options import Options
@@ -49,6 +49,7 @@ _EARLIER = "Earlier results may have been wrong."
 _WRITTEN = "a weight was written while the piece was being lowered or checked"
 _BYPASSED = f"a frozen weight was stale, perhaps on earlier calls too: {BYPASSED}"
 _UNQUANTIZABLE = "on flat inputs, NaNs or infinities its integer precision is past the tolerance"
+_OUTGROWN = Declined("its engine is for a batch of one")
 #: A guard keeps tripping once it has done so this often, and on one call in as many.
 _TRIPS = 8
 _LASTING_NOTES = ("precision", "layers", "rebuilt", "fixed shapes")
@@ -99,6 +100,10 @@ class AccPiece:
         self._boundary = Boundary(module, piece.target, free_of_strides(piece.nodes))
         self._core, self._for_the_host = self._boundary.core, for_the_host(module)
         self.sizes = ChangingSizes(self._core.graph)
+        #: An engine takes microseconds for each operator whose shapes may change, which is much of
+        #: a language model's step. So that is built for one chat, until a batch comes.
+        self._starts_single = bool(self.sizes.batches) and is_a_step(self._core.graph)
+        self._starts_single &= isinstance(piece.target, StoresEngines)
         self._is_repeatable = not any(map(acts_on_the_world, self._core.graph.nodes))
         self._verifies = options.verify and self._is_repeatable
         self._generators = generators_of(self._core)
@@ -139,14 +144,17 @@ class AccPiece:
             results = self._serve(slot, binding, inputs)
         else:
             results = self._checked_call(binding, inputs)
-        if isinstance(results, (Declined, Fault)):
-            if isinstance(results, Unsuited) and "rebuilt" not in self.notes:
-                self.notes["rebuilt"] = f"because {results}"
-                self.stored = {}
-                self._table.clear()
-                return self.run(args)
+        if not isinstance(results, (Declined, Fault)):
+            return self._boundary.leave(results, inputs, args), None, None
+        if results is _OUTGROWN:
+            self._starts_single = False
+        elif isinstance(results, Unsuited) and "rebuilt" not in self.notes:
+            self.notes["rebuilt"] = f"because {results}"
+        else:
             return self._fall_back(results, args)
-        return self._boundary.leave(results, inputs, args), None, None
+        self.stored = {}
+        self._table.clear()
+        return self.run(args)
 
     def on_host(self, *args: Any) -> Any:
         return self._for_the_host.forward(*args)  # Its first call replaces `forward`.
@@ -236,9 +244,15 @@ class AccPiece:
     def _example(self, binding: WeightBinding, inputs: Sequence[Any]) -> Example:
         return Example(self._core, binding.with_own_weights(inputs), binding.frozen)
 
+    def _outgrows(self, slot: Slot, inputs: Sequence[Any]) -> bool:
+        engine = slot.engine
+        return engine is not None and engine.spec.is_single and not self.sizes.is_single(inputs)
+
     def _serve(
         self, slot: Slot, binding: WeightBinding, inputs: Sequence[Any]
     ) -> Results | Declined | Fault:
+        if self._outgrows(slot, inputs):
+            return _OUTGROWN
         if slot.is_provisional and self.quantizer is not None:
             self.quantizer.quantize_by(slot, binding, inputs)
         engine, occasions = slot.engine, slot.occasions
@@ -371,6 +385,8 @@ class AccPiece:
     ) -> Results | Declined:
         if binding.stale:  # Another thread found that while this one waited.
             return Declined(_WRITTEN)
+        if self._outgrows(slot, inputs):
+            return _OUTGROWN
         versions, example = self._versions(inputs), self._example(binding, inputs)
         stamps = binding.stamps(inputs)
         engine = slot.engine or self._build(slot, example)
@@ -416,7 +432,9 @@ class AccPiece:
         start, options = time.perf_counter(), self.options
         slot.footprint = Footprint.of(example, self._target)
         spec = slot.freed or Spec(self._target, options.cache, copies=make_room(slot.footprint))
-        spec = dataclasses.replace(spec, plain="rebuilt" in self.notes)
+        self._starts_single &= self.sizes.is_single(example.args)
+        is_plain = "rebuilt" in self.notes
+        spec = dataclasses.replace(spec, plain=is_plain, is_single=self._starts_single)
         engine: Engine | Fault | None = None
         if self.quantizer is not None:
             slot.is_provisional, spec = True, dataclasses.replace(spec, precision=None, mix=None)

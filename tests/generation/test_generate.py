@@ -132,3 +132,30 @@ def test_tied_weights_do_not_make_each_token_read_the_model_again(monkeypatch):
         model.generate(ids, max_new_tokens=4)
     assert served(report) == 2
     assert not made
+
+
+def test_a_step_is_built_for_one_chat_until_a_batch_comes(monkeypatch, tmp_path):
+    model, batches, compile_ = decoder(), [], OpenVINO.compile
+    eager, twin = copy.deepcopy(model), copy.deepcopy(model)
+
+    def noting(target, program, entry):
+        if program.caches:
+            batches.append(program.result_ports[0].engine_shape[0])
+        return compile_(target, program, entry)
+
+    def talk(model, *sizes):
+        with fxsplit.record() as report:
+            for size in sizes:
+                settings = {"inputs": torch.randint(1, 512, (size, 6)), "max_new_tokens": 4}
+                assert torch.equal(model.generate(**settings), eager.generate(**settings))
+        assert served(report) == 2
+
+    monkeypatch.setattr(OpenVINO, "compile", noting)
+    talk(fxsplit.accelerate(model), 1, 1)
+    assert batches == [1]
+    fxsplit.save(model, tmp_path / "one")
+    for each in (model, fxsplit.load(twin, tmp_path / "one", {"on_miss": "raise"})):
+        talk(each, 1)
+        batches.clear()
+        talk(each, 3, 1, 2)
+        assert batches == [-1]

@@ -28,7 +28,7 @@ from fxsplit_backend.targets.openvino import (
     winograd,
 )
 
-#: So many engines of one model may each have a copy of its narrow layers, which is faster.
+#: So many engines of one model may each have a copy of its small layers, which is faster.
 _MOST_COPIES = 2
 
 
@@ -99,7 +99,9 @@ class OpenVINO(IrTarget):
     def _share(self, program: Program, examples: Sequence[Any], spec: Spec) -> None:
         if not spec.plain:
             run_passes(program, {"winograd": lambda p: winograd.use_where_it_pays(p, examples)})
-        in_panels = functools.partial(panels.in_panels, narrow_too=spec.copies >= _MOST_COPIES)
+        in_panels = functools.partial(
+            panels.in_panels, may_copy=spec.copies < _MOST_COPIES, is_a_step=bool(program.caches)
+        )
         passes: dict[str, Pass] = {
             "channels_last_longer": lambda p: p.rewrite(winograd.channels_last_longer),
             "halves_in_place": halves.in_place_for_a_prompt,

@@ -19,17 +19,18 @@ _WIDTHS = (WIDTH, 48, 32)
 _MOST_WASTE = 1 / 8
 #: In a layer with fewer inputs or outputs, the further pass costs from 5% to 13%.
 _NARROW = 512
-#: A layer with this many weights is shared however narrow it is.
+#: A layer with this many weights is always shared. With fewer, and a single token, the further
+#: operators cost over 5%.
 _HUGE = 1 << 22
 
 
-def in_panels(value: Value, *, narrow_too: bool) -> Value | None:
+def in_panels(value: Value, *, may_copy: bool, is_a_step: bool) -> Value | None:
     if value.op != "matmul" or "precision" in value.attrs:
         return None
     x, weight = value.inputs[0], array_of(value.inputs[1])
     if weight is None or weight.ndim != 2 or weight.size < shared.LARGE:
         return None
-    if min(weight.shape) < _NARROW and weight.size < _HUGE and not narrow_too:
+    if may_copy and weight.size < _HUGE and (is_a_step or min(weight.shape) < _NARROW):
         return None
     depth, columns = weight.shape
     width = next((width for width in _WIDTHS if columns % (2 * width) == 0), WIDTH)
