@@ -5,6 +5,7 @@ real calls then say where in that order the tolerance lies.
 """
 
 import dataclasses
+import itertools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -135,13 +136,13 @@ class Search:
         """No mix is taken that is as noisy as one that has `failed`: it may have passed by luck."""
         passed = [Trial(dataclasses.replace(calibration, chosen={}), None, ())]
         budget, surveys = (self._tolerance / _FIRST_RATIO) ** 2, 0
-        for builds in range(2 * _BUILDS):
+        for builds in itertools.count():
             ceiling = min((_noise(calibration, mix) for mix in failed), default=math.inf)
             while passed[1:] and _noise(calibration, passed[-1].calibration.chosen) > ceiling:
                 passed.pop()
             best, chosen = passed[-1], within(calibration.options, min(budget, 0.9 * ceiling))
             gains = _saving(chosen) > (1 + _NO_GAIN) * _saving(best.calibration.chosen)
-            if not gains or chosen in failed or (best.engine is not None and builds >= _BUILDS):
+            if not gains or chosen in failed or builds >= (_BUILDS if best.engine else 2 * _BUILDS):
                 break
             trial = self._attempt(dataclasses.replace(calibration, chosen=chosen), keep=False)
             if isinstance(trial, Fault):
