@@ -20,7 +20,7 @@ from fxsplit_backend.targets.ir_target.cache_entry import code_version
 
 _NO_VNNI = (
     "This CPU has no VNNI instructions, so int8 gains less here. Weights that meet int8 "
-    "activations get 7 bits, since sums of 8-bit ones would overflow."
+    "activations are rounded more coarsely, since their sums would overflow."
 )
 _UNCALIBRATED = "convolutions need two or more unlike inputs inside warm_up() to calibrate"
 

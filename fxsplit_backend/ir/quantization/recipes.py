@@ -21,7 +21,7 @@ _REGISTER, _CHANNELS = 16, 384
 class Kernels:
     """What an engine can compute in integers on this CPU.
 
-    Without VNNI, a pair of products is summed in 16 bits, which `saturates` on weights of 8.
+    Without VNNI, a pair of products is summed in 16 bits, which `saturates` on two large weights.
     """
 
     kinds: frozenset[LayerKind]

@@ -77,7 +77,7 @@ class Rewriter:
         self, layer: Layer, x: Value, recipe: Recipe, ranges: Ranges | None, kernels: Kernels
     ) -> None:
         self._layer, self._x, self._recipe, self._ranges = layer, x, recipe, ranges
-        self._most = 63 if kernels.saturates and recipe.scales in ("fixed", "rows") else 127
+        self._saturates = kernels.saturates and recipe.scales in ("fixed", "rows")
         self._factor: Any = None
         self._shift: Any = None
         self._row_scale: Value | None = None
@@ -177,7 +177,7 @@ class Rewriter:
     def _codes(self, weight: Tensor) -> Value:
         recipe, ranges = self._recipe, self._ranges
         if recipe.bits == 8:
-            return rounding.in_bytes(self._scaled(weight), 1, self._most)
+            return rounding.in_bytes(self._scaled(weight), 1, saturates=self._saturates)
         factor, matters = 1 if self._factor is None else self._factor, None
         if ranges is not None:
             matters = _tensor(abs(ranges.square - ranges.mean**2) * factor**2)
@@ -210,7 +210,7 @@ class Rewriter:
             return by_output.view(*weight.shape[:2], *[1] * (weight.dim() - 2))
 
         factor = 1 if self._factor is None else for_each_weight(self._factor)
-        codes = rounding.in_bytes(weight / factor, 0, self._most)
+        codes = rounding.in_bytes(weight / factor, 0, saturates=self._saturates)
         lost = (weight - compute(codes) * factor) * for_each_weight(self._ranges.mean)
         result = Value("conv", [self._input, codes], FLOAT, conv.shape, **conv.attrs)
         return result + shapes.along(constant(lost.flatten(1).sum(1).numpy()), 1, conv.rank)

@@ -22,11 +22,23 @@ def _stored(codes: Tensor) -> Value:
     return Value("constant", (), FLOAT, codes.shape, array=codes.numpy(), stored=codes.dtype)
 
 
-def in_bytes(weight: Tensor, output_axis: int, most: int = 127) -> Value:
-    """With one scale for each output, and codes up to `most` in magnitude."""
+def in_bytes(weight: Tensor, output_axis: int, *, saturates: bool = False) -> Value:
+    """With one scale for each output. The other of the first two axes is the input's.
+
+    A kernel that `saturates` sums the products of two neighbouring inputs in 16 bits. So the sum of
+    their codes has to fit a byte too. With an odd number of inputs, any two may be neighbours.
+    """
     others = [axis for axis in range(weight.dim()) if axis != output_axis]
-    peak = torch.maximum(weight.amax(others, keepdim=True), -weight.amin(others, keepdim=True))
-    scale = (peak / most).clamp_min(_TINY)
+
+    def peak_of(x: Tensor) -> Tensor:
+        return torch.maximum(x.amax(others, keepdim=True), -x.amin(others, keepdim=True))
+
+    peak, axis = peak_of(weight), others[0]
+    if saturates and weight.shape[axis] % 2:
+        peak = 2 * peak
+    elif saturates:
+        peak = peak.maximum(peak_of(torch.add(*weight.unflatten(axis, (-1, 2)).unbind(axis + 1))))
+    scale = (peak / 127).clamp_min(_TINY)
     return dequantize((weight / scale).round_().to(torch.int8), scale)
 
 

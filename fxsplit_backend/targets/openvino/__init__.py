@@ -89,6 +89,8 @@ class OpenVINO(IrTarget):
             run_passes(program, passes)
         run_passes(program, {"windows": lambda p: p.rewrite(windows.settled)})
         run_passes(program, {"round_before_pooling": integers.round_before_pooling})
+        if not has_vnni():
+            run_passes(program, {"products_as_convolutions": integers.products_as_convolutions})
         run_passes(program, fusion_barriers.BARRIERS)
         # Another device would be sent the shared weights on every call. Arm has not been measured.
         on_x86 = self._device == "CPU" and torch.backends.cpu.get_cpu_capability().startswith("AVX")

@@ -68,6 +68,10 @@ _WEIGHTS = {
 _REDUCTIONS = ("sum", "mean", "prod", "amax", "amin")
 
 
+def is_step_of_a_product(value: Value, x: Value) -> bool:
+    return any(step(value, x) for step in _LAYERS["matmul"])
+
+
 def _allow_listed_fusions(program: Program) -> None:
     #: For a layer's result, also once it has been moved about: the steps that may still follow.
     steps: dict[Value, tuple[_Step, ...]] = {}
