@@ -8,6 +8,7 @@ from torch import nn
 import fxsplit_backend as fxsplit
 from fxsplit_backend.ir import passes, verifier
 from fxsplit_backend.runtime import race
+from fxsplit_backend.targets import OpenVINO
 
 
 def pytest_collection_finish():
@@ -66,6 +67,19 @@ def _ctrl_c_interrupts():
 def no_grad():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def openvino_programs(monkeypatch):
+    """Those that OpenVINO is given to compile."""
+    found, usual = [], OpenVINO.compile
+
+    def noting(target, program, entry):
+        found.append(program)
+        return usual(target, program, entry)
+
+    monkeypatch.setattr(OpenVINO, "compile", noting)
+    return found
 
 
 @pytest.fixture

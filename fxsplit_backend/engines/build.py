@@ -108,13 +108,20 @@ def for_target(region: Region, target: object) -> Region:
 
 def for_spec(region: Region, spec: Spec) -> Region:
     """With the sizes that it fixes."""
-    changing = ChangingSizes(graph := region.module.graph)
-    known = dict.fromkeys(changing.batches, 1) if spec.is_single else {}
-    known.update(zip(changing.places, spec.sizes, strict=bool(spec.sizes)))
-    fixed = functools.partial(with_sizes, known=known)
-    for node in graph.nodes if known else ():
-        node.meta = {**node.meta, "val": _torch.tree_map(fixed, value_of(node))}
+    if spec.sizes or spec.is_single:
+        _fix_sizes(region.module, spec)
     return dataclasses.replace(for_target(region, spec.target), spec=spec)
+
+
+def _fix_sizes(module: GraphModule, spec: Spec) -> None:
+    changing = ChangingSizes(module.graph)
+    if spec.sizes:
+        known = dict(zip(changing.places, spec.sizes, strict=True))
+    else:
+        known = dict.fromkeys(changing.batches, 1)
+    fixed = functools.partial(with_sizes, known=known)
+    for node in module.graph.nodes:
+        node.meta = {**node.meta, "val": _torch.tree_map(fixed, value_of(node))}
 
 
 def build(region: Region, spec: Spec) -> Engine | Fault:

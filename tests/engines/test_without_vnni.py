@@ -21,18 +21,9 @@ WIDTH = 256
 
 
 @pytest.fixture
-def programs(monkeypatch):
-    """Those that OpenVINO is given."""
-    found, usual = [], openvino.OpenVINO.compile
-
-    def noting(self, program, entry):
-        found.append(program)
-        return usual(self, program, entry)
-
-    monkeypatch.setattr(openvino.OpenVINO, "compile", noting)
+def no_vnni(monkeypatch):
     for package in (openvino, onnxruntime):
         monkeypatch.setattr(package, "has_vnni", lambda: False)
-    return found
 
 
 def on_bytes(program):
@@ -62,7 +53,7 @@ class Layer(nn.Module):
 
 
 @pytest.mark.parametrize("is_static", [False, True])
-def test_linear_layers_run_as_convolutions(programs, is_static):
+def test_linear_layers_run_as_convolutions(no_vnni, openvino_programs, is_static):
     eager, options = Layer().eval(), {"precision": "int8", "cache_dir": None}
     if is_static:
         fast = torch.compile(eager, backend="fxsplit", options=options)
@@ -71,14 +62,14 @@ def test_linear_layers_run_as_convolutions(programs, is_static):
     with fxsplit.warm_up():
         for _ in range(8):
             fast(torch.randn(2, WIDTH, WIDTH))
-    assert on_bytes(programs[-1]) == {"conv"}
+    assert on_bytes(openvino_programs[-1]) == {"conv"}
     for shape in [(2, WIDTH), *([] if is_static else [(1, 301), (3, 250)])]:
         assert 1e-3 < error_on_the_engine(fast, eager, torch.randn(*shape, WIDTH)) < 0.05
 
 
 @pytest.mark.parametrize("target", ["openvino", "onnxruntime"])
 @pytest.mark.parametrize("depth", [WIDTH, WIDTH + 1])
-def test_the_largest_inputs_and_weights_do_not_overflow(programs, target, depth):
+def test_the_largest_inputs_and_weights_do_not_overflow(no_vnni, target, depth):
     layer = nn.Linear(depth, 1024).eval()
     layer.weight.uniform_(0.9, 1)
     x = torch.empty(256, depth).uniform_(0.9, 1)

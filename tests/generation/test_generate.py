@@ -9,7 +9,6 @@ import transformers
 import fxsplit_backend as fxsplit
 from fxsplit_backend.engines.tokens import next_token
 from fxsplit_backend.serving import matcher
-from fxsplit_backend.targets import OpenVINO
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -74,9 +73,9 @@ def test_a_sliding_window_gives_eagers_tokens():
 @pytest.mark.parametrize(
     "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
 )
-def test_only_a_steps_graph_has_a_copy_of_half_weights(dtype, monkeypatch, tmp_path):
-    model, ids, copied = decoder(width=512).to(dtype), torch.arange(1, 9)[None], []
-    twin, compile_ = copy.deepcopy(model), OpenVINO.compile
+def test_only_a_steps_graph_has_a_copy_of_half_weights(dtype, openvino_programs, tmp_path):
+    model, ids = decoder(width=512).to(dtype), torch.arange(1, 9)[None]
+    twin = copy.deepcopy(model)
 
     def logits(model):
         made = model.generate(
@@ -84,17 +83,15 @@ def test_only_a_steps_graph_has_a_copy_of_half_weights(dtype, monkeypatch, tmp_p
         )
         return made.logits
 
-    def noting(target, program, entry):
+    def copied(program):
         weights = (v.inputs[1] for v in program.values() if v.op == "matmul")
-        copied.append(sum(w.attrs["array"].nbytes for w in weights if w.op == "constant"))
-        return compile_(target, program, entry)
+        return sum(w.attrs["array"].nbytes for w in weights if w.op == "constant")
 
-    monkeypatch.setattr(OpenVINO, "compile", noting)
     want = logits(model)
     with fxsplit.record() as report:
         torch.testing.assert_close(logits(fxsplit.accelerate(model)), want, atol=0.03, rtol=0.03)
     layers = sum(m.weight.nbytes for m in model.modules() if isinstance(m, torch.nn.Linear))
-    assert served(report) == 2 and copied == [0, layers]
+    assert served(report) == 2 and list(map(copied, openvino_programs)) == [0, layers]
     fxsplit.save(model, tmp_path / "half")
     got = logits(fxsplit.load(twin, tmp_path / "half", {"on_miss": "raise"}))
     torch.testing.assert_close(got, want, atol=0.03, rtol=0.03)
@@ -134,14 +131,12 @@ def test_tied_weights_do_not_make_each_token_read_the_model_again(monkeypatch):
     assert not made
 
 
-def test_a_step_is_built_for_one_chat_until_a_batch_comes(monkeypatch, tmp_path):
-    model, batches, compile_ = decoder(), [], OpenVINO.compile
+def test_a_step_is_built_for_one_chat_until_a_batch_comes(openvino_programs, tmp_path):
+    model = decoder()
     eager, twin = copy.deepcopy(model), copy.deepcopy(model)
 
-    def noting(target, program, entry):
-        if program.caches:
-            batches.append(program.result_ports[0].engine_shape[0])
-        return compile_(target, program, entry)
+    def batches():
+        return [p.result_ports[0].engine_shape[0] for p in openvino_programs if p.caches]
 
     def talk(model, *sizes):
         with fxsplit.record() as report:
@@ -150,12 +145,11 @@ def test_a_step_is_built_for_one_chat_until_a_batch_comes(monkeypatch, tmp_path)
                 assert torch.equal(model.generate(**settings), eager.generate(**settings))
         assert served(report) == 2
 
-    monkeypatch.setattr(OpenVINO, "compile", noting)
     talk(fxsplit.accelerate(model), 1, 1)
-    assert batches == [1]
+    assert batches() == [1]
     fxsplit.save(model, tmp_path / "one")
     for each in (model, fxsplit.load(twin, tmp_path / "one", {"on_miss": "raise"})):
         talk(each, 1)
-        batches.clear()
+        openvino_programs.clear()
         talk(each, 3, 1, 2)
-        assert batches == [-1]
+        assert batches() == [-1]

@@ -29,6 +29,9 @@ class Kernels:
     has_weights_only: bool
     saturates: bool
 
+    def saturates_on(self, recipe: "Recipe") -> bool:
+        return self.saturates and recipe.scales in ("fixed", "rows")
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -141,8 +144,7 @@ def cost_of(
     cost = _WEIGHT_BYTE * bytes_of(layer, recipe)
     if recipe is None:
         return cost + work
-    in_bytes = recipe.scales in ("fixed", "rows")
-    slow = in_bytes and kernels.saturates
+    slow = kernels.saturates_on(recipe)
     cost += work * (_SATURATING_MULTIPLY_ADD if slow else _MULTIPLY_ADD[recipe.scales])
     passes = [inputs] * (recipe.scales != "float" or recipe.smoothing > 0)
     if recipe.scales == "rows":

@@ -77,7 +77,7 @@ class Rewriter:
         self, layer: Layer, x: Value, recipe: Recipe, ranges: Ranges | None, kernels: Kernels
     ) -> None:
         self._layer, self._x, self._recipe, self._ranges = layer, x, recipe, ranges
-        self._saturates = kernels.saturates and recipe.scales in ("fixed", "rows")
+        self._saturates = kernels.saturates_on(recipe)
         self._factor: Any = None
         self._shift: Any = None
         self._row_scale: Value | None = None
