@@ -1,5 +1,6 @@
 """Dynamo and AOTAutograd: what is known only while they trace."""
 
+import contextlib
 import functools
 import inspect
 import re
@@ -15,6 +16,7 @@ from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule
 
+from fxsplit_backend._torch.shared_sizes import arithmetic_once
 from fxsplit_backend._torch.state import tracing, without_modes
 
 
@@ -39,7 +41,9 @@ def through_aot_autograd(
 
         return compile_aten
 
-    with tracing():  # Dynamo does this itself from torch 2.13 on.
+    # A backward graph could come to read its sizes off the forward graph's activations.
+    arithmetic = contextlib.nullcontext() if torch.is_grad_enabled() else arithmetic_once()
+    with tracing(), arithmetic:  # Dynamo does the first itself from torch 2.13 on.
         return aot_autograd(
             inference_compiler=for_kind("inference"),
             fw_compiler=for_kind("forward"),

@@ -1,6 +1,7 @@
 """Gives the calls that transformers' `generate` makes one form, so that few graphs serve them."""
 
 import inspect
+import re
 from typing import Any
 
 import torch
@@ -28,3 +29,9 @@ def usual_form(kwargs: dict[str, Any]) -> dict[str, Any] | None:
             return None
         kwargs = {**kwargs, "attention_mask": ids.new_ones(len(ids), length)}
     return dict(sorted(kwargs.items()))
+
+
+def axis_of_a_cache(path: str) -> str | None:
+    """What a size of a cache's keys or values goes by, whichever layer they belong to."""
+    axis, count = re.subn(r"\.layers\[\d+\]\.(keys|values)(?=\.size\(\)\[\d\]$)", "", path)
+    return axis if count else None

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxsplit_backend._torch import frames, state
+from fxsplit_backend._torch import frames, shared_sizes, state
 from fxsplit_backend._torch.symbolic import may_be
 from fxsplit_backend.errors import FxsplitError
 from fxsplit_backend.graph.values import is_tensor, value_of
+from fxsplit_backend.serving.generation import axis_of_a_cache
 
 #: As deep as the keys of a KV cache that is inside another, among keyword arguments.
 _DEPTH = 7
@@ -20,7 +21,12 @@ _NO_INPUTS = (torch.nn.Module, torch.nn.Parameter, type, FunctionType, ModuleTyp
 def trace_for_all_shapes(frame: frames.Frame, trace: Callable[[], frames.Answer]) -> frames.Answer:
     """A model that cannot be traced that way gets Dynamo's usual trace, or its usual error."""
     try:
-        with frames.changing(_axes_in(frame.f_locals, _DEPTH, set())), state.sizes_from_one():
+        with (
+            frames.changing(_axes_in(frame.f_locals, _DEPTH, set())),
+            state.sizes_from_one(),
+            shared_sizes.arithmetic_once(),
+            shared_sizes.symbols_by_group(axis_of_a_cache),
+        ):
             return trace()
     except frames.TraceError as error:
         if isinstance(cause := getattr(error, "inner_exception", None), FxsplitError):

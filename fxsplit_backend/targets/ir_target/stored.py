@@ -1,6 +1,7 @@
 """A compiled program as data, from which its function is made again with nothing translated."""
 
 import dataclasses
+import math
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -53,22 +54,29 @@ class StoredProgram:
             if "name" not in value.attrs:
                 return value
             shape: Any = value.shape
-            return _like(
-                value, **value.attrs, array=dense_view(weights[value.attrs["name"]], shape)
-            )
+            start, weight = value.attrs.get("start", 0), weights[value.attrs["name"]]
+            array = dense_view(weight, [start + math.prod(shape)])[start:].reshape(shape)
+            return _like(value, **value.attrs, array=array)
 
         results = list(map(bound, self.outline.results))
         return dataclasses.replace(self.outline, results=results, weights=[*weights.values()])
 
 
 def outline_of(program: Program, weights: Mapping[str, torch.Tensor]) -> Program:
-    """A weight that is read in place goes by its name among `weights`."""
-    names = {(_torch.address(tensor), tensor.nbytes): name for name, tensor in weights.items()}
+    """A weight that is read in place, or a block of one, goes by its name among `weights`."""
+    spans = [
+        (name, _torch.address(w), w.nbytes) for name, w in weights.items() if _torch.is_dense(w)
+    ]
     ends = [_like(value, **value.attrs) for value, _ in program.inputs()]
     for value in program.shared():
-        name = names.get((value.attrs["array"].ctypes.data, value.attrs["array"].nbytes))
-        named = {"name": name, "stored": value.attrs.get("stored")}
-        ends.append(_like(value, **value.attrs if name is None else named))
+        array, stored = value.attrs["array"], value.attrs.get("stored")
+        at = array.ctypes.data
+        named = (
+            {"name": name, "start": (at - address) // array.itemsize, "stored": stored}
+            for name, address, size in spans
+            if address <= at <= address + size - array.nbytes
+        )
+        ends.append(_like(value, **next(named, value.attrs)))
     return dataclasses.replace(program, results=ends, weights=[])
 
 

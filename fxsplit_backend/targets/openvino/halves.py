@@ -6,9 +6,14 @@ read it where PyTorch keeps it.
 
 from typing import Any
 
+import numpy as np
+
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.value import FLOAT, Value
+
+#: The engine widens so many weights at a time, into memory that it keeps.
+_BLOCK = 1 << 22
 
 
 def in_place_for_a_prompt(program: Program) -> None:
@@ -34,9 +39,13 @@ def _in_place(value: Value) -> Value | None:
     is_flipped = not attrs["array"].flags.c_contiguous
     if not (array := attrs["array"].T if is_flipped else attrs["array"]).flags.c_contiguous:
         return None
-    weight = Value("shared", (), FLOAT, array.shape, array=array, stored=attrs["stored"])
-    weight = shapes.transpose(weight) if is_flipped else weight
-    return Value("matmul", [value.inputs[0], weight], FLOAT, value.shape, **value.attrs)
+    products = []
+    for block in np.array_split(array, -(-array.size // _BLOCK) if is_flipped else 1):
+        weight = Value("shared", (), FLOAT, block.shape, array=block, stored=attrs["stored"])
+        weight = shapes.transpose(weight) if is_flipped else weight
+        shape = (*value.shape[:-1], weight.shape[1])
+        products.append(Value("matmul", [value.inputs[0], weight], FLOAT, shape, **value.attrs))
+    return shapes.concat(products, value.rank - 1)
 
 
 def widens_in_the_kernel(program: Program) -> bool:
