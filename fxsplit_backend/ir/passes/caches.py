@@ -40,6 +40,13 @@ def read_caches_in_place(program: Program, examples: Sequence[Any], *, plain: bo
             _rewrite(program, sorted(own, key=program.results.index), set(steps))
 
 
+def fills_a_cache(program: Program) -> bool:
+    """Whether it returns the keys that it attends to, as the graph of a prompt does."""
+    source = shapes.before_reshaping
+    keys = {source(value.inputs[1]) for value in program.values() if value.op == "attention"}
+    return not program.caches and not keys.isdisjoint(map(source, program.results))
+
+
 def _extends_a_cache(result: Value, program: Program, users: _Users) -> bool:
     """By one position."""
     if result.op != "concat" or (past := result.inputs[0]).op != "input":

@@ -7,7 +7,11 @@ from typing import Any
 import torch
 
 from fxsplit_backend.ir.passes import Pass, run_passes
-from fxsplit_backend.ir.passes.caches import read_caches_in_place, spell_single_queries
+from fxsplit_backend.ir.passes.caches import (
+    fills_a_cache,
+    read_caches_in_place,
+    spell_single_queries,
+)
 from fxsplit_backend.ir.passes.rewrites import merge_duplicates
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.quantization.layers import LayerKind
@@ -30,6 +34,8 @@ from fxsplit_backend.targets.openvino import (
 
 #: So many engines of one model may each have a copy of its small layers, which is faster.
 _MOST_COPIES = 2
+#: A chat seldom has a length twice, and the kernels for one take megabytes.
+_FEW_KERNELS = {"CPU_RUNTIME_CACHE_CAPACITY": 100}
 
 
 class OpenVINO(IrTarget):
@@ -96,7 +102,9 @@ class OpenVINO(IrTarget):
         on_x86 = self._device == "CPU" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         if self._share_weights and on_x86:
             self._share(program, examples, spec)
-        program.settings = tuple(integers.settings_for(program).items())
+        is_of_a_chat = self._device == "CPU" and (program.caches or fills_a_cache(program))
+        settings = {**integers.settings_for(program), **(_FEW_KERNELS if is_of_a_chat else {})}
+        program.settings = tuple(settings.items())
 
     def _share(self, program: Program, examples: Sequence[Any], spec: Spec) -> None:
         if not spec.plain:

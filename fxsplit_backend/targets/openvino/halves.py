@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fxsplit_backend.ir import shapes
+from fxsplit_backend.ir.passes.caches import fills_a_cache
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.value import FLOAT, Value
 
@@ -17,15 +18,8 @@ _BLOCK = 1 << 22
 
 
 def in_place_for_a_prompt(program: Program) -> None:
-    if _fills_a_cache(program):
+    if fills_a_cache(program):
         program.rewrite(_in_place)
-
-
-def _fills_a_cache(program: Program) -> bool:
-    """Whether it returns the keys that it attends to."""
-    source = shapes.before_reshaping
-    keys = {source(value.inputs[1]) for value in program.values() if value.op == "attention"}
-    return not program.caches and not keys.isdisjoint(map(source, program.results))
 
 
 def _has_half_weights(value: Value) -> bool:
