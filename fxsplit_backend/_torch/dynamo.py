@@ -89,14 +89,32 @@ class Convention:
 
     The first results are copied into the arguments at `written`. `returned` gives, for a result
     that is an argument itself, that one's position. The graph leaves `grad_mode` set.
+
+    `by_rows` is ours. It has each of the first results that holds only some rows, with their axis.
+    The graph's last results are their indices.
     """
 
     written: tuple[int, ...]
     returned: tuple[tuple[int, int], ...]
     grad_mode: bool | None
     is_plain: bool
+    by_rows: tuple[tuple[int, int], ...] = ()
 
-    def around(self, run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    def writing_rows(self, run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+        """Has the results that AOTAutograd expects. Copying a tensor onto itself costs nothing."""
+
+        def call(args: list[Any]) -> Any:
+            results = list(run(list(args)))
+            for place, axis in reversed(self.by_rows):
+                whole = args[self.written[place]]
+                results[place] = whole.index_copy_(axis, results.pop(), results[place])
+            return results
+
+        return call if self.by_rows else run
+
+    def around(self, graph: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+        run = self.writing_rows(graph)
+
         def call(args: list[Any]) -> Any:
             with torch.no_grad(), torch._C._DisableAutocast():
                 results = list(run(list(args)))

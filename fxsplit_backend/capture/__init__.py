@@ -23,6 +23,7 @@ from fxsplit_backend._torch.strides import hold_for_any_room
 from fxsplit_backend.capture import quantized
 from fxsplit_backend.capture.deduplicate import compile_once
 from fxsplit_backend.capture.regions import inline_regions
+from fxsplit_backend.capture.rows import return_rows
 from fxsplit_backend.errors import warn
 from fxsplit_backend.graph.caches import mark_caches
 from fxsplit_backend.graph.modules import module_matches, warn_of_unmatched
@@ -112,9 +113,11 @@ def for_each_aten_graph(
         captured = CapturedGraph(aten, cast(GraphKind, kind), options, ending)
         if kind != "inference":
             return _torch.boxed(compiler(captured))
-        captured = dataclasses.replace(captured, convention=convention(aten, inputs))
+        if (calling := convention(aten, inputs)) is not None:
+            calling = dataclasses.replace(calling, by_rows=return_rows(aten, calling.written))
+        captured = dataclasses.replace(captured, convention=calling)
         on_inference(compiled := compile_once(aten, lambda: compiler(captured)))
-        return _torch.boxed(compiled)
+        return _torch.boxed(calling.writing_rows(compiled) if calling else compiled)
 
     return _torch.through_aot_autograd(graph, inputs, compile_aten, decompositions)
 

@@ -36,9 +36,13 @@ def _extends(cat: Node, past: Node, new: Node) -> bool:
 
 
 def is_a_step(graph: Graph) -> bool:
-    """Whether it extends a cache by a single position."""
+    """Whether it extends a cache by a single position, or writes one of a static cache."""
     cats = graph.find_nodes(op="call_function", target=_CAT)
-    added = (cat.all_input_nodes[1] for cat in cats if CACHE in cat.all_input_nodes[0].meta)
+    added = [cat.all_input_nodes[1] for cat in cats if CACHE in cat.all_input_nodes[0].meta]
+    writes: list[Any] = graph.find_nodes(op="call_function", target=_aten.index_copy.default)
+    for old, axis, _, rows in (write.args for write in writes):
+        if old.op == "placeholder" and axis == 2 and value_of(rows).dim() == 4:
+            added.append(rows)
     return any(_torch.expression(value_of(new).shape[2]) == 1 for new in added)
 
 

@@ -146,3 +146,58 @@ def test_caches_whose_lengths_come_apart_stay_on_the_engine():
             args = token(), *map(cache, lengths)
             assert_close(fast(*args), program(*args), atol=1e-5, rtol=1e-5)
     assert engine_calls(report) == 3
+
+
+def static_step(x, keys, values, place):
+    q, k, v = (x * 2).split([4, 2, 2], 1)
+    keys.index_copy_(2, place, k)
+    values.index_copy_(2, place, v)
+    mask = torch.arange(keys.shape[2]) <= place
+    return functional.scaled_dot_product_attention(q, keys, values, mask[None], enable_gqa=True)
+
+
+def test_a_static_cache_gets_its_new_row_alone(openvino_programs):
+    fast, eager = compiled(static_step), cache(9)
+    ours = copy.deepcopy(eager)
+    with fxsplit.record() as report:
+        for place in torch.tensor([[0], [1], [5], [2], [8]]):
+            x = token()
+            assert_close(fast(x, *ours, place), static_step(x, *eager, place))
+            assert_close(ours, eager)
+    assert engine_calls(report) == 5
+    assert not [v for program in openvino_programs for v in program.values() if v.op == "scatter"]
+    with pytest.raises(IndexError):
+        fast(x, *ours, torch.tensor([9]))
+    assert_close(ours, eager)
+
+
+def _rows_from_the_other(a, b, place):
+    kept = a[:1]
+    b.index_copy_(0, place, kept)
+    a.index_copy_(0, place - 1, b[2:] * 3)
+    return a @ b.T
+
+
+def _place_moves_on(a, b, place):
+    a.index_copy_(0, place, b[:1].exp())
+    place.add_(1)
+    return a @ b.T
+
+
+def _cache_is_returned(a, b, place):
+    return a.index_copy_(0, place, b[:1]), a[1], b @ b.T
+
+
+def _rows_are_an_input(a, b, place):
+    a.index_copy_(0, place, b[:1])
+    return b @ b.T
+
+
+@pytest.mark.parametrize(
+    "function", [_rows_from_the_other, _place_moves_on, _cache_is_returned, _rows_are_an_input]
+)
+def test_rows_are_written_as_in_eager(function):
+    eager = [torch.randn(3, 4), torch.randn(3, 4), torch.tensor([1])]
+    ours = copy.deepcopy(eager)
+    assert_close(compiled(function)(*ours), function(*eager))
+    assert_close(ours, eager)

@@ -1,6 +1,7 @@
 """transformers' own `generate`, on small models with random weights."""
 
 import copy
+import operator
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import transformers
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.engines.tokens import next_token
+from fxsplit_backend.graph.caches import CACHE
 from fxsplit_backend.serving import matcher
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -18,7 +20,7 @@ HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size"
 
 def decoder(kind=transformers.LlamaConfig, width=64, **settings):
     torch.manual_seed(0)
-    config = kind(hidden_size=width, **SIZES, **HEADS, **settings)
+    config = kind(hidden_size=width, **{**SIZES, **HEADS, **settings})
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
@@ -74,7 +76,7 @@ def test_a_sliding_window_gives_eagers_tokens():
     "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
 )
 def test_only_a_steps_graph_has_a_copy_of_half_weights(dtype, openvino_programs, tmp_path):
-    model, ids = decoder(width=512).to(dtype), torch.arange(1, 9)[None]
+    model, ids = decoder(width=512, vocab_size=8500).to(dtype), torch.arange(1, 9)[None]
     twin = copy.deepcopy(model)
 
     def logits(model):
@@ -92,7 +94,10 @@ def test_only_a_steps_graph_has_a_copy_of_half_weights(dtype, openvino_programs,
         torch.testing.assert_close(logits(fxsplit.accelerate(model)), want, atol=0.03, rtol=0.03)
     layers = sum(m.weight.nbytes for m in model.modules() if isinstance(m, torch.nn.Linear))
     assert served(report) == 2 and list(map(copied, openvino_programs)) == [0, layers]
+    widened = [value.attrs["array"].size for value in openvino_programs[0].shared()]
+    assert max(widened) < model.lm_head.weight.numel()
     fxsplit.save(model, tmp_path / "half")
+    assert (tmp_path / "half").stat().st_size < 1.2 * layers + 2 * model.lm_head.weight.nbytes
     got = logits(fxsplit.load(twin, tmp_path / "half", {"on_miss": "raise"}))
     torch.testing.assert_close(got, want, atol=0.03, rtol=0.03)
 
@@ -153,3 +158,34 @@ def test_a_step_is_built_for_one_chat_until_a_batch_comes(openvino_programs, tmp
         openvino_programs.clear()
         talk(each, 3, 1, 2)
         assert batches() == [-1]
+
+
+def test_a_static_cache_gives_eagers_tokens_also_after_loading(openvino_programs, tmp_path):
+    model, ids = decoder(), torch.arange(1, 9)[None]
+    twin, settings = copy.deepcopy(model), {"max_new_tokens": 9, "cache_implementation": "static"}
+    want = copy.deepcopy(model).generate(ids, **settings)
+    with fxsplit.record() as report:
+        assert torch.equal(fxsplit.accelerate(model).generate(ids, **settings), want)
+    assert served(report) == 2
+    assert "scatter" not in [value.op for value in openvino_programs[-1].values()]
+    fxsplit.save(model, tmp_path / "static")
+    fxsplit.load(twin, tmp_path / "static", {"on_miss": "raise"})
+    assert torch.equal(twin.generate(ids, **settings), want)
+
+
+def test_like_layers_share_their_sizes_and_the_arithmetic_on_them(monkeypatch):
+    made, create = [], torch.fx.Graph.create_node
+
+    def create_node(*args, **kwargs):
+        made.append(node := create(*args, **kwargs))
+        return node
+
+    monkeypatch.setattr(torch.fx.Graph, "create_node", create_node)
+    model = fxsplit.accelerate(decoder(num_hidden_layers=3))
+    model.generate(torch.arange(1, 9)[None], max_new_tokens=2)
+    products = [node for node in made if node.target is operator.mul and "val" in node.meta]
+    assert 0 < sum(isinstance(node.meta["val"], torch.SymInt) for node in products) < 500
+    [(_, step)] = model.forward.accelerator.traces.values()
+    inputs = step.graph.captured.graph.graph.find_nodes(op="placeholder")
+    caches = [node.meta["val"] for node in inputs if CACHE in node.meta]
+    assert len(caches) == 6 and len({str(cache.shape) for cache in caches}) == 1

@@ -147,26 +147,50 @@ def _read_sizes_elsewhere(program: Program, wholes: list[Value], length: Value) 
 
 
 def _attend(attention: Value, length: Value, places: Value) -> Value:
-    (keys, key), (values, value) = (_unrepeated(x).inputs for x in attention.inputs[1:3])
     q, added = _by_key_heads(attention)
     row = shapes.along(places, 3, 4)
     if added.shape[3] != 1:
         added = shapes.take(added, elementwise("maximum", places, 0), 3)
-    is_new, added = elementwise("eq", row, length), where(row < 0, -math.inf, added)
+    added = where(row < 0, -math.inf, added)
+    return _with_new_row(attention, q, added, elementwise("eq", row, length))
+
+
+def _with_new_row(attention: Value, q: Value, added: Value, is_new: Value) -> Value:
+    """Its keys and values are each made of a buffer, first, and a row, last."""
+    (keys, *_, key), (values, *_, value) = (_unrepeated(x).inputs for x in attention.inputs[1:3])
     old, new = (matmul(q, shapes.transpose(x)) for x in (keys, key))
     weights = _softmax(where(is_new, new, old) * attention.inputs[3] + added)
-    of_new = matmul(weights, shapes.reshape(cast(is_new, FLOAT), [1, 1, row.shape[3], 1]))
+    of_new = matmul(weights, shapes.reshape(cast(is_new, FLOAT), [1, 1, is_new.shape[3], 1]))
+    if (
+        _unrepeated(attention.inputs[2]).op == "scatter"
+    ):  # Spare room holds zeros, and this may not.
+        weights = where(is_new, 0.0, weights)
     return shapes.reshape(matmul(weights, values) + of_new * value, attention.shape)
 
 
 def spell_single_queries(attention: Value) -> Value | None:
     """As against an encoder's keys, or a static cache. A fused kernel would first repack them."""
-    if attention.op != "attention" or attention.shape[2] != 1 or not _has_fixed_heads(attention):
+    if attention.op != "attention" or not _has_fixed_heads(attention):
         return None
     keys, values = map(_unrepeated, attention.inputs[1:3])
     q, added = _by_key_heads(attention)
+    if (place := _place_written(keys)) is not None and place is _place_written(values):
+        is_new = elementwise("eq", shapes.along(shapes.count_to(keys.shape[2]), 3, 4), place)
+        return _with_new_row(attention, q, added, is_new)
+    if attention.shape[2] != 1:
+        return None
     weights = _softmax(matmul(q, shapes.transpose(keys)) * attention.inputs[3] + added)
     return shapes.reshape(matmul(weights, values), attention.shape)
+
+
+def _place_written(cache: Value) -> Value | None:
+    """If it is an input with a single position replaced, in all its heads."""
+    if cache.op != "scatter" or (cache.attrs["axis"], cache.attrs["how"]) != (2, "none"):
+        return None
+    old, index, row = cache.inputs
+    place = index.inputs[0] if index.op == "expand" else index
+    is_whole_row = index.shape == row.shape == (*old.shape[:2], 1, old.shape[3])
+    return place if old.op == "input" and is_whole_row and place.shape == (1, 1, 1, 1) else None
 
 
 def _by_key_heads(attention: Value) -> list[Value]:
