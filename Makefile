@@ -7,7 +7,7 @@ READY = $(VENV)/ready
 # One test process a core, so each keeps to one thread.
 PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: setup demo test lint bench bench-encode bench-integers bench-irregular bench-generation hunt sweep model-sweep test-slow test-install test-versions test-cudnn gpu-kit wheels
+.PHONY: setup demo test lint bench bench-encode bench-integers bench-irregular bench-generation bench-chat hunt sweep model-sweep test-slow test-install test-versions test-cudnn gpu-kit wheels
 
 setup: $(READY)
 
@@ -89,6 +89,9 @@ build/gguf: | $(READY)
 
 bench-generation: build/optimum build/integers build/gguf
 	PYTHONPATH=build/gguf $(PYTHON) -m benchmarks.generation build/optimum build/integers
+
+bench-chat: $(READY)
+	$(PYTHON) -m benchmarks.chat
 
 # GPU_PYTHON is the Python version of the machine with the GPU.
 GPU_PYTHON ?= 3.12

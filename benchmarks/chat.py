@@ -40,7 +40,7 @@ def main() -> None:
 
     def two_turns_and_a_batch() -> None:
         first = say(words(1, 30))
-        say(torch.cat([first.sequences, words(1, 15)], 1), past_key_values=first.past_key_values)
+        say(torch.cat([first.sequences, words(1, 15)], 1), cache=first.cache)
         say(words(3, 20), padding=6)
 
     def phase(name: str, run: Callable[[], object]) -> None:

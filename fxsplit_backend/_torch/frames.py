@@ -100,6 +100,11 @@ def skipping(answer: Answer) -> tuple[int, int] | None:
     return actions if is_skipped and answer.apply_to_code else None
 
 
+def is_at_the_limit(answer: Answer) -> bool:
+    """Whether Dynamo has decided to trace this code no more."""
+    return answer.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY
+
+
 def skipped(actions: tuple[int, int]) -> Answer:
     return Answer(FrameExecStrategy(*map(FrameAction, actions)))
 
@@ -107,7 +112,7 @@ def skipped(actions: tuple[int, int]) -> Answer:
 def with_code(code: CodeType, fits: Callable[[dict[str, Any]], bool]) -> Answer:
     """`code` stands in for each frame whose locals fit."""
     manager: Any = guards.GuardManagerWrapper()
-    reason = ["the conditions of a loaded trace"]
+    reason = ["the conditions of a trace"]
     try:
         manager.root.add_lambda_guard(fits, reason, None)
     except TypeError:  # Up to torch 2.11.

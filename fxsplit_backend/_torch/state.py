@@ -1,4 +1,4 @@
-"""Every change that fxsplit makes to torch's own state. docs/process.md has the test for each."""
+"""The changes that fxsplit makes to torch's own state. docs/process.md has the test for each."""
 
 import atexit
 import contextlib
@@ -20,6 +20,7 @@ from torch._dynamo import convert_frame, eval_frame, guards, pgo
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import fake_tensor_tls
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental import proxy_tensor
@@ -190,6 +191,8 @@ def sizes_from_one() -> Iterator[None]:
     Nor do they end at the batch size where torch would pick another kernel for a convolution. Up to
     two spatial axes, the CPU's kernels all give the same layout. Nor do they take a short cut that
     only a batch of 1 allows, to flatten a slice for a product or to match attention's mask.
+
+    They hold for one sign of a slice's bound, or else its size would count as read from the data.
     """
 
     def unguarded(choose: Callable[..., Any]) -> Callable[..., Any]:
@@ -203,12 +206,19 @@ def sizes_from_one() -> Iterator[None]:
 
         return call
 
+    def slice_index(size: Any, index: Any) -> Any:
+        if (found := usual_index(size, index)) is not None or not index.node.has_hint():
+            return found
+        return torch.sym_max(index + size, 0) if index < 0 else torch.sym_min(index, size)
+
+    usual_index = fake_impls._compute_slice_index
+    signed = mock.patch.object(fake_impls, "_compute_slice_index", slice_index)
     names = "_select_conv_backend", "_conv_determine_backend_memory_format"
     choosers: dict[str, Any] = {name: unguarded(getattr(torch._C, name)) for name in names}
     from_one = shapes_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     sliced = _with_arguments(torch.ops.aten.matmul.default, _dense_rows)
     masked = _with_arguments(torch.ops.aten.scaled_dot_product_attention.default, _mask_for_each)
-    with from_one, sliced, masked, mock.patch.multiple(torch._C, **choosers):
+    with from_one, sliced, masked, signed, mock.patch.multiple(torch._C, **choosers):
         yield
 
 
@@ -235,9 +245,19 @@ def _mask_for_each(
     return q, k, v, mask, *rest
 
 
+_DEFAULT_LIMIT = 8
+
+
 def guards_on_hooks() -> contextlib.AbstractContextManager[None]:
     """By default Dynamo overlooks a hook that a module gets after the trace."""
     return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+
+
+def recompile_limit(least: int) -> contextlib.AbstractContextManager[None]:
+    """Unless the user has set one."""
+    config: Any = torch._dynamo.config
+    is_default = config.recompile_limit == _DEFAULT_LIMIT
+    return config.patch(recompile_limit=least) if is_default else contextlib.nullcontext()
 
 
 def trace_again_with_sizes_from_two() -> NoReturn:

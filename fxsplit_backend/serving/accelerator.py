@@ -23,6 +23,8 @@ from fxsplit_backend.serving.traces import FrameKey, LoadedTrace, NewTrace, Trac
 from fxsplit_backend.serving.warming import is_warming_up
 from fxsplit_backend.storage.graphs import as_dynamo_calls_it
 
+#: Of one function. Each way of decoding takes two or three, so Dynamo's eight are soon used up.
+_MOST_GRAPHS = 32
 _CONSEQUENCES = {
     "eager": "It runs in eager. To compile for it, make such a call inside warm_up().",
     "raise": "on_miss='raise' forbids compiling it. Make such a call inside warm_up().",
@@ -80,7 +82,7 @@ class Accelerator:
                 return frames.in_eager()
         causes = [_plainly(known.why_not(frame)) for known in earlier]
         self._backend.graph = None
-        with state.guards_on_hooks():
+        with state.guards_on_hooks(), state.recompile_limit(_MOST_GRAPHS):
             answer = trace_for_all_shapes(frame, trace)
         graph, self._backend.graph = self._backend.graph, None
         if graph is not None and causes:
@@ -88,6 +90,12 @@ class Accelerator:
         if (traced := frames.Traced.of(answer)) is not None:
             self.traces[key].append(new := NewTrace(traced, frame, graph))
             return new.answer(frame) or answer
+        if frames.is_at_the_limit(answer):
+            warn(
+                f"{self.name} has {len(earlier)} graphs of {frame.f_code.co_qualname}. From now "
+                f"on a call that fits none runs in eager, as this one: {'; '.join(causes[-1:])}. "
+                "torch._dynamo.config.recompile_limit sets that number."
+            )
         if (actions := frames.skipping(answer)) is not None:
             self.skipped[key] = actions
         return answer

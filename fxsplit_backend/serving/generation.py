@@ -28,6 +28,10 @@ def usual_form(kwargs: dict[str, Any]) -> dict[str, Any] | None:
         if (length := cache.get_seq_length() + ids.shape[1]) == 1:
             return None
         kwargs = {**kwargs, "attention_mask": ids.new_ones(len(ids), length)}
+    for layer in getattr(cache, "layers", ()):
+        # A window or a cropped cache is a view, and Dynamo would guard on what it is a view of.
+        if isinstance(keys := getattr(layer, "keys", None), torch.Tensor) and keys._is_view():
+            layer.keys, layer.values = keys.detach(), layer.values.detach()
     return dict(sorted(kwargs.items()))
 
 

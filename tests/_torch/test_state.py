@@ -1,4 +1,4 @@
-"""`_torch/state.py` is the one file that changes torch's state, and docs/process.md lists them."""
+"""Two files change torch's state, and docs/process.md lists their changes."""
 
 import re
 from pathlib import Path
@@ -20,9 +20,8 @@ def test_no_other_file_of_the_library_changes_torchs_state():
     library = {
         name: path for name, path in files.items() if not name.startswith(("cli", "testing"))
     }
-    assert [name for name, path in library.items() if WRITES.search(path.read_text())] == [
-        "_torch/state.py"
-    ]
+    writers = {name for name, path in library.items() if WRITES.search(path.read_text())}
+    assert writers == {"_torch/state.py", "_torch/shared_sizes.py"}
 
 
 def test_each_test_that_the_page_names_exists():

@@ -69,6 +69,15 @@ def test_a_sliding_window_gives_eagers_tokens():
     want = chat(model)
     with fxsplit.record() as report:
         assert chat(fxsplit.accelerate(model)) == want
+    assert served(report) <= 5
+
+
+def test_prompt_lookup_stays_on_the_engine():
+    model, ids = decoder(), torch.arange(1, 6).repeat(1, 4)
+    settings = {"max_new_tokens": 25, "prompt_lookup_num_tokens": 3}
+    want = model.generate(ids, **settings)
+    with fxsplit.record() as report:
+        assert torch.equal(fxsplit.accelerate(model).generate(ids, **settings), want)
     assert served(report)
 
 

@@ -191,6 +191,21 @@ def test_many_models_of_one_class_share_no_limit(work):
                 fxsplit.accelerate(perceptron(width))(torch.randn(2, 8))
 
 
+class Modes(torch.nn.Linear):
+    def forward(self, x, mode):
+        return super().forward(x) * len(mode)
+
+
+def test_a_model_gets_more_than_eight_graphs_and_the_last_is_told_of():
+    model, x = fxsplit.accelerate(Modes(8, 8).eval()), torch.randn(2, 8)
+    with fxsplit.record() as report:
+        for length in range(1, 11):
+            model(x, "a" * length)
+    assert len(report.to_dict()["graphs"]) == 10
+    with torch._dynamo.config.patch(recompile_limit=10), pytest.warns(match="has 10 graphs"):
+        model(x, "other")
+
+
 @pytest.mark.parametrize("is_loaded", [False, True])
 def test_a_deleted_model_is_freed(saved, is_loaded):
     x = torch.randn(2, 8)
