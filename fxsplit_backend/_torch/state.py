@@ -253,11 +253,11 @@ def guards_on_hooks() -> contextlib.AbstractContextManager[None]:
     return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
 
 
-def recompile_limit(least: int) -> contextlib.AbstractContextManager[None]:
+def recompile_limit(limit: int) -> contextlib.AbstractContextManager[None]:
     """Unless the user has set one."""
     config: Any = torch._dynamo.config
     is_default = config.recompile_limit == _DEFAULT_LIMIT
-    return config.patch(recompile_limit=least) if is_default else contextlib.nullcontext()
+    return config.patch(recompile_limit=limit) if is_default else contextlib.nullcontext()
 
 
 def trace_again_with_sizes_from_two() -> NoReturn:
