@@ -161,9 +161,7 @@ def _with_new_row(attention: Value, q: Value, added: Value, is_new: Value) -> Va
     old, new = (matmul(q, shapes.transpose(x)) for x in (keys, key))
     weights = _softmax(where(is_new, new, old) * attention.inputs[3] + added)
     of_new = matmul(weights, shapes.reshape(cast(is_new, FLOAT), [1, 1, is_new.shape[3], 1]))
-    if (
-        _unrepeated(attention.inputs[2]).op == "scatter"
-    ):  # Spare room holds zeros, and this may not.
+    if _unrepeated(attention.inputs[2]).op == "scatter":  # The old row there need not be zeros.
         weights = where(is_new, 0.0, weights)
     return shapes.reshape(matmul(weights, values) + of_new * value, attention.shape)
 
