@@ -5,15 +5,18 @@ first: with code that was stored, with "run it as it is", or with a trace of our
 """
 
 import contextlib
+import ctypes
 import functools
 import inspect
 import operator
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch._C._dynamo import guards as native_guards
 from torch._C._dynamo.eval_frame import (
@@ -33,8 +36,6 @@ from torch._dynamo.types import (
 )
 from torch._guards import CompileId
 
-#: Changes whenever the dict does.
-dict_version: Callable[[dict[Any, Any]], int] = native_guards.dict_version
 TraceError = TorchDynamoException
 Answer = ConvertFrameReturn
 
@@ -264,6 +265,21 @@ def guard_functions() -> Mapping[str, Any]:
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
     return {**SYMPY_INTERP, **guards._get_closure_vars(), "operator": operator}
+
+
+def versions_reader(dicts: Sequence[dict[Any, Any]]) -> Callable[[], np.ndarray]:
+    """Each number changes with its dict. The caller keeps the dicts alive.
+
+    Python 3.11 has it in the dict's fourth word. NumPy fetches a thousand of those side by side,
+    which matters after an engine has pushed them all out of the CPU's caches.
+    """
+    if sys.version_info >= (3, 12):
+        return lambda: np.fromiter(map(native_guards.dict_version, dicts), np.uint64, len(dicts))
+    first = min(map(id, dicts), default=0)
+    places = np.array([(id(each) - first) // 8 + 3 for each in dicts], np.intp)
+    words: Any = (ctypes.c_uint64 * (int(places.max(initial=0)) + 1)).from_address(first)
+    span = np.frombuffer(words, np.uint64)
+    return lambda: span[places]
 
 
 def layouts_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:

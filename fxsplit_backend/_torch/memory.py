@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -59,6 +59,21 @@ def storage_holders(tensor: Tensor) -> int:
     if tensor._base is not None and tensor_holders(tensor._base) <= 1:
         holders -= sys.getrefcount(tensor._base) <= 2
     return int(holders)
+
+
+def any_held(tensors: Sequence[Tensor]) -> bool:
+    """Whether any has `storage_holders`. It is quick if none is a view."""
+    storages = list(map(Tensor.untyped_storage, tensors))
+    counts = map(torch._C._storage_Use_Count, [storage._cdata for storage in storages])
+    return max(counts) > 2 and any(map(storage_holders, tensors))
+
+
+def restrided(
+    tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]], strides: Sequence[Sequence[int]]
+) -> list[Tensor]:
+    """Tensors that start where these do, and that do not count as their views."""
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return list(map(Tensor.as_strided, tensors, shapes, strides))
 
 
 def tensor_holders(tensor: Tensor) -> int:

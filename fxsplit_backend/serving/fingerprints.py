@@ -50,10 +50,18 @@ def digest(code: CodeType) -> str:
 
 def layout(tensor: torch.Tensor, changing: tuple[bool, ...]) -> tuple[Any, ...]:
     """`changing` marks the sizes, and then the strides, to leave out."""
-    numbers = (*tensor.shape, *tensor.stride())
-    if len(numbers) == len(changing):
-        numbers = tuple([None if skip else n for skip, n in zip(changing, numbers, strict=True)])
+    numbers = _without(changing, tensor.shape, tensor.stride())
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     takes_gradient = tensor.requires_grad and torch.is_grad_enabled()
     oddity = not is_plain or takes_gradient or tensor.is_conj() or tensor.is_neg()
     return tensor.dtype, tensor.device, numbers, oddity
+
+
+@functools.lru_cache(maxsize=64)  # A model's dozens of caches are alike.
+def _without(
+    changing: tuple[bool, ...], shape: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[int | None, ...]:
+    numbers = (*shape, *strides)
+    if len(numbers) != len(changing):
+        return numbers
+    return tuple(None if skip else n for skip, n in zip(changing, numbers, strict=True))

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from fxsplit_backend import _torch
-from fxsplit_backend._torch.frames import dict_version, layouts_check, modes
+from fxsplit_backend._torch.frames import layouts_check, modes, versions_reader
 from fxsplit_backend.serving.conditions import Conditions, When, fill, function_of, names
 from fxsplit_backend.serving.fingerprints import layout
 
@@ -142,7 +142,8 @@ class _Watch:
         self._empty = [read for read in dicts.values() if not read]
         self._dicts = [read for read in dicts.values() if read]
         self._readers = [readers[id(read)] for read in self._dicts]
-        self._versions = list(map(dict_version, self._dicts))
+        self._versions_now = versions_reader(self._dicts)
+        self._versions = self._versions_now()
         # `to()` and `half()` change a parameter's data, and no dict.
         tensors = {id(v): v for v in values if isinstance(v, torch.Tensor) and not v.is_sparse}
         self._tensors = list(tensors.values())
@@ -154,10 +155,10 @@ class _Watch:
         return [*map(_torch.address, self._tensors), *map(id, map(_contents, self._cells))]
 
     def is_current(self) -> bool:
-        versions = list(map(dict_version, self._dicts))
-        if versions != self._versions:
-            rows = zip(self._readers, versions, self._versions, strict=True)
-            changed = (i for readers, new, old in rows if new != old for i in readers)
+        versions = self._versions_now()
+        if versions.tobytes() != self._versions.tobytes():
+            [places] = (versions != self._versions).nonzero()
+            changed = (i for place in places for i in self._readers[place])
             if not all(map(self._is_as_it_was, changed)):
                 return False
             self._versions = versions

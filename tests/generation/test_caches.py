@@ -201,3 +201,37 @@ def test_rows_are_written_as_in_eager(function):
     ours = copy.deepcopy(eager)
     assert_close(compiled(function)(*ours), function(*eager))
     assert_close(ours, eager)
+
+
+def _rotated(x, sines, order):
+    low, high = x.chunk(2, -1)
+    parts = {"usual": (-high, low), "other sign": (high, -low), "unswapped": (-low, high)}[order]
+    return x + torch.cat(parts, -1) * sines
+
+
+@pytest.mark.parametrize("order", ["usual", "other sign", "unswapped"])
+def test_a_rotary_embedding_of_one_position_is_eagers(order, openvino_programs):
+    fast = compiled(_rotated)
+    with fxsplit.record() as report:
+        for batch in (1, 2, 3):
+            args = token(batch), torch.randn(batch, 1, 1, 16), order
+            assert_close(fast(*args), _rotated(*args))
+    takes = {any(v.op == "take" for v in program.values()) for program in openvino_programs}
+    assert engine_calls(report) == 3 and takes == {order == "usual"}
+
+
+@pytest.mark.parametrize("heads", [1, 2, 3])
+def test_a_step_is_eagers_however_many_heads_share_a_key(heads):
+    def program(q, k, keys, values):
+        keys, values = torch.cat([keys, k], 2), torch.cat([values, -k], 2)
+        y = functional.scaled_dot_product_attention(q, keys, values, enable_gqa=True)
+        return y, keys, values
+
+    fast, caches = compiled(program), [each[..., :12] for each in cache()]
+    with fxsplit.record() as report:
+        for _ in range(4):
+            args = torch.randn(3, 2 * heads, 1, 12), torch.randn(3, 2, 1, 12), *caches
+            want = program(*args)
+            assert_close(got := fast(*args), want)
+            caches = got[1:]
+    assert engine_calls(report) == 4

@@ -158,7 +158,7 @@ def _attend(attention: Value, length: Value, places: Value) -> Value:
 def _with_new_row(attention: Value, q: Value, added: Value, is_new: Value) -> Value:
     """Its keys and values are each made of a buffer, first, and a row, last."""
     (keys, *_, key), (values, *_, value) = (_unrepeated(x).inputs for x in attention.inputs[1:3])
-    old, new = (matmul(q, shapes.transpose(x)) for x in (keys, key))
+    old, new = _scores(q, keys), _scores(q, key)
     weights = _softmax(where(is_new, new, old) * attention.inputs[3] + added)
     of_new = matmul(weights, shapes.reshape(cast(is_new, FLOAT), [1, 1, is_new.shape[3], 1]))
     if _unrepeated(attention.inputs[2]).op == "scatter":  # The old row there need not be zeros.
@@ -177,7 +177,7 @@ def spell_single_queries(attention: Value) -> Value | None:
         return _with_new_row(attention, q, added, is_new)
     if attention.shape[2] != 1:
         return None
-    weights = _softmax(matmul(q, shapes.transpose(keys)) * attention.inputs[3] + added)
+    weights = _softmax(_scores(q, keys) * attention.inputs[3] + added)
     return shapes.reshape(matmul(weights, values), attention.shape)
 
 
@@ -201,6 +201,14 @@ def _by_key_heads(attention: Value) -> list[Value]:
         else shapes.reshape(x, [x.shape[0], heads, x.shape[1] // heads, x.shape[3]])
         for x in (q, mask[0] if mask else constant([[[[0.0]]]]))
     ]
+
+
+def _scores(q: Value, keys: Value) -> Value:
+    """Transposing the keys takes longer than reading them once for each of two queries."""
+    if q.shape[2] not in (1, 2):
+        return matmul(q, shapes.transpose(keys))
+    columns = matmul(shapes.unsqueeze(keys, 2), shapes.unsqueeze(q, 4))
+    return shapes.reshape(columns, columns.shape[:4])
 
 
 def _softmax(scores: Value) -> Value:

@@ -2,10 +2,13 @@
 
 A buffer is written only beyond the end of every view of it, and only by the call that has taken its
 `_Room`. Any other cache, such as one that was copied, cropped or reordered, moves to a new buffer.
+A model has dozens of caches, so they are tested, moved and extended together.
 """
 
-import functools
-from dataclasses import dataclass
+import operator
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,15 +26,41 @@ _ROOM = "fxsplit_room"
 #: The engine reads the room too, and each new capacity costs a copy and new kernels.
 _LEAST_ROOM, _SHARE_OF_ROOM, _STEP = 32, 8, 64
 
+_dtype = operator.attrgetter("dtype")
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, eq=False)
 class _Room:
-    """`array` is the whole buffer. From `stop` on, its places hold zeros."""
+    """Of a group's buffers. `arrays` has each whole one, and from `stop` on they hold zeros.
 
-    array: np.ndarray
-    address: int
-    strides: tuple[int, ...]
+    `rows` has the heads and the features of each.
+    """
+
+    arrays: list[np.ndarray]
+    addresses: list[int]
+    strides: list[tuple[int, ...]]
+    rows: list[tuple[int, int]]
+    dtype: torch.dtype
     stop: int
+    taken: threading.Lock = field(default_factory=threading.Lock)
+
+    def shapes(self, length: int) -> list[tuple[int, ...]]:
+        batch = len(self.arrays[0])
+        return [(batch, heads, length, width) for heads, width in self.rows]
+
+    def follows(self, caches: Sequence[Tensor]) -> bool:
+        """Whether they all end where it starts."""
+        length, addresses = caches[0].shape[2], self.addresses
+        if skipped := (self.stop - length) * self.dtype.itemsize:  # A window has moved on.
+            pairs = zip(addresses, self.rows, strict=True)
+            addresses = [start + skipped * width for start, (_, width) in pairs]
+        return (
+            list(map(memory.address, caches)) == addresses
+            and list(map(Tensor.size, caches)) == self.shapes(length)
+            and list(map(Tensor.stride, caches)) == self.strides
+            and set(map(_dtype, caches)) == {self.dtype}
+            and not any(map(Tensor.is_neg, caches))
+        )
 
 
 def has_room(tensor: Tensor) -> bool:
@@ -43,57 +72,62 @@ class Step:
 
     def __init__(self, group: Caches, args: list[Any]) -> None:
         self._group = group
-        self._caches = caches = [args[position] for position in group.arguments]
-        if len({cache.shape[::2] for cache in caches}) > 1:
-            raise Unsuited("its KV caches have come to differ in length")
-        rooms: list[Any] = [_taken(cache) for cache in caches]
-        if (
-            None in rooms
-            or len({(room.stop, room.strides[1] // room.strides[2]) for room in rooms}) > 1
-        ):
-            self._caches, rooms = map(list, zip(*map(_moved, caches), strict=True))
-        self._rooms: list[_Room] = rooms
-        for position, room in zip(group.arguments, rooms, strict=True):
-            args[position] = room.array
-        length, stop, capacity = caches[0].shape[2], rooms[0].stop, rooms[0].array.shape[2]
-        places = np.arange(length - stop, length - stop + capacity)
-        places[stop + 1 :] = -1
+        caches = [args[position] for position in group.arguments]
+        if (room := _taken(caches)) is None:
+            caches, room = on_one_thread(_moved, caches)
+        self._caches, self._room = caches, room
+        for position, array in zip(group.arguments, room.arrays, strict=True):
+            args[position] = array
+        length, capacity = caches[0].shape[2], room.arrays[0].shape[2]
+        places = np.arange(length - room.stop, length - room.stop + capacity)
+        places[room.stop + 1 :] = -1
         args += [length, places]
 
     def finish(self, results: list[Any]) -> None:
         """The engine's first result has each cache's new position. The caches take its place."""
-        new, start = results.pop(0).to(self._caches[0].dtype), 0
-        rows = dense_view(new, new.shape)
-        for index, cache, room in zip(self._group.results, self._caches, self._rooms, strict=True):
-            batch, heads, length, width = cache.shape
+        room, start = self._room, 0
+        new = results.pop(0).to(room.dtype)
+        joined, place = dense_view(new, new.shape), np.s_[:, :, room.stop]
+        for array, (heads, width) in zip(room.arrays, room.rows, strict=True):
             end = start + heads * width
-            room.array[:, :, room.stop] = rows[:, start:end].reshape(batch, heads, width)
-            start, room.stop = end, room.stop + 1
-            longer = cache.as_strided((batch, heads, length + 1, width), room.strides).detach()
-            setattr(longer.untyped_storage(), _ROOM, room)
-            results.insert(index, longer)
+            array[place], start = joined[:, start:end].reshape(-1, heads, width), end
+        shapes = room.shapes(self._caches[0].shape[2] + 1)
+        longer = memory.restrided(self._caches, shapes, room.strides)
+        for index, cache in zip(self._group.results, longer, strict=True):
+            results.insert(index, cache)
+        room.stop += 1
+        room.taken.release()
 
 
-def _taken(cache: Tensor) -> _Room | None:
-    """Its room, if the cache reaches that, and no other tensor would see what is done to it."""
-    room: _Room | None = vars(cache.untyped_storage()).pop(_ROOM, None)
-    if room is None or cache.stride() != room.strides or memory.storage_holders(cache):
+def _taken(caches: Sequence[Tensor]) -> _Room | None:
+    """Their room, if they reach that, and no other tensor would see what is done to it."""
+    storages = list(map(Tensor.untyped_storage, caches))
+    rooms: set[_Room | None] = {getattr(storage, _ROOM, None) for storage in storages}
+    if (room := rooms.pop()) is None or rooms or not room.taken.acquire(blocking=False):
         return None
-    batch, heads, length, width = cache.shape
-    start, array = room.stop - length, room.array
-    fits = array.shape[:2] == (batch, heads) and array.shape[3] == width and not cache.is_neg()
-    reaches = memory.address(cache) == room.address + start * array.strides[2]
-    is_its_type = cache.element_size() == array.itemsize
-    return room if fits and reaches and is_its_type and room.stop < array.shape[2] else None
+    is_full = room.stop == room.arrays[0].shape[2]
+    return None if is_full or not room.follows(caches) or memory.any_held(caches) else room
 
 
-def _moved(cache: Tensor) -> tuple[Tensor, _Room]:
-    if not cache.is_cpu or not cache.numel():
-        raise Declined("an input has no elements" if cache.is_cpu else "an input has no data")
-    batch, heads, length, width = cache.shape
+def _moved(caches: Sequence[Tensor]) -> tuple[list[Tensor], _Room]:
+    """The caches in new buffers, and their room, which is taken."""
+    if len({cache.shape[::2] for cache in caches}) > 1:
+        raise Unsuited("its KV caches have come to differ in length")
+    for cache in caches:
+        if not cache.is_cpu or not cache.numel():
+            raise Declined("an input has no elements" if cache.is_cpu else "an input has no data")
+    (batch, _, length, _), dtype = caches[0].shape, caches[0].dtype
     capacity = -(-(length + max(_LEAST_ROOM, length // _SHARE_OF_ROOM)) // _STEP) * _STEP
-    buffer = torch.empty(batch, heads, capacity, width, dtype=cache.dtype, device="cpu")
-    array = dense_view(buffer, buffer.shape)
-    array[:, :, length:] = 0
-    moved = on_one_thread(functools.partial(Tensor.copy_, buffer[:, :, :length]), cache)
-    return moved, _Room(array, memory.address(buffer), buffer.stride(), length)
+    room, moved = _Room([], [], [], [], dtype, length), []
+    room.taken.acquire()
+    for cache in caches:
+        _, heads, _, width = cache.shape
+        buffer = torch.empty(batch, heads, capacity, width, dtype=dtype, device="cpu")
+        setattr(buffer.untyped_storage(), _ROOM, room)
+        room.arrays.append(array := dense_view(buffer, buffer.shape))
+        room.addresses.append(memory.address(buffer))
+        room.strides.append(buffer.stride())
+        room.rows.append((heads, width))
+        array[:, :, length:] = 0
+        moved.append(buffer[:, :, :length].copy_(cache))
+    return moved, room

@@ -27,6 +27,7 @@ from fxsplit_backend.targets.openvino import (
     halves,
     integers,
     panels,
+    rotary,
     shared,
     windows,
     winograd,
@@ -90,6 +91,7 @@ class OpenVINO(IrTarget):
             passes: dict[str, Pass] = {
                 "read_caches_in_place": caches,
                 "spell_single_queries": lambda p: p.rewrite(spell_single_queries),
+                "rotary": lambda p: p.rewrite(rotary.with_swapped_halves),
                 "merge_masks": merge_duplicates,
             }
             run_passes(program, passes)
