@@ -20,11 +20,15 @@ from fxsplit_backend._torch.state import on_one_thread
 from fxsplit_backend.errors import Declined, Unsuited
 from fxsplit_backend.ir.memory import dense_view
 from fxsplit_backend.ir.program import Caches
+from fxsplit_backend.targets.ir_target.process import trim_heap
 
 #: An attribute of a buffer's storage.
 _ROOM = "fxsplit_room"
 #: The engine reads the room too, and each new capacity costs a copy and new kernels.
 _LEAST_ROOM, _SHARE_OF_ROOM, _STEP = 32, 8, 64
+#: The holes that outgrown buffers leave in the heap fit no later ones. From so many bytes on, they
+#: are given back to the system.
+_WORTH_TRIMMING = 1 << 24
 
 _dtype = operator.attrgetter("dtype")
 
@@ -47,6 +51,9 @@ class _Room:
     def shapes(self, length: int) -> list[tuple[int, ...]]:
         batch = len(self.arrays[0])
         return [(batch, heads, length, width) for heads, width in self.rows]
+
+    def is_full(self) -> bool:
+        return bool(self.stop == self.arrays[0].shape[2])
 
     def follows(self, caches: Sequence[Tensor]) -> bool:
         """Whether they all end where it starts."""
@@ -96,6 +103,8 @@ class Step:
         for index, cache in zip(self._group.results, longer, strict=True):
             results.insert(index, cache)
         room.stop += 1
+        if room.is_full() and sum(array.nbytes for array in room.arrays) > _WORTH_TRIMMING:
+            trim_heap()
         room.taken.release()
 
 
@@ -105,8 +114,7 @@ def _taken(caches: Sequence[Tensor]) -> _Room | None:
     rooms: set[_Room | None] = {getattr(storage, _ROOM, None) for storage in storages}
     if (room := rooms.pop()) is None or rooms or not room.taken.acquire(blocking=False):
         return None
-    is_full = room.stop == room.arrays[0].shape[2]
-    return None if is_full or not room.follows(caches) or memory.any_held(caches) else room
+    return None if room.is_full() or not room.follows(caches) or memory.any_held(caches) else room
 
 
 def _moved(caches: Sequence[Tensor]) -> tuple[list[Tensor], _Room]:

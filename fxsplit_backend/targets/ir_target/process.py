@@ -114,7 +114,7 @@ def default_in_environment(variable: str, value: str) -> Iterator[None]:
 
 
 def trim_heap() -> None:
-    """Compiling frees several copies of the weights, which glibc would keep from the system."""
+    """Gives freed memory, such as a compiler's copies of the weights, back to the system."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
