@@ -216,33 +216,50 @@ def sizes_from_one() -> Iterator[None]:
     names = "_select_conv_backend", "_conv_determine_backend_memory_format"
     choosers: dict[str, Any] = {name: unguarded(getattr(torch._C, name)) for name in names}
     from_one = shapes_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-    sliced = _with_arguments(torch.ops.aten.matmul.default, _dense_rows)
-    masked = _with_arguments(torch.ops.aten.scaled_dot_product_attention.default, _mask_for_each)
+    sliced = _wrapping(torch.ops.aten.matmul.default, _with_dense_rows)
+    masked = _wrapping(torch.ops.aten.scaled_dot_product_attention.default, _with_mask_for_each)
     with from_one, sliced, masked, signed, mock.patch.multiple(torch._C, **choosers):
         yield
 
 
 @contextlib.contextmanager
-def _with_arguments(op: Any, change: Callable[..., tuple[Any, ...]]) -> Iterator[None]:
+def _wrapping(op: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Only tracing goes through the Python dispatcher, whose kernel for a composite this wraps."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     usual = op.py_kernels.get(key) or functools.partial(op._op_dk, key)
-    kernels = {key: lambda *args, **kwargs: usual(*change(*args), **kwargs)}
+    kernels = {key: functools.partial(wrapper, usual)}
     with mock.patch.dict(op.py_kernels, kernels), mock.patch.dict(op._dispatch_cache, clear=True):
         yield
 
 
-def _dense_rows(a: torch.Tensor, b: torch.Tensor) -> tuple[Any, ...]:
+def _with_dense_rows(multiply: Callable[..., Any], a: torch.Tensor, b: torch.Tensor) -> Any:
     is_sliced = a.dim() > b.dim() == 2 and a.layout is torch.strided and not is_dense(a)
-    return a.clone(memory_format=torch.contiguous_format) if is_sliced else a, b
+    return multiply(a.clone(memory_format=torch.contiguous_format) if is_sliced else a, b)
 
 
-def _mask_for_each(
-    q: torch.Tensor, k: Any, v: Any, mask: Any = None, *rest: Any
-) -> tuple[Any, ...]:
-    if mask is not None and mask.dim() == q.dim() == 4 and expression(mask.shape[0]) == 1:
+def _with_mask_for_each(
+    attend: Callable[..., Any], q: Any, k: Any, v: Any, mask: Any = None, *rest: Any, **named: Any
+) -> Any:
+    if mask is None or not mask.dim() == q.dim() == 4:
+        return attend(q, k, v, mask, *rest, **named)
+    if expression(mask.shape[0]) == 1:
         mask = mask.expand(q.shape[0], -1, -1, -1)
-    return q, k, v, mask, *rest
+    # torch 2.11 asks whether the mask's batch is 1 before it asks whether it is the queries'.
+    with _denied(mask.shape[0] == 1):
+        return attend(q, k, v, mask, *rest, **named)
+
+
+def _denied(question: Any) -> contextlib.AbstractContextManager[Any]:
+    """A symbolic question gets a no, and leaves no guard."""
+    if not isinstance(question, torch.SymBool):
+        return contextlib.nullcontext()
+    env: Any = question.node.shape_env
+    usual = env.evaluate_sym_node
+
+    def answer(node: Any, *args: Any, **kwargs: Any) -> Any:
+        return node.expr != question.node.expr and usual(node, *args, **kwargs)
+
+    return mock.patch.object(env, "evaluate_sym_node", answer)
 
 
 _DEFAULT_LIMIT = 8
