@@ -24,6 +24,7 @@ from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import fake_tensor_tls
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _python_dispatch as dispatch
 
 from fxsplit_backend._torch.symbolic import expression, is_dense
@@ -192,7 +193,7 @@ def sizes_from_one() -> Iterator[None]:
     two spatial axes, the CPU's kernels all give the same layout. Nor do they take a short cut that
     only a batch of 1 allows, to flatten a slice for a product or to match attention's mask.
 
-    They hold for one sign of a slice's bound, or else its size would count as read from the data.
+    A slice's bound is guarded as needed, or else its size would count as read from the data.
     """
 
     def unguarded(choose: Callable[..., Any]) -> Callable[..., Any]:
@@ -207,9 +208,12 @@ def sizes_from_one() -> Iterator[None]:
         return call
 
     def slice_index(size: Any, index: Any) -> Any:
-        if (found := usual_index(size, index)) is not None or not index.node.has_hint():
+        found = usual_index(size, index)
+        if found is not None or has_free_unbacked_symbols((size, index)):
             return found
-        return torch.sym_max(index + size, 0) if index < 0 else torch.sym_min(index, size)
+        if index >= 0:
+            return torch.sym_min(index, size)
+        return index + size if index >= -size else 0  # torch 2.11 finds no size from a `max`.
 
     usual_index = fake_impls._compute_slice_index
     signed = mock.patch.object(fake_impls, "_compute_slice_index", slice_index)

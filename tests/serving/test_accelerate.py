@@ -413,3 +413,19 @@ def test_forward_can_be_wrapped_before_and_after(work):
         wrap(fxsplit.accelerate(model))
         with work():
             torch.testing.assert_close(model(x), want * factor, rtol=1e-4, atol=1e-4)
+
+
+def test_slices_are_right_on_either_side_of_their_bounds():
+    class Ends(nn.Module):
+        def forward(self, x, count):
+            return x[:, :5].tanh(), x[:, -4:].tanh(), x[:, :count].tanh(), x[:, -count:].tanh()
+
+    fast = fxsplit.accelerate(Ends())
+    with fxsplit.record() as report:
+        for length, count in [(8, 3), (9, 2), (3, 2), (7, 9), (2, 2), (6, -2), (12, 12)]:
+            x = torch.randn(2, length, 3)
+            torch.testing.assert_close(fast(x, count), Ends()(x, count))
+    graphs = report.to_dict()["graphs"]
+    calls = [piece["calls"] for graph in graphs for piece in graph["pieces"]]
+    assert sum(count["engine"] for count in calls) == 7
+    assert not any(count["host"] for count in calls)

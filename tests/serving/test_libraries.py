@@ -116,6 +116,6 @@ def test_lora_weights_are_swapped_in_place_with_no_new_trace(saved, work, tmp_pa
     assert not done
     with (
         model.disable_adapter(),
-        pytest.raises(fxsplit.FxsplitError, match="adapters is True|adapters_disabled"),
+        pytest.raises(fxsplit.FxsplitError, match=r"adapters(_disabled| is True)"),
     ):
         call(model)
