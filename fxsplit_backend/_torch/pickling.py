@@ -77,11 +77,18 @@ class _Pickler(pickle.Pickler):
         if isinstance(thing, HigherOrderOperator):
             return _operator, (f"higher_order.{thing.name()}",)
         if isinstance(thing, ModuleType):
-            return _module, (thing.__name__,)
+            return _module, (_imported_as(vars(thing)),)
         if isinstance(thing, CodeType):  # Dynamo's constants need not be ones that marshal takes.
             constants = tuple(Namespace.of(constant) for constant in thing.co_consts)
             return _code, (marshal.dumps(thing.replace(co_consts=())), constants)
         return NotImplemented
+
+
+def _imported_as(scope: dict[str, Any]) -> Any:
+    """A module may go by another's name, as `_collections_abc` does."""
+    name = scope.get("__name__")
+    is_own = getattr(sys.modules.get(name or ""), "__dict__", None) is scope
+    return name if is_own else getattr(scope.get("__spec__"), "name", name)
 
 
 class Namespace(NamedTuple):
@@ -92,7 +99,7 @@ class Namespace(NamedTuple):
     @staticmethod
     def of(thing: Any) -> Any:
         """Anything else stays as it is."""
-        named = sys.modules.get(thing.get("__name__", "")) if type(thing) is dict else None
+        named = sys.modules.get(_imported_as(thing)) if type(thing) is dict else None
         return next((Namespace(m) for m in (named, builtins) if m and vars(m) is thing), thing)
 
     @staticmethod

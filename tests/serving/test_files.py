@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import warnings
+from collections.abc import Mapping
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch import nn
 from torch.fx.passes.operator_support import create_op_support
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend._torch import pickling
 from fxsplit_backend.serving import archive
 from fxsplit_backend.storage import graphs
 from fxsplit_backend.targets import OpenVINO
@@ -389,3 +391,10 @@ def test_a_target_that_cannot_be_stored_is_lowered_again(saved, work):
         for shape in [(2, 5), (1, 9), (7, 3)]:
             assert_same(fast, Model(), ids(*shape))
     assert not done
+
+
+def test_the_globals_of_a_module_that_goes_by_anothers_name_are_stored_by_reference():
+    scope = Mapping.get.__globals__
+    assert scope is not vars(sys.modules[scope["__name__"]])
+    stored = pickling.dumps(pickling.Namespace.of(scope))
+    assert pickling.Namespace.resolve(pickling.loads(stored)) is scope
