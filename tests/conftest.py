@@ -21,7 +21,10 @@ def pytest_collection_finish():
 def _fresh_compiler():
     torch.compiler.reset()
     torch.manual_seed(0)
-    # In torch 2.11, threads that overlap in a call leave its `dynamic` set for the whole process.
+    # In torch 2.11, threads that overlap in a call leave its `dynamic` and its `fullgraph` set for
+    # the whole process.
+    if hasattr(frames := torch._C._dynamo.eval_frame, "set_eval_frame_override"):
+        frames.set_eval_frame_override(frames._EvalFrameOverride.NONE)
     with torch._dynamo.config.patch(assume_static_by_default=True, automatic_dynamic_shapes=True):
         yield
     torch.compiler.reset()

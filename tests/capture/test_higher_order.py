@@ -96,7 +96,7 @@ def doubles(x):
         (lambda x: scan(lambda a, b: (a + b, a * b), x[0] * 2, x)[1], "a loop"),
         (lambda x: map_rows(lambda row: row.sin(), x), "a loop"),
         (lambda x: positives(positives(x)), "nested_compile_region"),
-        (lambda x: doubles(doubles(x)), "nested_compile_region"),
+        (lambda x: doubles(doubles(x)), torch.__version__ < "2.14" and "nested_compile_region"),
     ],
     ids=["cond", "while_loop", "scan", "map", "region", "writing region"],
 )
@@ -107,7 +107,8 @@ def test_what_stays_on_the_host_has_a_reason_of_its_own(program, reason, no_grad
     assert_close(got, torch.compile(program, backend="eager", fullgraph=True)(x * 2) + 1)
     (graph,) = graphs_of(report)
     refusals = [r for r in graph["refusals"] if r["op"].startswith("higher_order.")]
-    assert refusals and all(reason in r["reason"] and r["source"] for r in refusals)
+    assert bool(refusals) == bool(reason)  # Later versions take the write out of the region.
+    assert all(reason in r["reason"] and r["source"] for r in refusals)
 
 
 def attention_layer(length):
