@@ -425,7 +425,17 @@ def test_slices_are_right_on_either_side_of_their_bounds():
         for length, count in [(8, 3), (9, 2), (3, 2), (7, 9), (2, 2), (6, -2), (12, 12)]:
             x = torch.randn(2, length, 3)
             torch.testing.assert_close(fast(x, count), Ends()(x, count))
-    graphs = report.to_dict()["graphs"]
-    calls = [piece["calls"] for graph in graphs for piece in graph["pieces"]]
-    assert sum(count["engine"] for count in calls) == 7
-    assert not any(count["host"] for count in calls)
+    assert served(report) == (7, 0)
+
+
+@pytest.mark.parametrize("first", [(1, 1), (3, 1), (3, 3)])
+def test_attentions_mask_may_be_for_each_row_or_for_all(first):
+    class Attends(nn.Module):
+        def forward(self, x, mask):
+            return nn.functional.scaled_dot_product_attention(x, x, x, mask)
+
+    fast = fxsplit.accelerate(Attends())
+    with fxsplit.record() as report:
+        for rows, masks in [first, (2, 1), (1, 1), (4, 4), (5, 1), (2, 2)]:
+            assert_same(fast, Attends(), torch.randn(rows, 2, 6, 8), torch.randn(masks, 1, 6, 6))
+    assert served(report) == (6, 0)
