@@ -199,12 +199,17 @@ def only_if(x: Value, fine: Value, reason: str) -> Value:
     return Value("only_if", [x, fine], x.kind, x.shape, reason=reason)
 
 
-def in_order(roots: Iterable[Value]) -> list[Value]:
-    """Everything that `roots` are computed from, each value after its inputs."""
+def in_order(
+    roots: Iterable[Value], follows: Callable[[Value], bool] = lambda _: True
+) -> list[Value]:
+    """Everything that `roots` are computed from, each value after its inputs.
+
+    The walk leaves out an input that `follows` rejects, and whatever lies only behind that.
+    """
     done: dict[Value, None] = {}
     pending = list(roots)[::-1]
     while pending:
-        missing = [source for source in pending[-1].inputs if source not in done]
+        missing = [x for x in pending[-1].inputs if x not in done and follows(x)]
         if missing:
             pending += reversed(missing)
         else:

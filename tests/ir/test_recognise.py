@@ -127,3 +127,21 @@ def test_a_stride_is_not_moved_across_padding(on_engine):
 def test_a_window_may_meet_nothing_but_padding(on_engine):
     conv = nn.Conv2d(128, 128, 1, stride=2, padding=1, dilation=2, groups=2)
     on_engine(conv).serves(torch.randn(1, 128, 16, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_fused_operation_is_credited_with_its_own_nodes_alone(on_engine, last_program, dynamic):
+    def blocks(x):
+        bias = x[0, 0]
+        for _ in range(5):
+            x = layer_norm(x + (x @ x.tanh().mT / 3 + bias).softmax(-1) @ x)
+            bias = bias.cos()
+        return x
+
+    on_engine(blocks, dynamic=dynamic).serves(torch.randn(2, 3, 8, 8), rtol=1e-3, atol=1e-3)
+    fused = [value for value in last_program().values() if value.op == "attention"]
+    assert len(fused) == 5
+    for value in fused:
+        operators = [name.rstrip("_0123456789") for name in value.origins]
+        assert operators.count("_softmax") == 1
+        assert not {"tanh", "cos", "sqrt"} & {*operators}

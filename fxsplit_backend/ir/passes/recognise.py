@@ -10,7 +10,7 @@ from collections.abc import Callable
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.rules.layers import LONGEST_ROW
-from fxsplit_backend.ir.value import FLOAT, Value, constant, elementwise, number_of
+from fxsplit_backend.ir.value import FLOAT, Value, constant, elementwise, in_order, number_of
 
 
 def recognise(program: Program) -> None:
@@ -23,18 +23,25 @@ def recognise(program: Program) -> None:
             if (found := form(value, shared)) is not None and found.shape == value.shape:
                 if value in shared:
                     shared.add(found)
-                found.origins = _origins(value, found.inputs)
+                found.origins = _origins(value, found)
                 return found
         return None
 
     program.rewrite(fused)
 
 
-def _origins(value: Value, inputs: tuple[Value, ...]) -> tuple[str, ...]:
-    if value in inputs or not value.inputs or value.op == "dim":
-        return ()
-    behind = [name for source in value.inputs for name in _origins(source, inputs)]
-    return tuple(dict.fromkeys([*behind, *value.origins]))
+def _origins(value: Value, fused: Value) -> tuple[str, ...]:
+    """The nodes of the form that ends in `value`, back to the operands of `fused`.
+
+    A form may take an operand in another view than the model did, so what it views ends it too.
+    """
+    viewed = [x.inputs[0] for x in fused.inputs if x.op in ("reshape", "permute")]
+    operands = {*fused.inputs, *viewed}
+
+    def is_in_form(x: Value) -> bool:
+        return x.kind is FLOAT and bool(x.inputs) and x not in operands
+
+    return tuple(dict.fromkeys(name for x in in_order([value], is_in_form) for name in x.origins))
 
 
 def _is(number: float | None, wanted: float) -> bool:
