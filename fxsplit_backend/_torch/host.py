@@ -1,28 +1,67 @@
 """What the host calls in the place of operators that do not serve as a graph has them."""
 
 import copy
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
 
 from fxsplit_backend._torch import flex
+from fxsplit_backend._torch.symbolic import expression, hint, is_dense
 
 aten = torch.ops.aten
 
 
-def on_the_host(operator: Any) -> Any:
-    return _STAND_INS.get(operator, operator)
+def on_the_host(node: Node) -> Any:
+    """The target that the host calls for this node."""
+    target = _STAND_INS.get(node.target, node.target)
+    return _laid_out_as(node.meta["val"], target) if _layout_matters(node) else target
 
 
 def for_the_host(module: GraphModule) -> GraphModule:
-    if not any(node.target in _STAND_INS for node in module.graph.nodes):
+    """The same nodes, each with the target that the host calls."""
+    targets = list(map(on_the_host, module.graph.nodes))
+    if targets == [node.target for node in module.graph.nodes]:
         return module
     graph = copy.deepcopy(module.graph)
-    for node in graph.nodes:
-        node.target = on_the_host(node.target)
+    for node, target in zip(graph.nodes, targets, strict=True):
+        node.target = target
     return GraphModule(module, graph)
+
+
+def _layout_matters(node: Node) -> bool:
+    """Whether it makes a new tensor, of several possible layouts, whose users may care which."""
+    maker: Any = node.args[0] if node.target is operator.getitem else node
+    op, traced = getattr(maker, "target", None), node.meta.get("val")
+    if not isinstance(op, OpOverload) or op.is_view or op._schema.is_mutable:
+        return False
+    if not isinstance(traced, Tensor) or traced.layout != torch.strided or traced.is_nested:
+        return False
+    if all(torch.Tag.pointwise in getattr(user.target, "tags", ()) for user in node.users):
+        return False
+    return sum(expression(size) != 1 for size in traced.shape) > 1 and is_dense(traced)
+
+
+def _laid_out_as(traced: Tensor, target: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A kernel can choose another layout than tracing did, as by the stride of an axis of one
+    element. The graph's views, and the copies that it leaves out, go by the traced one."""
+    order = sorted(range(traced.dim()), key=lambda axis: -hint(traced.stride(axis)))
+    back = sorted(range(traced.dim()), key=order.__getitem__)
+
+    def contiguous(*args: Any, **kwargs: Any) -> Tensor:
+        return target(*args, **kwargs).contiguous()
+
+    def permuted(*args: Any, **kwargs: Any) -> Tensor:
+        result = target(*args, **kwargs)
+        if (in_order := result.permute(order)).is_contiguous():
+            return result
+        return in_order.contiguous().permute(back).detach()
+
+    return contiguous if order == sorted(order) else permuted
 
 
 def _plainly_laid_out(x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from fxsplit_backend import capture
 from fxsplit_backend._torch.eager_layers import forbidding_eager_layers
+from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend._torch.isolated_compile import isolated_compile
 from fxsplit_backend._torch.state import meta_constants
 from fxsplit_backend.capture import CapturedGraph
@@ -66,7 +67,7 @@ def preview(
             forward = with_trials(plan, settings, trials)
         else:
             track(plan)  # As cutting would.
-            forward = captured.graph.forward
+            forward = for_the_host(captured.graph).forward
 
         def run(inputs: list[Any]) -> Any:
             with recording.graph_runs(notes, plan):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend._torch.state import without_modes
 from fxsplit_backend.engines.build import Example, Fault, build
 from fxsplit_backend.errors import Declined
@@ -27,11 +28,17 @@ def with_trials(
     """The graph as a function, whose first call adds an outcome for each acc piece."""
     module = cut(plan, return_tuple=True)
     for piece in plan.pieces:
-        if piece.target is not None:
-            run = _with_trial(piece, module.get_submodule(piece.name), options, outcomes)
-            delattr(module, piece.name)
-            setattr(module, piece.name, run)
+        part = module.get_submodule(piece.name)
+        run = (
+            _on_host(part) if piece.target is None else _with_trial(piece, part, options, outcomes)
+        )
+        delattr(module, piece.name)
+        setattr(module, piece.name, run)
     return module.forward
+
+
+def _on_host(module: Any) -> Callable[..., Any]:
+    return for_the_host(module).forward
 
 
 def _with_trial(
@@ -39,7 +46,7 @@ def _with_trial(
 ) -> Callable[..., Any]:
     target = piece.target
     assert target is not None
-    boundary = Boundary(module, target)
+    boundary, on_host = Boundary(module, target), _on_host(module)
 
     def run(*args: Any) -> Any:
         if piece.identity not in outcomes:
@@ -47,7 +54,7 @@ def _with_trial(
                 outcomes[piece.identity] = _try(
                     target, boundary.core, boundary.enter(args), options
                 )
-        return module.forward(*args)
+        return on_host(*args)
 
     return run
 

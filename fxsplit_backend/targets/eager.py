@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend.target import Region, Target
 
 
@@ -22,4 +23,4 @@ class Eager(Target):
         return None
 
     def lower(self, region: Region) -> Callable[..., Any]:
-        return region.module.forward
+        return for_the_host(region.module).forward

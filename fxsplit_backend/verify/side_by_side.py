@@ -70,13 +70,14 @@ def side_by_side(
     calls = (node for node in graph.nodes if node.op != "placeholder")
     nodes = list(dict.fromkeys(n for call in calls for n in (*call.all_input_nodes, call)))[:-1]
     last_user = {source: node for node in nodes for source in (node, *node.all_input_nodes)}
+    targets = {node: on_the_host(node) for node in nodes}
     generators = generators_of(module) if variations else set()
 
     def run(node: Node, values: Values) -> Any:
         if node.op == "placeholder":
             return arguments[node]
         given = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        value = getattr(interpreter, node.op)(on_the_host(node.target), *given)
+        value = getattr(interpreter, node.op)(targets[node], *given)
         return value.zero_() if is_empty(node) else value
 
     def vary(variation: Variation, node: Node, values: Values, before: RandomState) -> Any:
