@@ -49,16 +49,19 @@ def is_a_step(graph: Graph) -> bool:
 def free_of_strides(piece: Sequence[Node]) -> set[str]:
     """The extended caches that leave the piece only for the caller, whole or as a window. Nothing
     in the graph depends on their strides."""
+    cats = [n for n in piece if n.target is _CAT and CACHE in n.all_input_nodes[0].meta]
+    if not cats:
+        return set()
     sizes = (user for node in piece for user in node.users if user.target is _SIZE)
     inside = {*piece, *sizes}
-
-    def leaves(node: Node) -> bool:
-        return any(user not in inside or (is_view(user) and leaves(user)) for user in node.users)
-
-    def is_free(node: Node) -> bool:
-        views = [user for user in node.users if user in inside and is_view(user) and leaves(user)]
-        stays = all(user in inside or user.op == "output" for user in node.users)
-        return stays and all(view.target is _WINDOW and is_free(view) for view in views)
-
-    cats = (node for node in piece if node.target is _CAT)
-    return {cat.name for cat in cats if CACHE in cat.all_input_nodes[0].meta and is_free(cat)}
+    leaving: set[Node] = set()
+    free: set[Node] = set()
+    for node in reversed(piece):
+        outside = [user for user in node.users if user not in inside]
+        views = [user for user in node.users if user in leaving and is_view(user)]
+        if outside or views:
+            leaving.add(node)
+        stays = all(user.op == "output" for user in outside)
+        if stays and all(view.target is _WINDOW and view in free for view in views):
+            free.add(node)
+    return {cat.name for cat in cats if cat in free}

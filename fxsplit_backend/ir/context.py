@@ -44,6 +44,16 @@ def _walk(graph: Graph) -> _Findings:
     #: The steps from a logarithm that is cut off to the `where` that discards its infinity.
     buckets: set[Node] = set()
 
+    #: The arguments, and all that depends on one.
+    varying: set[Node] = set()
+    for node in graph.nodes:
+        if node.op == "placeholder" or not varying.isdisjoint(node.all_input_nodes):
+            varying.add(node)
+
+    def is_folded(node: Node) -> bool:
+        """Whether PyTorch will compute it, once."""
+        return node not in varying and _is_small(node)
+
     def refusal(node: Node) -> str | None:
         kind, sources = _operator(node), node.all_input_nodes
         # Such a constant, and what is made from it, would trip a guard on every call.
@@ -53,7 +63,7 @@ def _walk(graph: Graph) -> _Findings:
             return "it computes with an integer constant that is too large for the engine"
         if _rounds_on_purpose(node):
             return "it is there to round, and the engine computes half precision in float32"
-        if kind in _LOGARITHMS and _is_cut_off(node, _REACH) and not _is_folded(node):
+        if kind in _LOGARITHMS and _is_cut_off(node, _REACH) and not is_folded(node):
             buckets.add(node)
             return "it is cut to a whole number, which the engine's last digit could change"
         if kind in _BUCKETING and not buckets.isdisjoint(sources):
@@ -107,13 +117,5 @@ def _is_cut_off(node: Node, reach: int) -> bool:
     )
 
 
-def _is_folded(node: Node) -> bool:
-    """Whether PyTorch will compute it, once, because it depends on no argument."""
-    seen, pending = {node}, [node]
-    while pending:
-        fresh = [source for source in pending.pop().all_input_nodes if source not in seen]
-        if any(source.op == "placeholder" for source in fresh):
-            return False
-        seen.update(fresh)
-        pending += fresh
+def _is_small(node: Node) -> bool:
     return math.prod(map(_torch.hint, value_of(node).shape)) <= MAX_GROWTH

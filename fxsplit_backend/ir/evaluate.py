@@ -21,6 +21,7 @@ def evaluate(program: Program, args: Sequence[Any], watch: Watch) -> list[Tensor
     """The results, with their axes in the engine's order."""
     values = program.values()
     last_user = {source: value for value in values for source in value.inputs}
+    results = set(program.results)
     known: dict[Value, Tensor] = {}
     for value in values:
         if value.op == "input":
@@ -32,7 +33,7 @@ def evaluate(program: Program, args: Sequence[Any], watch: Watch) -> list[Tensor
             tensor = compute(value, known)
         known[value] = watch(value, tensor)
         for source in value.inputs:
-            if last_user[source] is value and source not in program.results:
+            if last_user[source] is value and source not in results:
                 known.pop(source, None)
     return [known[value] for value in program.results]
 

@@ -137,7 +137,9 @@ def pad(x: Value, sides: Sequence[tuple[Size, Size]], fill: Operand = 0) -> Valu
 
 def before_reshaping(x: Value) -> Value:
     """The value that `x` has all its elements from."""
-    return before_reshaping(x.inputs[0]) if x.op in RESHAPING else x
+    while x.op in RESHAPING:
+        x = x.inputs[0]
+    return x
 
 
 def take(x: Value, index: Value, axis: int) -> Value:

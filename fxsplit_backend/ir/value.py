@@ -219,7 +219,7 @@ def in_order(
 
 def credit(value: Value, origins: tuple[str, ...]) -> None:
     """Give `origins` to `value` and to the new values behind it."""
-    pending = [value]
+    pending = [value] if origins else []
     while pending:
         new = pending.pop()
         if not new.origins:

@@ -12,6 +12,9 @@ from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.rules.layers import LONGEST_ROW
 from fxsplit_backend.ir.value import FLOAT, Value, constant, elementwise, in_order, number_of
 
+#: No form has a product of more factors and multiplications.
+_MOST_STEPS = 24
+
 
 def recognise(program: Program) -> None:
     users = program.users()
@@ -49,12 +52,18 @@ def _is(number: float | None, wanted: float) -> bool:
     return number is not None and math.isclose(number, wanted, rel_tol=2e-7)
 
 
-def _factors(product: Value, shared: set[Value]) -> tuple[float, list[Value]]:
-    """A product as a number and its other factors. One that is used elsewhere stays whole."""
-    number, factors, pending = 1.0, [], [product]
+def _factors(
+    product: Value, shared: set[Value], whole: Value | None = None
+) -> tuple[float, list[Value]]:
+    """A product as a number and its other factors.
+
+    `whole` is not taken apart, and nor is a factor that is used elsewhere.
+    """
+    number, factors, pending, steps = 1.0, [], [product], 0
     while pending:
-        value = pending.pop()
-        is_open = value is product or value not in shared
+        value, steps = pending.pop(), steps + 1
+        is_own = value is product or value not in shared
+        is_open = is_own and value is not whole and steps <= _MOST_STEPS
         if (known := number_of(value)) is not None:
             number *= known
         elif value.op == "mul" and is_open:
@@ -78,18 +87,22 @@ def _plus_number(value: Value) -> tuple[Value, float | None]:
     return value, None
 
 
+def _monomial(value: Value, x: Value, shared: set[Value]) -> tuple[float, int, list[Value]]:
+    """A product as a number, a power of `x`, and its other factors."""
+    number, factors = (1.0, [x]) if value is x else _factors(value, shared, x)
+    return number, factors.count(x), [factor for factor in factors if factor is not x]
+
+
 def _powers(value: Value, x: Value, shared: set[Value]) -> dict[int, float]:
     """The coefficients of a multiple of a power of `x`, or of one times a sum of two. Else none."""
-    number, factors = (1.0, [x]) if value is x else _factors(value, shared | {x})
-    power, others = factors.count(x), [factor for factor in factors if factor is not x]
+    number, power, others = _monomial(value, x, shared)
     if not others:
         return {power: number}
     if len(others) > 1 or others[0].op != "add":
         return {}
-    terms = [_powers(term, x, shared) for term in others[0].inputs]
-    if len(terms[0]) != 1 or len(terms[1]) != 1 or terms[0].keys() == terms[1].keys():
-        return {}
-    return {power + n: number * factor for n, factor in (terms[0] | terms[1]).items()}
+    terms = [_monomial(term, x, shared) for term in others[0].inputs]
+    powers = {power + n: number * factor for factor, n, rest in terms if not rest}
+    return powers if len(powers) == 2 else {}
 
 
 #: x / 2 * (1 + f(p(x))), by f: the operation, and the coefficients of p.

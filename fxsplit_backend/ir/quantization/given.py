@@ -4,6 +4,7 @@ Libraries spell this in many ways. Translation has folded a weight's spelling in
 weight is known by its values. An input is known by its rounding, its clamp and its cast.
 """
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ from fxsplit_backend.ir.value import (
 #: A folded weight may be this far from its codes times their scale, in steps.
 _ROUNDING = 1e-4
 _TOP = 255
+#: How far back from a value its spelling is looked for.
 _MOST_STEPS = 16
 
 
@@ -53,6 +55,7 @@ def passes_around(
 
 def _keep_integer_weights(program: Program, codes: Sequence[Tensor]) -> None:
     """Each output may have a scale of its own."""
+    waiting = deque(codes)  # Layers mostly run in this order, so a search starts past the last.
 
     def replacement(product: Value) -> Value | None:
         if product.op not in ("matmul", "conv") or array_of(weight_of(product)) is None:
@@ -61,8 +64,14 @@ def _keep_integer_weights(program: Program, codes: Sequence[Tensor]) -> None:
         if is_linear and weight.dim() != 2:
             return None
         rows = weight.T if is_linear else weight.flatten(1)
-        for own in (form for each in codes for form in _forms(each, weight, is_linear)):
+        forms = (
+            (place, form)
+            for place, each in enumerate(waiting)
+            for form in _forms(each, weight, is_linear)
+        )
+        for place, own in forms:
             if _scales(rows[:1], own[:1]) is not None and (found := _scales(rows, own)) is not None:
+                waiting.rotate(-1 - place)
                 per_output = [-1, *[1] * (weight.dim() - 1)]
                 parts = (
                     (own.T, found.T)
@@ -143,37 +152,48 @@ def _truncated(value: Value) -> Value | None:
 
 
 def _is_whole(value: Value) -> bool:
-    if (array := array_of(value)) is not None:
-        return bool((array == np.round(array)).all())
-    if value.op == "clamp" and not all(float(value.attrs[e]).is_integer() for e in ("low", "high")):
-        return False
-    if value.op in ("reshape", "permute", "expand", "clamp"):
-        return _is_whole(value.inputs[0])
-    if value.op in ("add", "sub"):
-        return all(map(_is_whole, value.inputs))
-    return value.op in ("round", "floor", "ceil", "cast") or _truncated(value) is not None
+    """Whether a look at the few values behind it shows that."""
+    pending = [value]
+    for _ in range(_MOST_STEPS):
+        x = pending.pop()
+        if (array := array_of(x)) is not None:
+            if (array != np.round(array)).any():
+                return False
+        elif x.op == "clamp" and not all(float(x.attrs[e]).is_integer() for e in ("low", "high")):
+            return False
+        elif x.op in ("reshape", "permute", "expand", "clamp"):
+            pending.append(x.inputs[0])
+        elif x.op in ("add", "sub"):
+            pending += x.inputs
+        elif x.op not in ("round", "floor", "ceil", "cast") and _truncated(x) is None:
+            return False
+        if not pending:
+            return True
+    return False
 
 
-def _ends(value: Value) -> tuple[float, float] | None:
+def _ends(value: Value, steps: int = _MOST_STEPS) -> tuple[float, float] | None:
     """The range of a value that is whole."""
     if (array := array_of(value)) is not None:
         return (array.min().item(), array.max().item()) if _is_whole(value) else None
+    if not steps:
+        return None
     if value.op in ("reshape", "expand"):
-        return _ends(value.inputs[0])
+        return _ends(value.inputs[0], steps - 1)
     if value.op in ("add", "sub") and value.inputs[1].op == "constant":
-        a, b = map(_ends, value.inputs)
+        a, b = (_ends(x, steps - 1) for x in value.inputs)
         if a is None or b is None:
             return None
         return (a[0] + b[0], a[1] + b[1]) if value.op == "add" else (a[0] - b[1], a[1] - b[0])
     if value.op == "clamp" and _is_whole(value):
         return value.attrs["low"], value.attrs["high"]
-    return _ends_of_product(value) if value.op == "matmul" else None
+    return _ends_of_product(value, steps - 1) if value.op == "matmul" else None
 
 
-def _ends_of_product(product: Value) -> tuple[float, float] | None:
+def _ends_of_product(product: Value, steps: int) -> tuple[float, float] | None:
     codes, weight = product.inputs
     scale = array_of(weight.inputs[1]) if weight.op == "dequantize" else None
-    if scale is None or (scale != 1).any() or (ends := _ends(codes)) is None:
+    if scale is None or (scale != 1).any() or (ends := _ends(codes, steps)) is None:
         return None
     depth: Any = weight.shape[0]
     most = max(map(abs, ends)) * 128 * depth
