@@ -7,7 +7,7 @@ READY = $(VENV)/ready
 # One test process a core, so each keeps to one thread.
 PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: setup demo test lint bench bench-encode bench-integers bench-irregular bench-generation bench-chat hunt sweep model-sweep test-slow test-install test-versions test-cudnn gpu-kit wheels
+.PHONY: setup demo test lint bench bench-encode bench-integers bench-irregular bench-generation bench-chat hunt sweep model-sweep model-sweep-deep real-models bench-depth test-slow test-install test-versions test-cudnn gpu-kit wheels
 
 setup: $(READY)
 
@@ -45,6 +45,16 @@ sweep: $(READY)
 
 model-sweep: $(READY)
 	$(PYTHON) -m benchmarks.model_sweep --page docs/models.md
+
+# ARGS may choose some with `--only NAME...`, or resume with `--results FILE`.
+model-sweep-deep: $(READY)
+	$(PYTHON) -m benchmarks.model_sweep --deep $(ARGS)
+
+real-models: $(READY)
+	$(PYTHON) -m benchmarks.real_models $(ARGS)
+
+bench-depth: $(READY)
+	$(PYTHON) -m benchmarks.depth $(ARGS)
 
 test-slow: $(READY)
 	$(PYTEST) -m slow

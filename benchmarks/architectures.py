@@ -21,17 +21,17 @@ _VOCABULARY = 500
 @dataclass(frozen=True)
 class Architecture:
     kind: str
-    make: Callable[[], nn.Module]
+    make: Callable[..., nn.Module]
     inputs: Inputs
 
-    def build(self) -> nn.Module:
+    def build(self, **settings: Any) -> nn.Module:
         torch.manual_seed(0)
-        return self.make().eval()
+        return self.make(**settings).eval()
 
 
-def _configured(name: str, settings: dict[str, Any]) -> nn.Module:
+def _configured(name: str, settings: dict[str, Any], **changes: Any) -> nn.Module:
     model_class = getattr(transformers, name)
-    return model_class(model_class.config_class(**settings))
+    return model_class(model_class.config_class(**settings | changes))
 
 
 def _own_inputs(name: str, step: int) -> dict[str, Any]:
@@ -197,3 +197,70 @@ ARCHITECTURES = {
     name: Architecture(kind, irregular_models.MODELS[name], partial(_own_inputs, name))
     for name, kind in _IRREGULAR.items()
 }
+
+
+def _layers(count: int) -> dict[str, Any]:
+    return {"num_hidden_layers": count}
+
+
+def _stacks(count: int) -> dict[str, Any]:
+    return {"encoder_layers": count, "decoder_layers": count}
+
+
+def _deep_backbone(*stages: int) -> dict[str, Any]:
+    return {"backbone_config": _backbone(*stages)["backbone_config"] | _RESNET_50}
+
+
+_RESNET_50 = {"depths": [3, 4, 6, 3]}
+#: The depth of a well-known checkpoint of each, as changes to its settings.
+_REAL_DEPTHS: dict[str, dict[str, Any]] = {
+    "BertModel": _layers(12),
+    "RobertaModel": _layers(12),
+    "AlbertModel": _layers(12),
+    "DebertaV2Model": _layers(24),
+    "MPNetModel": _layers(12),
+    "ModernBertModel": _layers(22),
+    "GPT2LMHeadModel": {"n_layer": 12},
+    "LlamaForCausalLM": _layers(32),
+    "Qwen3ForCausalLM": _layers(28),
+    "Gemma2ForCausalLM": _layers(26),
+    "GPTNeoXForCausalLM": _layers(24),
+    "OPTForCausalLM": _layers(12),
+    "BloomForCausalLM": {"n_layer": 24},
+    "FalconForCausalLM": _layers(32),
+    "T5ForConditionalGeneration": {"num_layers": 12},
+    "BartForConditionalGeneration": _stacks(12),
+    "M2M100ForConditionalGeneration": _stacks(12),
+    "MixtralForCausalLM": _layers(32),
+    "Qwen3MoeForCausalLM": _layers(48),
+    "ViTModel": _layers(12),
+    "CLIPVisionModel": _layers(12),
+    "SwinModel": {"depths": [2, 2, 6, 2], "num_heads": [2, 4, 4, 4], "embed_dim": 32}
+    | {"patch_size": 2},
+    "ResNetModel": _RESNET_50,
+    "ConvNextModel": {"num_stages": 4, "depths": [3, 3, 9, 3], "hidden_sizes": [32, 64, 64, 128]},
+    "MobileNetV2Model": {},
+    "SegformerForSemanticSegmentation": {"num_encoder_blocks": 4, "depths": [2, 2, 2, 2]}
+    | {"hidden_sizes": [32, 64, 64, 128], "sr_ratios": [8, 4, 2, 1], "patch_sizes": [7, 3, 3, 3]}
+    | {"strides": [4, 2, 2, 2], "num_attention_heads": [1, 2, 4, 8], "mlp_ratios": [4, 4, 4, 4]},
+    "YolosForObjectDetection": _layers(12),
+    "DetrForObjectDetection": _stacks(6) | _deep_backbone(4),
+    "DeformableDetrModel": _stacks(6) | _deep_backbone(2, 3),
+    "Wav2Vec2Model": _layers(12),
+    "WavLMModel": _layers(12),
+    "WhisperModel": _stacks(12),
+    "PatchTSTForPrediction": _layers(3),
+    "PatchTSMixerForPrediction": {"num_layers": 8},
+}
+
+
+def at_real_depth(name: str) -> dict[str, dict[str, Any]]:
+    """Settings for `build`, with each kind of attention that it has, by words that say which.
+
+    There are none for the models of `irregular_models`, which have one depth.
+    """
+    if name in _IRREGULAR:
+        return {}
+    depth = _REAL_DEPTHS[name]
+    kinds = ["eager", "sdpa"] if getattr(transformers, name)._supports_sdpa else ["eager"]
+    return {f" at real depth, {kind},": depth | {"attn_implementation": kind} for kind in kinds}

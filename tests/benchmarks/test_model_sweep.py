@@ -2,8 +2,9 @@
 
 import pytest
 
+from benchmarks.agreement import TOLERANCE
 from benchmarks.architectures import ARCHITECTURES
-from benchmarks.model_sweep import ENOUGH, TOLERANCE, measure
+from benchmarks.model_sweep import ENOUGH, measure
 
 QUICK = {
     ("LlamaForCausalLM", "openvino", False),
@@ -19,6 +20,6 @@ RUNS = [
 @pytest.mark.parametrize(("name", "target", "dynamic"), RUNS)
 def test_an_architecture_equals_eager_on_the_engine(name, target, dynamic):
     row = measure(name, target, dynamic=dynamic)
-    assert row.error <= TOLERANCE
+    assert row["error"] <= TOLERANCE
     experts_on_host = ARCHITECTURES[name].kind == "mixture of experts"
-    assert row.share >= (0.25 if experts_on_host else ENOUGH), row.refusals
+    assert row["share"] >= (0.25 if experts_on_host else ENOUGH), row["refusals"]
