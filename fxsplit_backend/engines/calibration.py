@@ -36,6 +36,10 @@ class Calibration:
         return Mix({name: option.recipe for name, option in self.chosen.items()}, self.ranges)
 
 
+def option_from(fields: Mapping[str, Any]) -> Option:
+    return Option(**{**fields, "recipe": Recipe(**fields["recipe"])})
+
+
 def store(cache: Cache, key: str, calibration: Calibration) -> None:
     """As NumPy's .npz: each layer's ranges, and the rest as JSON."""
     facts = dataclasses.asdict(dataclasses.replace(calibration, ranges={}))
@@ -56,11 +60,7 @@ def load(cache: Cache, key: str) -> Calibration | None:
     facts = json.loads(str(arrays.pop("facts")))
     if facts.pop("format") != _FORMAT:
         return None
-
-    def option(fields: Any) -> Option:
-        return Option(**{**fields, "recipe": Recipe(**fields["recipe"])})
-
     facts["ranges"] = {name: Ranges(*rows) for name, rows in arrays.items()}
-    facts["options"] = {name: list(map(option, each)) for name, each in facts["options"].items()}
-    facts["chosen"] = {name: option(fields) for name, fields in facts["chosen"].items()}
+    facts["options"] = {name: list(map(option_from, o)) for name, o in facts["options"].items()}
+    facts["chosen"] = {name: option_from(fields) for name, fields in facts["chosen"].items()}
     return Calibration(**facts)

@@ -1,18 +1,19 @@
 """Chooses a piece's `Spec` for int8 or int4, from what is known already, and describes it."""
 
+import dataclasses
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from fxsplit_backend.cache import key_of
 from fxsplit_backend.engines import calibration as calibrations
-from fxsplit_backend.engines.build import Example, Fault
+from fxsplit_backend.engines.build import Example, Fault, build
 from fxsplit_backend.engines.calibration import Calibration
 from fxsplit_backend.engines.mixes import Search, Trial
 from fxsplit_backend.engines.precision import Choice, Measure, stays, unused
 from fxsplit_backend.graph.origin import module_path
-from fxsplit_backend.ir.quantization.layers import Layer
+from fxsplit_backend.ir.quantization.layers import Layer, layers_of
 from fxsplit_backend.ir.quantization.recipes import bytes_of
 from fxsplit_backend.target import Spec
 from fxsplit_backend.targets.ir_target import IrTarget
@@ -48,7 +49,8 @@ def choose_mix(
         return Choice(None, {"used": "unchanged", "because": because}), None
     settings = precision, tolerance, target.describe(), code_version()
     key = key_of(["calibration", calls[0].module.code, contents, settings])
-    if earlier and not _is_worth_keeping(earlier, precision, len(calls)):
+    earlier = earlier and _for_layers(earlier, search.layers)
+    if earlier and not _is_worth_keeping(earlier, precision, len(calls), search.layers):
         earlier = None
     if earlier is None and cache is not None:
         earlier = calibrations.load(cache, key)
@@ -57,18 +59,59 @@ def choose_mix(
         return stays(f"in {precision} it {trial}"), None
     if cache is not None and trial.calibration is not earlier:
         calibrations.store(cache, key, trial.calibration)
-    saturates = target.integer_kernels().saturates and precision == "int8"
-    return _described(trial, search, calls[0], saturates), trial.calibration
+    on_tokens = search.on_tokens(trial.engine) if trial.engine else {}
+    return _described(trial, search.layers, calls[0], target, on_tokens), trial.calibration
 
 
-def _is_worth_keeping(earlier: Calibration, precision: str, calls: int) -> bool:
+def with_saved_mix(spec: Spec, call: Example, saved: Calibration) -> Choice | None:
+    """Only the shapes of `call` count. None if the mix gives no engine."""
+    target = spec.target
+    if not isinstance(target, IrTarget) or target.precision_obstacle(spec.precision or "int8"):
+        return None
+    layers = layers_of(target.program_for(call.region())[0])
+    if not (saved := _for_layers(saved, layers)).chosen:
+        return None
+    engine = build(call.region(), dataclasses.replace(spec, mix=saved.mix))
+    if isinstance(engine, Fault):
+        return None
+    return _described(Trial(saved, engine, [0.0]), layers, call, target, {})
+
+
+def _for_layers(earlier: Calibration, layers: Mapping[str, Layer]) -> Calibration:
+    """A layer is named after the first of its products, which in another trace may be another."""
+    if earlier.options.keys() == layers.keys():
+        return earlier
+    names = {}
+    for name, layer in layers.items():
+        others = [f"{node} 1" for product in layer.products for node in product.origins]
+        if then := next((each for each in (name, *others) if each in earlier.options), None):
+            names[name] = then
+
+    def renamed(by_name: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: by_name[then] for name, then in names.items() if then in by_name}
+
+    parts = map(renamed, (earlier.ranges, earlier.options, earlier.chosen))
+    return Calibration(earlier.precision, earlier.tolerance, earlier.calls, *parts)
+
+
+def _is_worth_keeping(
+    earlier: Calibration, precision: str, calls: int, layers: Mapping[str, Layer]
+) -> bool:
     """More calls calibrate better, and where no layer fitted, several new ones may be easier."""
-    knows_as_much = calls == 1 or (earlier.calls >= calls and bool(earlier.chosen))
-    return earlier.precision == precision and knows_as_much
+    is_whole = len(earlier.options) == len(layers)
+    knows_as_much = calls == 1 or (earlier.calls >= calls and bool(earlier.chosen) and is_whole)
+    return earlier.precision == precision and bool(earlier.options) and knows_as_much
 
 
-def _described(trial: Trial, search: Search, call: Example, saturates: bool) -> Choice:
-    found, layers = trial.calibration, search.layers
+def _described(
+    trial: Trial,
+    layers: Mapping[str, Layer],
+    call: Example,
+    target: IrTarget,
+    on_tokens: Mapping[str, float],
+) -> Choice:
+    found = trial.calibration
+    saturates = target.integer_kernels().saturates and found.precision == "int8"
     waiting = not found.calls and any(layer.kind == "convolution" for layer in layers.values())
     if trial.engine is None:
         too_tight = f"no layer gains in {found.precision} within an error of {found.tolerance:.2e}"
@@ -95,11 +138,16 @@ def _described(trial: Trial, search: Search, call: Example, saturates: bool) -> 
         "share_of_layers": len(found.chosen.keys() & layers) / len(layers),
         "error": max(trial.errors),
         "tolerance": found.tolerance,
-        **search.on_tokens(trial.engine),
+        **on_tokens,
         "calls_calibrated": found.calls,
         "bytes_saved": sum(row["bytes_saved"] for row in rows),
     }
     warnings = [f"In {found.precision}, {_UNCALIBRATED}. They stay in float32."] * waiting
+    if unknown := [row(name, layers[name])["layer"] for name in layers.keys() - found.options]:
+        warnings.append(
+            f"The saved {found.precision} calibration has nothing for {len(unknown)} layer(s), "
+            f"such as {min(unknown)}. They stay in float32 until a warm_up() with typical calls."
+        )
     return Choice(trial.engine, note, " ".join(warnings + [_NO_VNNI] * saturates) or None, rows)
 
 

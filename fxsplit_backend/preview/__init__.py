@@ -18,12 +18,12 @@ from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan import make_plan
 from fxsplit_backend.plan.tracker import track
-from fxsplit_backend.preview.state import SavedState
 from fxsplit_backend.preview.trials import with_trials
 from fxsplit_backend.report import DEFAULT_BANDWIDTH, Report
 from fxsplit_backend.report.recording import Recording
 from fxsplit_backend.report.report import reporting
 from fxsplit_backend.runtime.events import GraphNotes
+from fxsplit_backend.runtime.saved_state import SavedState
 from fxsplit_backend.targets.registry import targets_for
 
 __all__ = ["preview"]

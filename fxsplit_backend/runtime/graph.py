@@ -1,7 +1,9 @@
 """A planned graph as the callable that AOTAutograd runs."""
 
+import contextlib
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,7 +15,12 @@ from fxsplit_backend._torch.breaks import Tracing
 from fxsplit_backend._torch.state import RandomState
 from fxsplit_backend.capture import CapturedGraph
 from fxsplit_backend.engines import autotune
-from fxsplit_backend.engines.calibration import Calibration
+from fxsplit_backend.engines.graph_calibration import (
+    GraphCalibration,
+    by_place,
+    inputs_of,
+    places_in,
+)
 from fxsplit_backend.engines.precision import shares_of_tolerance
 from fxsplit_backend.errors import WarnOnce, warn
 from fxsplit_backend.graph.values import acts_on_the_world, is_opaque, is_tensor, value_of
@@ -31,19 +38,38 @@ from fxsplit_backend.verify.side_by_side import generators_of
 #: A call can bring out a fault, whose move makes new pieces, and so on.
 _MOST_REPEATS = 4
 
+_rehearsing_threads: set[int] = set()
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """This thread's calls are made up. They have engines built, and the host computes them.
+
+    So they calibrate, check and time nothing, and no listener hears of them.
+    """
+    _rehearsing_threads.add(thread := threading.get_ident())
+    try:
+        yield
+    finally:
+        _rehearsing_threads.remove(thread)
+
+
+def is_rehearsing() -> bool:
+    return threading.get_ident() in _rehearsing_threads
+
 
 @dataclass(frozen=True)
 class StoredGraph:
     """All that a graph has worked out. Without a `plan`, only its trace is still valid.
 
-    `engines` and `calibrations` are by the names of the acc pieces.
+    `engines` are by the names of the acc pieces.
     """
 
     notes: GraphNotes
     plan: Plan | None = None
     moves: Sequence[Move] = ()
     engines: Mapping[str, dict[Hashable, StoredSlot]] = field(default_factory=dict)
-    calibrations: Mapping[str, Calibration | None] = field(default_factory=dict)
+    calibration: GraphCalibration | None = None
     is_raced: bool = False
 
 
@@ -73,14 +99,35 @@ class CompiledGraph:
         self._schedule.race.is_open &= not (stored.plan and stored.is_raced)
         for acc in self._acc_pieces():
             acc.stored = stored.engines.get(acc.piece.name, {})
-            if acc.quantizer is not None:
-                acc.quantizer.latest = stored.calibrations.get(acc.piece.name)
+        self._inherited: GraphCalibration | None = None
+        if stored.calibration is not None:
+            self.start_from(stored.calibration)
+
+    def start_from(self, calibration: GraphCalibration) -> None:
+        """Its pieces take the ranges and the mix of another trace of the same layers."""
+        self._inherited, places = calibration, places_in(self.captured.graph)
+        for acc in self._acc_pieces():
+            if acc.quantizer is not None and calibration.precision == acc.options.precision:
+                own = {n.name: places[n.name] for n in acc.piece.nodes if n.name in places}
+                acc.quantizer.latest = calibration.for_piece(own, acc.share)
+
+    def calibration(self) -> GraphCalibration | None:
+        """What its pieces have learnt, over what it started from."""
+        graph, options, earlier = self.captured.graph, self.captured.options, self._inherited
+        quantizers = filter(None, (acc.quantizer for acc in self._acc_pieces()))
+        if not (learnt := [(q.latest, q.tolerance) for q in quantizers if q.latest]):
+            return earlier
+        places, precision = places_in(graph), learnt[0][0].precision
+        layers = dict(earlier.layers) if earlier and earlier.precision == precision else {}
+        for own, tolerance in learnt:
+            layers |= by_place(own, places, options.tolerance * (own.tolerance / tolerance))
+        return GraphCalibration(precision, inputs_of(graph), layers) if layers else None
 
     def store(self) -> StoredGraph:
         with self._lock():
             plan, moves, pieces = self._schedule.plan, list(self._moves), self._acc_pieces()
         stored = {acc.piece.name: acc.store() for acc in pieces}
-        learnt = {acc.piece.name: acc.quantizer.latest for acc in pieces if acc.quantizer}
+        learnt = self.calibration()
         notes = GraphNotes(self.captured, breaks=self._notes.breaks, tracing=Tracing())
         return StoredGraph(notes, plan, moves, stored, learnt, not self._schedule.race.is_open)
 
@@ -116,7 +163,19 @@ class CompiledGraph:
             with RandomState(generators_of(self.captured.graph)):
                 self._run(self._schedule, list(args), (), [])
 
+    def _rehearse(self, args: list[Any]) -> Any:
+        values, schedule = list(args), self._schedule
+        for step in schedule.steps:
+            inputs = step.take(values)
+            runner = step.runner.best if isinstance(step.runner, Tuner) else step.runner
+            values += runner.on_host(*inputs)
+            if isinstance(runner, AccPiece):
+                runner.prepare(inputs)
+        return schedule.outputs(values)
+
     def __call__(self, args: list[Any]) -> Any:
+        if _rehearsing_threads and is_rehearsing():
+            return self._rehearse(args)
         if self._up_to < math.inf and (elements := self._elements(args)) > self._up_to:
             self._replan(lambda moves: [move for move in moves if move.up_to >= elements])
         schedule, listeners = self._schedule, audience(self._listeners)

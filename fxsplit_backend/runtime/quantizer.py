@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from fxsplit_backend._torch.state import without_modes
 from fxsplit_backend.engines.build import Example, Fault, Results
 from fxsplit_backend.engines.calibration import Calibration
-from fxsplit_backend.engines.integers import choose_mix
+from fxsplit_backend.engines.integers import choose_mix, with_saved_mix
 from fxsplit_backend.engines.precision import Choice, stays
 from fxsplit_backend.engines.samples import Samples
 from fxsplit_backend.engines.table import EngineTable, Slot
@@ -72,6 +72,18 @@ class Quantizer:
                 if slot.is_provisional:
                     self._quantize(slot, binding, [inputs])
 
+    def resume(self, slot: Slot, made_up: Example) -> bool:
+        """Give the slot the mix of `latest`, if that is for this tolerance. Nothing is measured."""
+        assert slot.engine is not None
+        if self.latest is None or self.latest.tolerance != self.tolerance:
+            return False
+        spec = dataclasses.replace(slot.engine.spec, precision=self._options.precision)
+        if (choice := with_saved_mix(spec, made_up, self.latest)) is None:
+            return False
+        slot.engine, slot.is_provisional = choice.engine, False
+        self._tell(choice)
+        return True
+
     def error_of(self, call: Example, results: Results) -> float:
         start = time.perf_counter()
         wanted = call.module.forward(*call.args)
@@ -99,6 +111,9 @@ class Quantizer:
         elif now.spec.mix is not None:
             self._table.discard(binding)
         slot.is_provisional = False
+        self._tell(choice)
+
+    def _tell(self, choice: Choice) -> None:
         self._notes.update(precision=choice.note, layers=list(choice.layers))
         if choice.warning is not None:
             self._warn(choice.warning)

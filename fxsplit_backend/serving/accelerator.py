@@ -18,6 +18,7 @@ from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.options import Options
 from fxsplit_backend.report.breaks import in_plain_words
 from fxsplit_backend.runtime.graph import CompiledGraph
+from fxsplit_backend.serving.history import History
 from fxsplit_backend.serving.shapes import settle_small_sizes, trace_for_all_shapes
 from fxsplit_backend.serving.traces import FrameKey, LoadedTrace, NewTrace, Trace, key_of
 from fxsplit_backend.serving.warming import is_warming_up
@@ -39,6 +40,7 @@ class Accelerator:
         self.name, self.options, self.given = name, parse_options(given), dict(given)
         self.traces: dict[FrameKey, list[Trace]] = defaultdict(list)
         self.skipped: dict[FrameKey, tuple[int, int]] = {}
+        self.history = History(name)
         self._backend = _Backend(self.options)
         self._kinds_of_miss: set[str] = set()
         self.compile = frames.intercepted(self._backend, self._on_miss)
@@ -47,6 +49,7 @@ class Accelerator:
         twin = Accelerator(self.name, self.given)
         twin.traces |= {key: [t.for_a_copy() for t in ts] for key, ts in self.traces.items()}
         twin.skipped |= self.skipped
+        twin.history = self.history.for_a_copy()
         return twin
 
     @contextlib.contextmanager
@@ -76,7 +79,8 @@ class Accelerator:
         if not frames.has_work(frame):
             return trace()
         on_miss, is_loaded = self.options.on_miss, any(type(t) is LoadedTrace for t in earlier)
-        if not is_warming_up() and (on_miss != "compile" or is_loaded):
+        is_expected = self.history.permits(frame.f_code.co_qualname) or is_warming_up()
+        if not is_expected and (on_miss != "compile" or is_loaded):
             self._tell([known.why_not(frame) for known in earlier], frame)
             if on_miss == "eager":
                 return frames.in_eager()
@@ -85,6 +89,7 @@ class Accelerator:
         with state.guards_on_hooks(), state.recompile_limit(_MOST_GRAPHS):
             answer = trace_for_all_shapes(frame, trace)
         graph, self._backend.graph = self._backend.graph, None
+        self.history.traced(frame.f_code.co_qualname, graph)
         if graph is not None and causes:
             graph.was_needed_because("; ".join(dict.fromkeys(causes)))
         if (traced := frames.Traced.of(answer)) is not None:

@@ -146,10 +146,11 @@ class _Entrance:
                 for trace in self.accelerator.traces.get(self._key, ()):
                     if (shortcut := trace.shortcut) is not None and shortcut[0](arguments):
                         return shortcut[1](self.module, args, kwargs)
-            if self._has_run or frames.is_switched_off():
-                return compiled(self.module, args, kwargs)
-            with self.accelerator.first_call():
-                result = compiled(self.module, args, kwargs)
+            with self.accelerator.history.call(self._path, self.module, args, kwargs):
+                if self._has_run or frames.is_switched_off():
+                    return compiled(self.module, args, kwargs)
+                with self.accelerator.first_call():
+                    result = compiled(self.module, args, kwargs)
             self._has_run = True
             return result
         finally:

@@ -75,7 +75,7 @@ def dump_graph(graph: CompiledGraph, shelve: Shelve | None = None) -> bytes:
         if isinstance(thing, Target):
             places = [i for i, target in enumerate(listed) if target is thing]
             return "target", places[0] if places else thing.name
-        if type(thing) is np.ndarray and shelve is not None:
+        if type(thing) in (np.ndarray, np.memmap) and shelve is not None:
             return "array", shelve(thing)
         return ("options", None) if isinstance(thing, Options) else None
 
@@ -98,7 +98,7 @@ def load_graph(
     finders: dict[str, Any] = {"target": target, "array": unshelve, "options": lambda _: options}
     stored, targets = pickling.loads(data, lambda key: finders[key[0]](key[1]), renamed)
     if valid < Valid.PLANS:
-        stored, targets = StoredGraph(stored.notes, calibrations=stored.calibrations), ()
+        stored, targets = StoredGraph(stored.notes, calibration=stored.calibration), ()
     elif valid < Valid.ENGINES:
         stored = dataclasses.replace(stored, engines={})
     return assemble(stored.notes.captured, stored, targets)
