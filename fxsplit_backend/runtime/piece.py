@@ -202,17 +202,36 @@ class AccPiece:
             binding, _held = self._watch.bind(inputs)
             self.quantizer.keep(binding, inputs)
 
+    @without_modes()
+    def prepare(self, args: Sequence[Any]) -> None:
+        """Build the engine for a made-up call. The first real one checks it, or meets its fault."""
+        if self.options.precision is not None and self.quantizer is None:
+            return  # Half precision is chosen by a call's values.
+        inputs = self._boundary.enter(args)
+        binding, _held = self._watch.bind(inputs)
+        slot, stamps = self._table.slot(binding), binding.stamps(inputs)
+        with slot.lock():
+            if slot.state is not State.UNBUILT:
+                return
+            engine = self._build(slot, example := self._example(binding, inputs))
+            if isinstance(engine, Fault):
+                return
+            slot.engine, slot.state = engine, State.CHECKING
+            if self._verifies and self.quantizer and self.quantizer.resume(slot, example):
+                slot.occasions = Occasions(self._core, routine=not self._generators)
+                slot.occasions.watch_magnitudes([])
+                slot.state = State.SERVING
+            if binding.was_touched(inputs, stamps):
+                self._table.discard(binding)
+
     def store(self) -> dict[Hashable, StoredSlot]:
         found, slots = {}, self._table.slots()
         placeholders = self._core.graph.find_nodes(op="placeholder")
         args = [_stand_in(value_of(node)) for node in placeholders]
         notes = {key: note for key, note in self.notes.items() if key in _LASTING_NOTES}
         for binding, slot in slots.items():
-            if (
-                slot.state is State.SERVING
-                and slot.engine
-                and (_held := binding.hold()) is not None
-            ):
+            is_sound = slot.state is State.SERVING or slot.occasions is None
+            if is_sound and slot.engine and (_held := binding.hold()) is not None:
                 example = Example(self._core, args, binding.frozen)
                 engines = [
                     StoredEngine.of(e.spec, example) for e in (slot.engine, *slot.fixed.values())
