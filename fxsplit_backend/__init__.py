@@ -7,6 +7,8 @@ from fxsplit_backend.serving import accelerate, load, save, warm_up
 from fxsplit_backend.split import SplitResult, split
 from fxsplit_backend.target import Region, Target
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Declined",
     "FxsplitError",
@@ -15,6 +17,7 @@ __all__ = [
     "Report",
     "SplitResult",
     "Target",
+    "__version__",
     "accelerate",
     "load",
     "preview",

@@ -89,9 +89,33 @@ class Cache:
 
     def get(self, key: str) -> np.ndarray | None:
         """The entry's bytes, mapped into memory."""
-        path = self.folder / (key + _ENTRY)
-        if (contents := _brought.pop(key, None)) and not path.exists():
+        if (contents := _brought.pop(key, None)) and not (self.folder / (key + _ENTRY)).exists():
             self.put(key, lambda draft: draft.write_bytes(contents))
+        if (data := self._mapped(key)) is not None:
+            self._offer(key)
+        return data
+
+    def shared_copy(
+        self, key: str, size: int, write: Callable[[Path], object]
+    ) -> np.ndarray | None:
+        """Of a saved model: one entry that all processes map, and that the first of them writes."""
+        if (data := self._mapped(key)) is not None:
+            return data
+        try:
+            if size + _TRAILER.size > self.max_bytes:
+                raise OSError("it is larger than cache_max_bytes")
+            self._write(key, write, replace=False)
+        except OSError as error:
+            self._warn(
+                "sharing",
+                f"A saved model cannot be copied to the cache in {self.folder} "
+                f"({error.strerror or error}), so each process that loads it holds its own "
+                f"{size / 1e6:,.0f} MB. To accept that, set cache_dir to None.",
+            )
+        return self._mapped(key)
+
+    def _mapped(self, key: str) -> np.ndarray | None:
+        path = self.folder / (key + _ENTRY)
         try:
             with path.open("rb") as file:
                 if _trailer(file, file.seek(0, os.SEEK_END) - _TRAILER.size) != file.read():
@@ -104,7 +128,6 @@ class Cache:
             return None
         with contextlib.suppress(OSError):
             os.utime(path)
-        self._offer(key)
         return data[: -_TRAILER.size]
 
     def reject(self, key: str, error: Exception) -> None:
@@ -113,34 +136,39 @@ class Cache:
             (self.folder / (key + _ENTRY)).unlink()
         self._warn(
             "reading",
-            f"An entry of the cache in {self.folder} cannot be used ({error}), so its piece is "
-            "compiled anew.",
+            f"An entry of the cache in {self.folder} cannot be used ({error}), so it is made anew.",
         )
 
     def put(self, key: str, write: Callable[[Path], object]) -> None:
         """`write` fills a file, or raises OSError."""
-        path = None
         try:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (path := self.folder / (uuid.uuid4().hex + _UNFINISHED)).touch(exist_ok=False)
-            write(path)
-            with path.open("r+b") as file:
-                file.write(_trailer(file, path.stat().st_size))
-            if path.stat().st_size <= self.max_bytes:
-                with _unless_in_use():
-                    path.replace(self.folder / (key + _ENTRY))
+            if self._write(key, write, replace=True):
                 self._offer(key)
-                self._trim()
         except OSError as error:
             self._warn(
                 "writing",
                 f"The cache in {self.folder} cannot be written ({error.strerror or error}), so "
                 "each process compiles anew. Set cache_dir to another folder, or to None.",
             )
+
+    def _write(self, key: str, write: Callable[[Path], object], *, replace: bool) -> bool:
+        """Returns whether it fits. Without `replace`, an entry that has come meanwhile stays."""
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        entry, path = self.folder / (key + _ENTRY), self.folder / (uuid.uuid4().hex + _UNFINISHED)
+        try:
+            path.touch(exist_ok=False)
+            write(path)
+            with path.open("r+b") as file:
+                file.write(_trailer(file, path.stat().st_size))
+            fits = path.stat().st_size <= self.max_bytes
+            if fits and (replace or not entry.exists()):
+                with _unless_in_use():
+                    path.replace(entry)
+                self._trim()
+            return fits
         finally:
-            if path is not None:
-                with contextlib.suppress(OSError):
-                    path.unlink()
+            with contextlib.suppress(OSError):
+                path.unlink()
 
     def _offer(self, key: str) -> None:
         _used[key] = self.folder / (key + _ENTRY)

@@ -19,6 +19,7 @@ from fxsplit_backend.cli.timing import take_turns
 from fxsplit_backend.errors import FxsplitWarning
 from fxsplit_backend.option_parser import TOLERANCES
 from fxsplit_backend.report import record, words
+from fxsplit_backend.saving import write_whole
 from fxsplit_backend.serving import accelerate, warm_up
 from fxsplit_backend.verify.measures import precision_error
 
@@ -74,7 +75,7 @@ def show_trade(
     points = [Point(n, speed, *facts[n]) for n, speed in zip(runners, speed_ups, strict=True)]
     print("", *_table(points), "", _basis(arguments, len(typical), len(tests), samples), sep="\n")
     if arguments.chart is not None:
-        arguments.chart.write_text(_chart(arguments.model, points), "utf-8")
+        write_whole(arguments.chart, _chart(arguments.model, points))
 
 
 def _settings(wanted: Sequence[str], options: dict[str, Any]) -> dict[str, dict[str, Any]]:

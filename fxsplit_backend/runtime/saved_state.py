@@ -16,7 +16,8 @@ from fxsplit_backend._torch.memory import set_version, version
 from fxsplit_backend._torch.state import RandomState
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_NOT_THE_MODELS = sys.stdlib_module_names - {"types"} | {"torch"}  # `types`: SimpleNamespace.
+#: `types` has SimpleNamespace.
+_NOT_THE_MODELS = sys.stdlib_module_names - {"types"} | {"torch", "fxsplit_backend"}
 _SEARCHED_FOR = (torch.Tensor, torch.nn.Module, torch.Generator, torch.optim.Optimizer)
 
 

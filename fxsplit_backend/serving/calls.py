@@ -205,7 +205,7 @@ def _strings_in(constant: Any) -> Iterator[str]:
 
 
 class MadeUpCall:
-    """Each `variant` has other stand-ins, and from 1 on has ones for all integers.
+    """Each `variant` has other stand-ins. With `ones`, all integers in its tensors are 1.
 
     `renamed` has the names that Python modules go by now, as a script's does once imported.
     """

@@ -1,9 +1,10 @@
 """`save` and `load`."""
 
+import contextlib
 import functools
 import os
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,23 @@ import numpy as np
 from torch.nn import Module
 
 from fxsplit_backend._torch import pickling
+from fxsplit_backend.engines.graph_calibration import GraphCalibration
 from fxsplit_backend.errors import FxsplitError, warn
 from fxsplit_backend.serving import architecture, archive
 from fxsplit_backend.serving.accelerator import Accelerator
+from fxsplit_backend.serving.history import FORWARD, LATER, Record
 from fxsplit_backend.serving.modules import accelerator_of, attach, models_in
+from fxsplit_backend.serving.replay import compile_again
 from fxsplit_backend.serving.traces import LoadedTrace
+from fxsplit_backend.storage import migration
 from fxsplit_backend.storage.graphs import Valid, load_graph, still_valid, surroundings
 from fxsplit_backend.storage.options import dump_options, load_options
+from fxsplit_backend.target import INTEGER_BITS
 
 #: Giving `load` other values of these changes no plan and no engine.
 _OF_SERVING = {"on_miss", "on_error", "verify", "cache_dir", "cache_max_bytes", "repro_dir"}
 _OF_SERVING |= {"nvtx", "profiler", "report"}
 _AGAIN = {
-    Valid.OPTIONS: "traces and compiles the model again, with the saved options",
     Valid.TRACES: "plans and compiles the saved graphs again",
     Valid.PLANS: "compiles the saved pieces again",
 }
@@ -38,7 +43,7 @@ def save(thing: Any, path: str | os.PathLike[str]) -> None:
             f"this {type(thing).__name__} has not been through accelerate() or load(), so there "
             "is nothing to save"
         )
-    if not any(accelerator.traces or accelerator.skipped for accelerator in accelerators):
+    if not any(each.traces or each.skipped or each.history.owed for each in accelerators):
         raise FxsplitError(
             f"nothing has been compiled for this {type(thing).__name__} yet: call it under "
             "torch.no_grad(), inside warm_up(), before saving it"
@@ -61,7 +66,9 @@ def _describe(model: Module, accelerator: Accelerator, file: archive.Writer) -> 
                 f"the file will need to trace it: {error}."
             )
     body = np.frombuffer(pickle.dumps((traces, dict(accelerator.skipped))), np.uint8)
+    graphs = [t.graph for ts in list(accelerator.traces.values()) for t in list(ts) if t.graph]
     return {
+        **accelerator.history.to_json(graphs, file.add),
         "architecture": architecture.architecture_of(model),
         "options": dump_options(accelerator.given),
         "homes": architecture.homes_of(model),
@@ -76,35 +83,38 @@ def load(thing: Any, path: str | os.PathLike[str], options: Mapping[str, Any] | 
     This runs code from the file, as unpickling does, so load only files that you trust.
     """
     models, path, given = models_in(thing), Path(path).expanduser(), dict(options or {})
+    with path.open("rb") as opened:
+        with _refusing(path):
+            file = archive.Archive(opened)
+            sections = _sections_for(models, file)
+            merged = [load_options(section["options"], given) for section in sections]
+        new = [Accelerator(type(m).__name__, o) for m, o in zip(models, merged, strict=True)]
+        valid, changed = still_valid(file.header["surroundings"])
+        with _refusing(path):
+            each = zip(models, sections, new, strict=True)
+            loaded = [_Loaded(*parts, file, valid, given) for parts in each]
+    for model, accelerator in zip(models, new, strict=True):
+        attach(model, accelerator)
+    changed += [model.edited for model in loaded if model.edited]
+    done = [model.compile_again() for model in loaded if not model.has_traces]
+    if not done and valid < Valid.ENGINES:
+        done = [f"This process {_AGAIN[valid]}, as they are first called."]
+    if done:
+        warn(
+            f"Since {path} was saved, {', '.join(dict.fromkeys(changed)) or 'fxsplit'} changed. "
+            f"{' '.join(done)} Save it anew for a quick start."
+        )
+    for accelerator in new:
+        accelerator.history.tell_of_unmatched()
+    return thing
+
+
+@contextlib.contextmanager
+def _refusing(path: Path) -> Iterator[None]:
     try:
-        file = archive.Archive(path)
-        sections = _sections_for(models, file)
-        merged = [load_options(section["options"], given) for section in sections]
+        yield
     except (ValueError, ImportError) as error:
         raise FxsplitError(f"cannot load {path}: {error}") from None
-    valid, changed = still_valid(file.header["surroundings"])
-    for model, section in zip(models, sections, strict=True):
-        then, now = section["code"], architecture.code_of(model)
-        edited = [name for name in then | now if then.get(name) != now.get(name)]
-        if edited and valid > Valid.OPTIONS:
-            valid, changed = Valid.OPTIONS, [*changed, edited[0]]
-    if valid is Valid.OPTIONS:  # Otherwise no call would ever reach an engine.
-        merged = [{**each, "on_miss": given.get("on_miss", "compile")} for each in merged]
-    accelerators = [Accelerator(type(m).__name__, o) for m, o in zip(models, merged, strict=True)]
-    if valid >= Valid.TRACES:
-        for model, section, accelerator in zip(models, sections, accelerators, strict=True):
-            kept, asked = section["options"]["kept"], dump_options(given)["kept"]
-            keys = given.keys() - _OF_SERVING  # One that JSON cannot hold may be another.
-            same = all(key in asked and asked[key] == kept.get(key, ...) for key in keys)
-            _fill(accelerator, model, section, file, valid if same else Valid.TRACES)
-    if changed:
-        warn(
-            f"Since {path} was saved, {', '.join(dict.fromkeys(changed))} changed, so this "
-            f"process {_AGAIN[valid]}. Save it anew for a quick start."
-        )
-    for model, accelerator in zip(models, accelerators, strict=True):
-        attach(model, accelerator)
-    return thing
 
 
 def _sections_for(models: list[Module], file: archive.Archive) -> list[dict[str, Any]]:
@@ -119,23 +129,97 @@ def _sections_for(models: list[Module], file: archive.Archive) -> list[dict[str,
     return sections
 
 
-def _fill(
-    accelerator: Accelerator,
-    model: Module,
-    section: Mapping[str, Any],
-    file: archive.Archive,
-    valid: Valid,
-) -> None:
-    homes = architecture.homes_of(model)
-    renamed = {then: homes[kind] for kind, then in section["homes"].items() if kind in homes}
-    graph_from = functools.partial(
-        load_graph, options=accelerator.options, valid=valid, unshelve=file.array, renamed=renamed
-    )
-    traces, accelerator.skipped = pickle.loads(file.array(section["traces"]).data)
-    for key, data in traces:
-        try:
-            stored = pickling.loads(data, renamed=renamed)
-        except (ImportError, AttributeError) as error:
-            warn(f"A saved trace of {key[0]} in {accelerator.name} cannot be used: {error}.")
-        else:
+class _Loaded:
+    """Gives a model's accelerator what still holds of its section. The model stays untouched.
+
+    Unless it `has_traces`, it needs `compile_again`. `edited` is what has changed in its code.
+    """
+
+    def __init__(
+        self,
+        model: Module,
+        section: Mapping[str, Any],
+        accelerator: Accelerator,
+        file: archive.Archive,
+        valid: Valid,
+        given: Mapping[str, Any],
+    ) -> None:
+        self._model, self._section, self._accelerator = model, section, accelerator
+        now, history = architecture.homes_of(model), accelerator.history
+        self._renamed = {then: now[kind] for kind, then in section["homes"].items() if kind in now}
+        self._records = [Record(**record) for record in section.get("calls", ())]
+        self._reasons: list[str] = []
+        self.edited: str | None = None
+        self.has_traces = valid >= Valid.TRACES and file.format == archive.FORMAT
+        if self.has_traces:
+            self.edited = self._take_traces(file, valid if self._is_alike(given) else Valid.TRACES)
+            self.has_traces = self.edited is None
+        if file.format == 1:
+            self._migrate(file)
+            return
+        history.owed.update(section["owed"])
+        self._reasons += ["an earlier load left them untraced"] * bool(history.owed)
+        waiting = section["calibrations"] * (not self.has_traces) + section["unclaimed"]
+        history.unclaimed = [GraphCalibration.from_json(each, file.read) for each in waiting]
+        history.records = self._records if self.has_traces else []
+
+    def _is_alike(self, given: Mapping[str, Any]) -> bool:
+        """An option that JSON cannot hold may be another."""
+        kept, asked = self._section["options"]["kept"], dump_options(given)["kept"]
+        keys = given.keys() - _OF_SERVING
+        return all(key in asked and asked[key] == kept.get(key, ...) for key in keys)
+
+    def _take_traces(self, file: archive.Archive, valid: Valid) -> str | None:
+        """All of them, or none. Then it returns what has changed, as in "Model.forward"."""
+        accelerator, renamed = self._accelerator, self._renamed
+        then, now = self._section["code"], architecture.code_of(self._model)
+        if edited := [name for name in then | now if then.get(name) != now.get(name)]:
+            return edited[0]
+        pickles, skipped = pickle.loads(file.read(self._section["traces"]).data)
+        traces = []
+        for key, data in pickles:
+            try:
+                traces.append((key, pickling.loads(data, renamed=renamed)))
+            except (ImportError, AttributeError) as error:
+                return f"code that {key[0]} uses ({error})"
+        options = accelerator.options
+        unshelve = file.lasting(options.cache) if valid is Valid.ENGINES else None
+        graph_from = functools.partial(
+            load_graph, options=options, valid=valid, unshelve=unshelve, renamed=renamed
+        )
+        accelerator.skipped = skipped
+        for key, stored in traces:
             accelerator.traces[key].append(LoadedTrace(stored, graph_from))
+        return None
+
+    def _migrate(self, file: archive.Archive) -> None:
+        """Format 1 has only pickles, and describes no call."""
+        history, options = self._accelerator.history, self._section["options"]["kept"]
+        starts = {FORWARD, *(path for path, _ in self._model.named_modules())}
+        self._reasons.append("a file of format 1 describes no calls")
+        try:
+            for frame, graph in migration.traces_in(file.read(self._section["traces"]).tobytes()):
+                history.owed[frame if frame in starts else LATER] += 1
+                if graph and (found := migration.calibration_in(graph, options, file.read)):
+                    history.unclaimed.append(found)
+        except (pickle.UnpicklingError, AttributeError, LookupError, TypeError) as error:
+            history.owed[FORWARD] += 1
+            self._reasons.append(f"its traces, with any calibration, cannot be read ({error})")
+
+    def compile_again(self) -> str:
+        """With the accelerator attached. Returns what has been done, and what has not."""
+        history, name = self._accelerator.history, self._accelerator.name
+        precision = self._accelerator.options.precision
+        is_calibrated = any(each.precision == precision for each in history.unclaimed)
+        reasons = self._reasons + compile_again(self._model, history, self._records, self._renamed)
+        words = f"{name} goes on with the saved options{' and calibration' * is_calibrated}."
+        if count := len(history.records):
+            words += f" {count} call(s) of it have been compiled again, on made-up inputs."
+        if count and precision not in (None, *INTEGER_BITS):
+            words += f" Its engines wait for a real call, which decides what runs in {precision}."
+        if count := history.owed.total():
+            words += (
+                f" Up to {count} of its graphs may compile inside a later call, each once and "
+                f"whatever on_miss says, since {'; '.join(reasons)}."
+            )
+        return words

@@ -30,11 +30,8 @@ def warm_up() -> Iterator[None]:
 
     On leaving it, all that they need is built, checked and tuned.
     """
-    from rich.console import Console
-
-    calls, console = _WarmUp(), Console(stderr=True)
-    progress: Any = console.status(calls) if console.is_terminal else contextlib.nullcontext()
-    with progress:
+    calls = _WarmUp()
+    with progress(calls) as console:
         _under_way.append(calls)
         try:
             with listening_to_all_graphs(calls):
@@ -47,6 +44,16 @@ def warm_up() -> Iterator[None]:
         calls.finish()
     if console.is_terminal:
         console.print(calls.summary("warmed up"), highlight=False)
+
+
+@contextlib.contextmanager
+def progress(status: Any) -> Iterator[Any]:
+    """Shows `status` during the block, on a terminal. Gives rich's console."""
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    with console.status(status) if console.is_terminal else contextlib.nullcontext():
+        yield console
 
 
 class _WarmUp(Listener):

@@ -16,6 +16,7 @@ import torch
 from fxsplit_backend._torch import frames, pickling
 from fxsplit_backend.assembly import assemble
 from fxsplit_backend.cache import key_of
+from fxsplit_backend.engines.graph_calibration import GraphCalibration
 from fxsplit_backend.options import Options
 from fxsplit_backend.runtime.graph import CompiledGraph, StoredGraph
 from fxsplit_backend.target import Target
@@ -75,11 +76,19 @@ def dump_graph(graph: CompiledGraph, shelve: Shelve | None = None) -> bytes:
         if isinstance(thing, Target):
             places = [i for i, target in enumerate(listed) if target is thing]
             return "target", places[0] if places else thing.name
+        if isinstance(thing, GraphCalibration):  # It outlasts the engines, and the classes.
+            return "calibration", thing.to_json(lambda array: array.astype("<f8").tobytes())
         if type(thing) in (np.ndarray, np.memmap) and shelve is not None:
             return "array", shelve(thing)
         return ("options", None) if isinstance(thing, Options) else None
 
     return pickling.dumps((graph.store(), list(graph.targets)), outside)
+
+
+def calibration_from(stored: Mapping[str, Any]) -> GraphCalibration:
+    return GraphCalibration.from_json(
+        stored, lambda rows: np.frombuffer(rows, "<f8").reshape(4, -1)
+    )
 
 
 def load_graph(
@@ -89,13 +98,16 @@ def load_graph(
     unshelve: Callable[[Any], np.ndarray] | None = None,
     renamed: Mapping[str, str] | None = None,
 ) -> CompiledGraph:
+    """`unshelve` is needed only for engines."""
+
     @functools.cache
     def target(key: int | str) -> Any:
         if valid < Valid.PLANS:
             return None
         return target_named(key) if isinstance(key, str) else options.targets[key]
 
-    finders: dict[str, Any] = {"target": target, "array": unshelve, "options": lambda _: options}
+    finders: dict[str, Any] = {"target": target, "options": lambda _: options}
+    finders |= {"array": unshelve or (lambda _: None), "calibration": calibration_from}
     stored, targets = pickling.loads(data, lambda key: finders[key[0]](key[1]), renamed)
     if valid < Valid.PLANS:
         stored, targets = StoredGraph(stored.notes, calibration=stored.calibration), ()

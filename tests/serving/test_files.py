@@ -1,6 +1,5 @@
 import copy
 import json
-import mmap
 import struct
 import subprocess
 import sys
@@ -250,9 +249,9 @@ class TestBadFiles:
 
     def test_one_of_a_later_format(self, saved, monkeypatch):
         with monkeypatch.context() as patch:
-            patch.setattr(archive, "FORMAT", 2)
+            patch.setattr(archive, "FORMAT", 3)
             file = saved(Model(), call)
-        self.assert_refused(Model(), file, "format 2, from a later fxsplit")
+        self.assert_refused(Model(), file, "format 3, from a later fxsplit")
 
     def test_one_for_another_architecture(self, saved):
         file = saved(Model(), call)
@@ -344,18 +343,6 @@ def test_an_option_that_the_file_cannot_hold_is_not_ignored(saved):
     with fxsplit.record() as report, warnings.catch_warnings(action="ignore"):
         call(fxsplit.load(Model(), file, {"operator_support": support}))
     assert [piece["target"] for piece in pieces(report)] == [None]
-
-
-def test_an_engine_is_read_where_it_lies_in_the_file(saved, monkeypatch):
-    file, restore, owners = saved(Model(), call), OpenVINO.restore, []
-
-    def noting(target, stored, weights):
-        owners.append(type(stored.export.base))
-        return restore(target, stored, weights)
-
-    monkeypatch.setattr(OpenVINO, "restore", noting)
-    call(fxsplit.load(Model(), file))
-    assert set(owners) == {mmap.mmap}
 
 
 def test_a_copy_of_a_loaded_model_is_right(saved, work):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +14,7 @@ from fxsplit_backend import _torch
 from fxsplit_backend.ir.memory import dense_view
 from fxsplit_backend.ir.program import Port, Program
 from fxsplit_backend.ir.value import Value
+from fxsplit_backend.saving import scratch_folder
 from fxsplit_backend.targets.ir_target.cache_entry import Compiled, Entry
 
 
@@ -33,8 +33,8 @@ class OwnEntry(Entry):
     ) -> Compiled:
         if self.contents:
             return load(self.contents[0])
-        with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "engine")).touch()
+        with scratch_folder() as folder:
+            (path := folder / "engine").touch()
             compiled = make(path)
             self.contents.append(np.fromfile(path, np.uint8))
         return compiled

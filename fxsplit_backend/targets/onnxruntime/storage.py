@@ -4,6 +4,7 @@ ONNX Runtime maps the weights from that file, so it neither copies nor packs the
 """
 
 import contextlib
+import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,8 @@ import numpy as np
 from fxsplit_backend.targets.onnxruntime.engine import onnx
 
 _LENGTH = struct.Struct("<Q")
+#: A weight's own, and those of its packed forms, which read "key|offset;length;checksum|...".
+_OFFSETS = re.compile(r"^\d+$|(?<=\|)\d+(?=;)")
 
 
 @contextlib.contextmanager
@@ -34,18 +37,30 @@ def writing(path: Path, options: Any) -> Iterator[None]:
 
 
 def read(stored: np.ndarray, options: Any) -> bytes:
-    """The model, for a session with `options`. Unless `stored` is a file, weights are copied."""
-    path = Path(str(getattr(stored, "filename", "weights"))).resolve()
-    end = len(stored) - _LENGTH.size
+    """The model, for a session with `options`. Weights are copied unless `stored` is part of a
+    mapped file that is still there."""
+    name = getattr(stored, "filename", None)
+    is_mapped = name is not None and Path(name).is_file()
+    path = Path(str(name)).resolve() if is_mapped else Path("weights")
+    start, end = _offset_of(stored) if is_mapped else 0, len(stored) - _LENGTH.size
     [length] = _LENGTH.unpack(stored[end:].tobytes())
     model = onnx.ModelProto.FromString(stored[end - length : end].tobytes())
     for weight in model.graph.initializer:
         for field in weight.external_data:
             if field.key == "location":
                 field.value = path.name
-    if isinstance(stored, np.memmap):
+            elif field.key == "offset" or field.key.startswith("prepacked"):
+                field.value = _OFFSETS.sub(lambda found: str(int(found[0]) + start), field.value)
+    if is_mapped:
         folder = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(folder, str(path.parent))
     else:
         options.add_external_initializers_from_files_in_memory([path.name], [stored], [end])
     return bytes(model.SerializeToString())
+
+
+def _offset_of(part: np.ndarray) -> int:
+    whole = part
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    return part.ctypes.data - whole.ctypes.data

@@ -1,0 +1,78 @@
+"""Compiles a saved model's calls again, on made-up inputs, when its traces no longer hold."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch.nn import Module
+
+from fxsplit_backend.runtime.graph import rehearsal
+from fxsplit_backend.runtime.saved_state import SavedState
+from fxsplit_backend.serving.calls import MadeUpCall, versions_of
+from fxsplit_backend.serving.history import FORWARD, LATER, History, Missed, Record
+from fxsplit_backend.serving.warming import progress
+
+_VALUES = "what follows a graph break may depend on values"
+
+
+def compile_again(
+    model: Module, history: History, saved: Sequence[Record], renamed: Mapping[str, str]
+) -> list[str]:
+    """The model has its new accelerator, with this `history`, and is left as it was.
+
+    Whatever a made-up call may have left untraced becomes owed. Returns the reasons for that.
+    """
+    reasons: list[str] = []
+    if not saved:
+        return reasons
+    with progress(f"fxsplit: compiling {history.name} again"), SavedState(model), rehearsal():
+        for record in saved:
+            start, before = record.path or FORWARD, len(history.records)
+            doubt = _replay(model, history, record, renamed)
+            made, history.records[before:] = history.records[before:], []
+            if not doubt and start in record.frames and not any(start in r.frames for r in made):
+                doubt = "one call was traced in a state of the model that the file does not hold"
+            if made:
+                history.records.append(Record(record.path, record.description, made[0].frames))
+            owed = {name: count for name, count in record.frames.items() if doubt or name == LATER}
+            history.owed.update(owed)
+            reasons += [doubt or _VALUES] * bool(owed)
+    return list(dict.fromkeys(reasons))
+
+
+def _replay(
+    model: Module, history: History, record: Record, renamed: Mapping[str, str]
+) -> str | None:
+    """Returns why the real call may not fit the traces of the made-up one."""
+    if (description := record.description) is None:
+        return "one call could not be described"
+    module = model.get_submodule(record.path)
+
+    def call(**settings: Any) -> MadeUpCall:
+        made_up = MadeUpCall(description, module, renamed, **settings)
+        with made_up.modes():
+            # The model's own hooks ran before the call was described.
+            (module if record.path else module.forward)(*made_up.args, **made_up.kwargs)
+        return made_up
+
+    for ones in (False, True):
+        try:
+            made_up = call(ones=ones)
+            break
+        except Exception as error:  # The model may do anything with values that are not real.
+            message = str(error).strip().partition("\n")[0].rstrip(".")
+            failure = f"a made-up call raised {type(error).__name__} ({message})"
+    else:
+        return failure
+    then = description["libraries"]
+    if changed := [name for name in then if versions_of([name]).get(name) != then[name]]:
+        return f"another version of {changed[0]} may make other calls"
+    history.is_probing = True
+    try:
+        if made_up.stand_ins:  # If other stand-ins fit too, so will the real values.
+            call(ones=ones, variant=1)
+    except Exception as error:
+        if not isinstance(error, Missed) or error.args[0] == (record.path or FORWARD):
+            return "one call depends on a string, a list or an object that the file does not hold"
+    finally:
+        history.is_probing = False
+    return None
