@@ -107,13 +107,17 @@ def load_graph(
         return target_named(key) if isinstance(key, str) else options.targets[key]
 
     finders: dict[str, Any] = {"target": target, "options": lambda _: options}
-    finders |= {"array": unshelve or (lambda _: None), "calibration": calibration_from}
+    finders |= {"array": unshelve or _nothing, "calibration": calibration_from}
     stored, targets = pickling.loads(data, lambda key: finders[key[0]](key[1]), renamed)
     if valid < Valid.PLANS:
         stored, targets = StoredGraph(stored.notes, calibration=stored.calibration), ()
     elif valid < Valid.ENGINES:
         stored = dataclasses.replace(stored, engines={})
     return assemble(stored.notes.captured, stored, targets)
+
+
+def _nothing(_key: Any) -> None:
+    pass
 
 
 def as_dynamo_calls_it(graph: CompiledGraph) -> Callable[..., Any]:

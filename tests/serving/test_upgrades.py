@@ -165,7 +165,13 @@ def test_a_call_that_cannot_be_made_up_may_compile_later(saved, upgraded, file, 
     with fxsplit.record() as report:
         torch.testing.assert_close(call(fast), call(kind()), rtol=1e-4, atol=1e-5)
     assert served(report)[0]
-    assert_misses(fast.double(), *[x().double(), "k"][: 1 + (kind in (Keyed, Picky))])
+
+
+def test_such_a_call_compiles_only_once(saved, upgraded):
+    saved(Keyed(), lambda model: model(x(), "a secret"), on_miss="raise")
+    fast, _ = upgraded(Keyed())
+    assert_same(fast, Keyed(), x(), "a secret")
+    assert_misses(fast, x(), "another")
 
 
 def test_generate_is_compiled_inside_load(saved, upgraded, work):
