@@ -1,16 +1,21 @@
 """How far a compiled model's results are from eager's, and how much of its work an engine did."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from benchmarks.trials import Outcome
 from fxsplit_backend import Report
-from fxsplit_backend._torch import tree_leaves
+from fxsplit_backend._torch import tree_leaves, tree_map_only
 from fxsplit_backend.verify.measures import relative_error
 
 TOLERANCE = 1e-4
+#: A model that magnifies rounding may differ by this many times eager's own error in float32.
+_MARGIN = 4
+#: More is no rounding, and excuses nothing.
+_MOST_ROUNDING = 1e-3
 
 
 def error_of(got: Any, want: Any) -> float:
@@ -36,13 +41,30 @@ def figures_of(report: Report, error: float) -> dict[str, Any]:
     }
 
 
-def passing(figures: dict[str, Any], tolerance: float = TOLERANCE) -> dict[str, Any]:
-    """The same figures. Raises unless an engine ran, and the results are eager's."""
-    if not figures["error"] <= tolerance:
-        raise AssertionError(f"it differs from eager by {figures['error']:.1e}")
+def rounding_of(model: nn.Module, calls: Sequence[Any], run: Callable[[Any, Any], Any]) -> float:
+    """How far eager's results are from those in float64, to which this converts the model."""
+    narrow = [run(model, call) for call in calls]
+    wide = [run(model.double(), call) for call in _floats_as(torch.float64, list(calls))]
+    return error_of(_floats_as(torch.float32, narrow), _floats_as(torch.float32, wide))
+
+
+def _floats_as(dtype: torch.dtype, values: Any) -> Any:
+    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, values)
+
+
+def passing(figures: dict[str, Any], rounding: Callable[[], float] = lambda: 0) -> dict[str, Any]:
+    """The figures, with the error that was `allowed`. Raises past that, or if no engine ran.
+
+    `rounding` gives a `rounding_of`, and is called only for an error past `TOLERANCE`.
+    """
+    error, allowed = figures["error"], TOLERANCE
+    if error > allowed and (own := rounding()) < _MOST_ROUNDING:
+        allowed = max(allowed, _MARGIN * own)
+    if not error <= allowed:
+        raise AssertionError(f"it differs from eager by {error:.1e} (allowed {allowed:.1e})")
     if not figures["share"]:
         raise AssertionError("no engine ran")
-    return figures
+    return figures | {"allowed": allowed}
 
 
 def show(outcomes: Iterable[Outcome]) -> list[Outcome]:
@@ -57,4 +79,7 @@ def show(outcomes: Iterable[Outcome]) -> list[Outcome]:
     return shown
 
 
-_LINE = "error {error:.0e}, {share:.1%} on the engine, {graphs} graph(s), {pieces} piece(s)"
+_LINE = (
+    "error {error:.1e} (allowed {allowed:.1e}), {share:.1%} on the engine, {graphs} graph(s), "
+    "{pieces} piece(s)"
+)

@@ -16,7 +16,7 @@ import torch
 
 import fxsplit_backend as fxsplit
 from benchmarks import trials
-from benchmarks.agreement import TOLERANCE, error_of, figures_of, passing, show
+from benchmarks.agreement import TOLERANCE, error_of, figures_of, passing, rounding_of, show
 from benchmarks.architectures import ARCHITECTURES, at_real_depth
 
 #: The share of its FLOPs that a model should have on the engine.
@@ -30,13 +30,14 @@ def measure(
     architecture = ARCHITECTURES[name]
     model = architecture.build(**settings or {})
     calls = [architecture.inputs(step if dynamic else 0) for step in range(2)]
-    options = {"targets": [target], "verify": False, "on_error": "raise"}
+    options = {"targets": [target], "verify": False, "on_error": "raise", "cache_dir": None}
     torch.compiler.reset()
     compiled = torch.compile(model, backend="fxsplit", options=options, dynamic=dynamic)
     with torch.no_grad(), fxsplit.record() as report, warnings.catch_warnings():
         warnings.simplefilter("error", fxsplit.FxsplitWarning)
         error = max(error_of(compiled(**call), model(**call)) for call in calls)
-    return passing(figures_of(report, error))
+        figures = figures_of(report, error)
+        return passing(figures, lambda: rounding_of(model, calls, lambda m, call: m(**call)))
 
 
 def page(rows: list[dict[str, Any]], target: str) -> str:

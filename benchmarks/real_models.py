@@ -1,4 +1,4 @@
-"""Runs pretrained models against eager, under default options: `python -m benchmarks.real_models`.
+"""Runs pretrained models against eager: `python -m benchmarks.real_models`.
 
 Each is downloaded, and goes through `torch.compile` and through `accelerate`. Exits with 1 if one
 differs from eager, warns, runs on no engine, or passes the time limit.
@@ -17,18 +17,21 @@ from torch import nn
 
 import fxsplit_backend as fxsplit
 from benchmarks import trials
-from benchmarks.agreement import error_of, figures_of, passing, show
+from benchmarks.agreement import error_of, figures_of, passing, rounding_of, show
 from benchmarks.pretrained import MODELS, SHAPES
+
+#: So that each run builds its own engines.
+_OPTIONS = {"cache_dir": None}
 
 
 def _compile(model: nn.Module) -> None:
     """In place, so that `generate` calls it."""
-    model.forward = torch.compile(model.forward, backend="fxsplit")
+    model.forward = torch.compile(model.forward, backend="fxsplit", options=_OPTIONS)
 
 
 ROUTES: dict[str, Callable[[nn.Module], object]] = {
     "compile": _compile,
-    "accelerate": fxsplit.accelerate,
+    "accelerate": lambda model: fxsplit.accelerate(model, _OPTIONS),
 }
 
 
@@ -45,7 +48,8 @@ def measure(name: str, route: str) -> dict[str, Any]:
     with fxsplit.record() as report, warnings.catch_warnings():
         warnings.simplefilter("error", fxsplit.FxsplitWarning)
         got = [pretrained.call(model, call) for call in calls]
-    return passing(figures_of(report, error_of(got, wanted)))
+    figures = figures_of(report, error_of(got, wanted))
+    return passing(figures, lambda: rounding_of(pretrained.load(), calls, pretrained.call))
 
 
 def main() -> int:
