@@ -89,6 +89,10 @@ def _convolutions() -> nn.Module:
     return _Residual(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), then=torch.relu)
 
 
+def _bare_attention() -> nn.Module:
+    return _Residual(then=lambda x: (x @ x.mT / 16).softmax(-1) @ x * -0.1)
+
+
 def _host_cut() -> nn.Module:
     """No engine has a cumulative maximum."""
     return _Residual(nn.Linear(_WIDTH, _WIDTH), then=lambda y: y.cummax(1).values.tanh())
@@ -111,6 +115,7 @@ def _step(depth: int) -> tuple[Any, ...]:
 #: From a depth, the model and the arguments of a call.
 KINDS: dict[str, tuple[Callable[[int], nn.Module], Callable[[int], tuple[Any, ...]]]] = {
     "attention": (_Encoder, _text),
+    "bare-attention": (_stack(_bare_attention), lambda depth: (_heads(*_text(depth)),)),
     "kv-cache": (_DecoderStep, _step),
     "static-cache": (_StaticDecoderStep, _step),
     "convolutions": (_stack(_convolutions), lambda depth: (torch.randn(_BATCH, 8, 10, 10),)),

@@ -12,6 +12,7 @@ from fxsplit_backend.backend import backend
 from fxsplit_backend.placement import Device, place
 from tests.visits import Visits
 
+_QUICK = "bare-attention", "openvino"
 #: A new engine asks the table of each other piece whether it replaces that one's.
 _ONCE_A_PIECE = "/engines/table.py"
 
@@ -26,7 +27,7 @@ def assert_is_linear(count):
     assert not {line: lines[line] for line in lines if not line.startswith(_ONCE_A_PIECE)}
 
 
-def compiling(kind, options, *, dynamic=False, error=1e-3):
+def compiling(kind, options, *, dynamic=False):
     """From Dynamo's graph, through the first call and its check, to the report."""
 
     @torch.no_grad()
@@ -46,7 +47,7 @@ def compiling(kind, options, *, dynamic=False, error=1e-3):
         torch.compiler.reset()
         fast = torch.compile(model, backend=counted_backend, dynamic=dynamic, fullgraph=True)
         with fxsplit.record() as report:
-            torch.testing.assert_close(fast(*args), want, rtol=error, atol=error)
+            torch.testing.assert_close(fast(*args), want, rtol=1e-3, atol=1e-3)
         with visits:
             (graph,) = report.to_dict()["graphs"]
             str(report)
@@ -59,7 +60,7 @@ def compiling(kind, options, *, dynamic=False, error=1e-3):
 @pytest.mark.parametrize(
     ("kind", "target"),
     [
-        pytest.param(*run, marks=() if run == ("attention", "openvino") else pytest.mark.slow)
+        pytest.param(*run, marks=() if run == _QUICK else pytest.mark.slow)
         for kind in KINDS
         for run in ((kind, "openvino"), (kind, "onnxruntime"))
     ],
