@@ -263,4 +263,5 @@ def at_real_depth(name: str) -> dict[str, dict[str, Any]]:
         return {}
     depth = _REAL_DEPTHS[name]
     kinds = ["eager", "sdpa"] if getattr(transformers, name)._supports_sdpa else ["eager"]
-    return {f" at real depth, {kind},": depth | {"attn_implementation": kind} for kind in kinds}
+    # The key "" leaves out a backbone, which has no attention.
+    return {f" at real depth, {k},": depth | {"attn_implementation": {"": k}} for k in kinds}
