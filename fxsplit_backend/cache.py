@@ -104,7 +104,7 @@ class Cache:
         try:
             if size + _TRAILER.size > self.max_bytes:
                 raise OSError("it is larger than cache_max_bytes")
-            self._write(key, write, replace=False)
+            self._write(key, write, is_copy=True)
         except OSError as error:
             self._warn(
                 "sharing",
@@ -142,7 +142,7 @@ class Cache:
     def put(self, key: str, write: Callable[[Path], object]) -> None:
         """`write` fills a file, or raises OSError."""
         try:
-            if self._write(key, write, replace=True):
+            if self._write(key, write):
                 self._offer(key)
         except OSError as error:
             self._warn(
@@ -151,17 +151,17 @@ class Cache:
                 "each process compiles anew. Set cache_dir to another folder, or to None.",
             )
 
-    def _write(self, key: str, write: Callable[[Path], object], *, replace: bool) -> bool:
-        """Returns whether it fits. Without `replace`, an entry that has come meanwhile stays."""
+    def _write(self, key: str, write: Callable[[Path], object], *, is_copy: bool = False) -> bool:
+        """Returns whether it fits. A copy is private, and yields to one that has come meanwhile."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         entry, path = self.folder / (key + _ENTRY), self.folder / (uuid.uuid4().hex + _UNFINISHED)
         try:
-            path.touch(exist_ok=False)
+            path.touch(0o600 if is_copy else 0o666, exist_ok=False)
             write(path)
             with path.open("r+b") as file:
                 file.write(_trailer(file, path.stat().st_size))
             fits = path.stat().st_size <= self.max_bytes
-            if fits and (replace or not entry.exists()):
+            if fits and not (is_copy and entry.exists()):
                 with _unless_in_use():
                     path.replace(entry)
                 self._trim()

@@ -16,7 +16,7 @@ from fxsplit_backend.engines.graph_calibration import GraphCalibration
 from fxsplit_backend.errors import FxsplitError, warn
 from fxsplit_backend.serving import architecture, archive
 from fxsplit_backend.serving.accelerator import Accelerator
-from fxsplit_backend.serving.history import FORWARD, LATER, Record
+from fxsplit_backend.serving.history import FORWARD, LATER, Record, start_of
 from fxsplit_backend.serving.modules import accelerator_of, attach, models_in
 from fxsplit_backend.serving.replay import compile_again
 from fxsplit_backend.serving.traces import LoadedTrace
@@ -195,11 +195,12 @@ class _Loaded:
     def _migrate(self, file: archive.Archive) -> None:
         """Format 1 has only pickles, and describes no call."""
         history, options = self._accelerator.history, self._section["options"]["kept"]
-        starts = {FORWARD, *(path for path, _ in self._model.named_modules())}
+        parts = dict(self._model.named_modules())
         self._reasons.append("a file of format 1 describes no calls")
         try:
             for frame, graph in migration.traces_in(file.read(self._section["traces"]).tobytes()):
-                history.owed[frame if frame in starts else LATER] += 1
+                start = frame if frame in parts else start_of(frame, "", self._model)
+                history.owed[start or LATER] += 1
                 if graph and (found := migration.calibration_in(graph, options, file.read)):
                     history.unclaimed.append(found)
         except (pickle.UnpicklingError, AttributeError, LookupError, TypeError) as error:

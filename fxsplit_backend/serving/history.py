@@ -1,6 +1,7 @@
 """What an accelerated model keeps through an upgrade, when its traces are of no use."""
 
 import copy
+import inspect
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -17,8 +18,18 @@ from fxsplit_backend.serving.calls import describe
 
 #: The frame in which a call of the model itself starts. A part's goes by the part's path.
 FORWARD = "forward"
-#: Stands for all the frames in which no call starts: those after graph breaks.
+#: Stands for all other frames, which come after graph breaks.
 LATER = ""
+
+
+def start_of(frame: str, path: str, module: Module) -> str | None:
+    """The name of the start of a call of the part at `path`, if that is in this frame.
+
+    A model's own `forward` is a frame apart if it has a graph break, and counts too.
+    """
+    own = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    is_start = frame == (path or FORWARD) or (not path and own and frame == own.co_qualname)
+    return (path or FORWARD) if is_start else None
 
 
 @dataclass
@@ -34,7 +45,7 @@ class Record:
 
 
 class Missed(Exception):
-    """A call that was only to show whether a trace fits it has found none."""
+    """A call that was only to show whether a trace fits it has found none, for this frame."""
 
 
 class _Thread(threading.local):
@@ -93,10 +104,10 @@ class History:
 
         Once a call may, it may to its end, since another torch may break its graphs elsewhere.
         """
-        if is_rehearsing() and self.is_probing:
-            raise Missed(frame)
         if (call := _thread.call) is None:
             return False
+        if is_rehearsing() and self.is_probing:
+            raise Missed(start_of(frame, call.path, call.module) or LATER)
         call.is_permitted |= is_rehearsing() or self.owed[self._account(call, frame)] > 0
         return call.is_permitted
 
@@ -111,11 +122,11 @@ class History:
         if call.record is None:
             call.record = Record(call.path, None if is_rehearsing() else _described(call))
             self.records.append(call.record)
-        key = frame if frame == (call.path or FORWARD) else LATER
+        key = start_of(frame, call.path, call.module) or LATER
         call.record.frames[key] = call.record.frames.get(key, 0) + 1
 
     def _account(self, call: _Call, frame: str) -> str:
-        return frame if frame == (call.path or FORWARD) or self.owed[frame] else LATER
+        return start_of(frame, call.path, call.module) or (frame if self.owed[frame] else LATER)
 
     def _hand_calibration_to(self, graph: CompiledGraph) -> None:
         places, inputs = places_in(graph.captured.graph), inputs_of(graph.captured.graph)

@@ -71,7 +71,7 @@ def _replay(
         if made_up.stand_ins:  # If other stand-ins fit too, so will the real values.
             call(ones=ones, variant=1)
     except Exception as error:
-        if not isinstance(error, Missed) or error.args[0] == (record.path or FORWARD):
+        if not isinstance(error, Missed) or error.args != (LATER,):
             return "one call depends on a string, a list or an object that the file does not hold"
     finally:
         history.is_probing = False

@@ -9,7 +9,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
+from fxsplit_backend._torch import pickling
+from fxsplit_backend._torch.dynamo import Convention
+from fxsplit_backend._torch.state import without_modes
+from fxsplit_backend.capture import CapturedGraph
 from fxsplit_backend.engines.calibration import Calibration
 from fxsplit_backend.engines.graph_calibration import (
     GraphCalibration,
@@ -21,6 +26,7 @@ from fxsplit_backend.engines.graph_calibration import (
 )
 from fxsplit_backend.ir.quantization.recipes import Ranges, Recipe
 from fxsplit_backend.ir.quantization.survey import Option
+from fxsplit_backend.options import Options
 
 _NUMPY = {
     ("numpy", "dtype"),
@@ -56,14 +62,14 @@ class Inert:
     append = extend = add = __setitem__ = _ignore
 
 
-def inert_class(module: str, name: str) -> type:
+def _inert_class(module: str, name: str) -> type:
     return type(name, (Inert,), {"__module__": module})
 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         is_safe = (module, name) in _NUMPY
-        return super().find_class(module, name) if is_safe else inert_class(module, name)
+        return super().find_class(module, name) if is_safe else _inert_class(module, name)
 
     def persistent_load(self, key: Any) -> Any:
         return key
@@ -71,6 +77,25 @@ class _Unpickler(pickle.Unpickler):
 
 def _loads(data: bytes) -> Any:
     return _Unpickler(io.BytesIO(data)).load()
+
+
+class _GraphUnpickler(_Unpickler):
+    """Makes torch's objects for real, so it needs the torch and the Python that wrote them."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("fxsplit_backend.") and module != pickling.__name__:
+            return _inert_class(module, name)
+        return pickle.Unpickler.find_class(self, module, name)
+
+
+def captured_in(graph: bytes, options: Options) -> tuple[CapturedGraph, Any]:
+    """The ATen graph alone, and any calibration that format 2 keeps with it, as JSON."""
+    with without_modes(), torch.inference_mode(False):
+        stored = _GraphUnpickler(io.BytesIO(graph)).load()[0].state
+    then = stored["notes"].state["captured"].state
+    convention = Convention(**then["convention"].state)
+    _, calibration = stored.get("calibration") or (None, None)
+    return CapturedGraph(then["graph"], then["kind"], options, None, convention), calibration
 
 
 def traces_in(body: bytes) -> Iterator[tuple[str, bytes | None]]:

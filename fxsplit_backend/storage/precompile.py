@@ -5,13 +5,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fxsplit_backend._torch.precompile import SerializableCallable
-from fxsplit_backend.errors import FxsplitError
+from fxsplit_backend.assembly import assemble
+from fxsplit_backend.errors import FxsplitError, warn
 from fxsplit_backend.option_parser import parse_options
-from fxsplit_backend.runtime.graph import CompiledGraph
-from fxsplit_backend.storage import graphs
+from fxsplit_backend.runtime.events import GraphNotes
+from fxsplit_backend.runtime.graph import CompiledGraph, StoredGraph
+from fxsplit_backend.storage import graphs, migration
 from fxsplit_backend.storage.options import dump_options, load_options
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 class Precompiled(SerializableCallable):
@@ -41,10 +43,30 @@ class Precompiled(SerializableCallable):
 
     @classmethod
     def deserialize_compile_artifacts(cls, data: bytes) -> "Precompiled":
-        _, then, stored_options, mode, pickled = pickle.loads(data)
+        version, *parts = pickle.loads(data)
+        if version > _FORMAT:
+            raise FxsplitError(
+                f"this has format {version}, from a later fxsplit; this one reads {_FORMAT}"
+            )
+        then, stored_options, mode, pickled = parts
         valid, changed = graphs.still_valid(then)
-        if valid < graphs.Valid.TRACES:
-            raise FxsplitError(f"this was compiled before {' and '.join(changed)} changed")
-        options = load_options(stored_options, {})
-        graph = graphs.load_graph(pickled, parse_options(options, mode), valid)
-        return cls(graphs.as_dynamo_calls_it(graph), graph, options)
+        if needed := [name for name in changed if name in ("torch", "Python")]:
+            raise FxsplitError(
+                f"this was compiled before {' and '.join(needed)} changed: call aot_compile again"
+            )
+        given = load_options(stored_options, {})
+        options = parse_options(given, mode)
+        if valid >= graphs.Valid.TRACES:
+            graph = graphs.load_graph(pickled, options, valid)
+        else:
+            captured, stored = migration.captured_in(pickled, options)
+            calibration = stored and graphs.calibration_from(stored)
+            if version == 1:
+                calibration = migration.calibration_in(pickled, given)
+            graph = assemble(captured, StoredGraph(GraphNotes(captured), calibration=calibration))
+        if changed:
+            warn(
+                f"Since this function was saved, {', '.join(changed)} changed, so its first call "
+                "compiles its engines again. Save it anew for a quick start."
+            )
+        return cls(graphs.as_dynamo_calls_it(graph), graph, given)

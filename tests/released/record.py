@@ -1,6 +1,6 @@
 """Records a release: its public interface, and a file of each kind that its users store.
 
-In a checkout of that release, with this folder copied in: `python -m tests.released.record FOLDER`.
+With a checkout of that release on PYTHONPATH: `python -P tests/released/record.py FOLDER`.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import importlib
 import inspect
 import json
 import shutil
+import struct
 import sys
 import tempfile
 import time
@@ -18,6 +19,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import xxhash
 from torch import nn
 
 import fxsplit_backend as fxsplit
@@ -44,6 +46,41 @@ _OTHER_CLASSES = (
 def model():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4)).eval()
+
+
+class Encoder(nn.Module):
+    """Its layers gain from int8, and a call takes two graphs."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64))
+        self.head = nn.Linear(64, 96)
+        self.eval()
+
+    def forward(self, x):
+        hidden = self.layers(x)
+        torch._dynamo.graph_break()
+        return self.head(hidden.tanh())
+
+
+def inputs(seed):
+    spread = torch.linspace(0.2, 3, 64)
+    return torch.randn(256, 64, generator=torch.Generator().manual_seed(seed)) * spread
+
+
+def mix_in(report):
+    """Each layer's recipe, and the number of calls that calibrated it."""
+    notes = [piece["notes"] for graph in report.to_dict()["graphs"] for piece in graph["pieces"]]
+    return {
+        row["layer"]: [row["precision"], note["precision"]["calls_calibrated"]]
+        for note in notes
+        for row in note["layers"]
+    }
+
+
+def layer(x, weight):
+    return (x @ weight).tanh()
 
 
 def interface():
@@ -166,15 +203,66 @@ def _write_script(folder):
         torch.compile(model(), backend="fxsplit", options={"repro_dir": folder})(X)
 
 
+def _without_paths(contents):
+    """Each folder of this machine becomes as many letters, so that no offset changes."""
+    homes = [Path(module.__file__).parents[1] for module in (torch, fxsplit)]
+    homes += [Path(__file__).parents[2], Path(sys.base_prefix, "lib")]
+    homes.append(Path(*Path(__file__).parents[2].parts[-2:]))  # As Dynamo's guards shorten it.
+    for home in sorted((str(home).encode() for home in homes), key=len, reverse=True):
+        contents = contents.replace(home, b"/".ljust(len(home), b"x"))
+    return contents
+
+
+def _save(thing, path):
+    fxsplit.save(thing, path)
+    contents = _without_paths(path.read_bytes())
+    checksum = struct.pack("<Q", xxhash.xxh3_64_intdigest(contents[36:]))
+    path.write_bytes(contents[:28] + checksum + contents[36:])
+
+
+def _write_saved_model(folder):
+    options = {"targets": ["onnxruntime"], "on_miss": "raise", "cache_dir": None}
+    with fxsplit.warm_up():
+        (fast := fxsplit.accelerate(model(), options))(X)
+    _save(fast, folder / "float32.model")
+
+
+def _write_quantized_model(folder):
+    with tempfile.TemporaryDirectory() as cache, warnings.catch_warnings(action="ignore"):
+        with mock.patch("platformdirs.user_cache_path", lambda name: Path(cache)):
+            fast = fxsplit.accelerate(Encoder(), {"precision": "int8", "on_miss": "raise"})
+        with fxsplit.warm_up():
+            for seed in range(4):
+                fast(inputs(seed))
+        with fxsplit.record() as report:
+            fast(inputs(0))
+        _save(fast, folder / "int8.model")
+        entries = [path.read_bytes() for path in Path(cache).iterdir()]
+    (folder / "calibration.entry").write_bytes(max((e for e in entries if e[:2] == b"PK"), key=len))
+    (folder / "mix.json").write_text(json.dumps(mix_in(report), indent=1) + "\n")
+
+
+def _write_precompiled(folder):
+    options = {"targets": ["onnxruntime"], "cache_dir": None}
+    fast = torch.compile(layer, backend="fxsplit", fullgraph=True, dynamic=True, options=options)
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        function = fast.aot_compile(((X, torch.eye(8)), {}))
+        function(X, torch.eye(8))
+        function.save_compiled_function(path := folder / "precompiled.pt")
+    path.write_bytes(_without_paths(path.read_bytes()))
+
+
 @torch.no_grad()
 def main(folder):
     folder.mkdir(parents=True)
-    described = {"torch": str(torch.__version__), **interface()}
+    python = "{}.{}".format(*sys.version_info)
+    described = {"torch": str(torch.__version__), "python": python, **interface()}
     (folder / "interface.json").write_text(json.dumps(described, indent=1) + "\n")
     devices = [Device("left", "1MB"), Device("right", "1MB")]
     latencies = {"0": 2.0, "1": 0.5, "2": 3.0}
     place(model(), (X,), devices, latencies=latencies).save(folder / "placement.json")
-    for write in (_write_report, _write_tuning_result, _write_compiled_model, _write_script):
+    writers = [_write_report, _write_tuning_result, _write_compiled_model, _write_script]
+    for write in [*writers, _write_saved_model, _write_quantized_model, _write_precompiled]:
         torch.compiler.reset()
         write(folder)
 

@@ -1,15 +1,21 @@
 """What a release promised, and what its users stored. Each folder here is one from `record`."""
 
 import json
+import pickle
 import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend.cache import Cache
+from fxsplit_backend.engines import calibration
 from fxsplit_backend.placement import Placement
+from fxsplit_backend.serving.modules import accelerator_of
+from fxsplit_backend.storage import migration
 from tests.released import record
 from tests.released.record import X
 from tests.spies import pieces, served
@@ -90,6 +96,75 @@ def test_a_script_from_repro_dir_still_drives_the_engine(release, capsys):
     with pytest.raises(SystemExit, match="0"):
         runpy.run_path(str(script), run_name="__main__")
     assert "cannot be loaded" not in capsys.readouterr().out
+
+
+def stored(name):
+    """The files of that name, in the releases that had them."""
+    paths = [folder / name for folder in RELEASES if (folder / name).exists()]
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda path: path.parent.name)
+
+
+@stored("float32.model")
+def test_a_saved_model_opens_and_each_of_its_graphs_compiles_once(path, no_grad, tmp_path):
+    with pytest.warns(fxsplit.FxsplitWarning, match="fxsplit.* changed.* Up to 1 of its graphs"):
+        fxsplit.save(fxsplit.load(record.model(), path), tmp_path / "again")
+    fast = fxsplit.load(record.model(), tmp_path / "again")
+    with fxsplit.record() as report:
+        for x in (X, X.repeat(3, 1)):
+            torch.testing.assert_close(fast(x), record.model()(x))
+    assert [(p["target"], p["calls"]["engine"]) for p in pieces(report)] == [("onnxruntime", 2)]
+    with pytest.raises(fxsplit.FxsplitError, match="on_miss='raise'"):
+        fast(X[None, None])
+
+
+@stored("int8.model")
+@pytest.mark.filterwarnings("ignore:This CPU has no VNNI")
+def test_a_saved_model_keeps_its_calibration_and_its_mix(path, no_grad, tmp_path):
+    def mix_of(model):
+        with fxsplit.record() as report:
+            result = model(x := record.inputs(9))
+        assert served(report) == (2, 0)
+        assert 0 < (result - record.Encoder()(x)).norm() / result.norm() < 0.1
+        return record.mix_in(report)
+
+    with pytest.warns(fxsplit.FxsplitWarning, match="options and calibration.* Up to 3 of"):
+        fast = fxsplit.load(record.Encoder(), path)
+    fxsplit.save(fast, tmp_path / "uncalled")
+    mix = read(path.with_name("mix.json"))
+    assert mix_of(fxsplit.load(record.Encoder(), tmp_path / "uncalled")) == mix
+    assert mix_of(fast) == mix
+    fxsplit.save(fast, tmp_path / "called")
+    assert mix_of(fxsplit.load(record.Encoder(), tmp_path / "called")) == mix
+
+
+@stored("int8.model")
+def test_the_migration_finds_the_ranges_that_the_cache_has(path, tmp_path):
+    shutil.copy(path.with_name("calibration.entry"), tmp_path / "key.fxsplit")
+    cached = calibration.load(Cache(tmp_path), "key")
+    with pytest.warns(fxsplit.FxsplitWarning):
+        history = accelerator_of(fxsplit.load(record.Encoder(), path)).history
+    layers = list(history.unclaimed[0].layers.values())
+    assert [layer.chosen for layer in layers] == [cached.chosen[name] for name in cached.options]
+    for layer, name in zip(layers, cached.options, strict=True):
+        torch.testing.assert_close(vars(layer.ranges), vars(cached.ranges[name]), rtol=0, atol=0)
+
+
+def test_the_migration_runs_nothing_that_a_pickle_names():
+    traces = [(("forward", ""), b"cno_such_module\nStoredTrace\n)R}Vgraph\nNsb.")]
+    assert list(migration.traces_in(pickle.dumps((traces, {})))) == [("forward", None)]
+
+
+@stored("precompiled.pt")
+def test_a_function_from_aot_compile_runs_on_its_engine(path, no_grad):
+    then = read(path.with_name("interface.json"))
+    if (then["torch"], then["python"]) != (torch.__version__, "{}.{}".format(*sys.version_info)):
+        pytest.skip("torch opens such a file only under the torch and the Python that wrote it")
+    with pytest.warns(fxsplit.FxsplitWarning, match="fxsplit.* changed"), path.open("rb") as file:
+        function = torch.compiler.load_compiled_function(file)
+    with fxsplit.record() as report:
+        torch.testing.assert_close(function(X, weight := torch.rand(8, 8)), record.layer(X, weight))
+    assert [(p["target"], p["calls"]["engine"]) for p in pieces(report)] == [("onnxruntime", 1)]
 
 
 def test_the_logger_in_the_docs_says_when_a_weight_becomes_an_input(caplog):

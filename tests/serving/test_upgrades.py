@@ -167,6 +167,11 @@ def test_a_call_that_cannot_be_made_up_may_compile_later(saved, upgraded, file, 
     assert served(report)[0]
 
 
+def test_on_miss_holds_for_what_comes_before_a_graph_break(saved, upgraded):
+    saved(Branching(), lambda model: model(x()), on_miss="raise")
+    assert_misses(upgraded(Branching())[0], torch.randn(2, 2, 8))
+
+
 def test_such_a_call_compiles_only_once(saved, upgraded):
     saved(Keyed(), lambda model: model(x(), "a secret"), on_miss="raise")
     fast, _ = upgraded(Keyed())

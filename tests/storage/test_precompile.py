@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend.storage import graphs
 from tests.spies import perceptron, pieces, served
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -44,6 +45,23 @@ def test_aot_compile_is_saved_and_loaded(tmp_path, was_called):
             loaded(x := torch.randn(5, 8), WEIGHT), layer(x, WEIGHT), rtol=1e-5, atol=1e-5
         )
     assert served(report) == (1, 0) and pieces(report)[0]["target"] == "onnxruntime"
+
+
+def test_aot_compile_outlasts_an_upgrade_of_fxsplit_but_not_of_torch(tmp_path, monkeypatch):
+    def load_after(changed):
+        monkeypatch.setattr(graphs, "surroundings", lambda e: usual(e) | {changed: "another"})
+        with (tmp_path / "layer.pt").open("rb") as file:
+            return torch.compiler.load_compiled_function(file)
+
+    usual = graphs.surroundings
+    precompiled().save_compiled_function(tmp_path / "layer.pt")
+    with pytest.raises(fxsplit.FxsplitError, match="before torch changed"):
+        load_after("torch")
+    with pytest.warns(fxsplit.FxsplitWarning, match="fxsplit changed"), fxsplit.record() as report:
+        torch.testing.assert_close(
+            load_after("fxsplit")(WEIGHT[:5] * 1, WEIGHT), layer(WEIGHT[:5], WEIGHT)
+        )
+    assert served(report) == (1, 0)
 
 
 def test_aot_compile_with_gradients_says_what_to_do(tmp_path):
