@@ -109,7 +109,7 @@ class CompiledGraph:
         for acc in self._acc_pieces():
             if acc.quantizer is not None and calibration.precision == acc.options.precision:
                 own = {n.name: places[n.name] for n in acc.piece.nodes if n.name in places}
-                acc.quantizer.latest = calibration.for_piece(own, acc.share)
+                acc.quantizer.saved = acc.quantizer.latest = calibration.for_piece(own, acc.share)
 
     def calibration(self) -> GraphCalibration | None:
         """What its pieces have learnt, over what it started from."""

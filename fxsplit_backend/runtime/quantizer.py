@@ -3,6 +3,7 @@
 import dataclasses
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,6 +44,8 @@ class Quantizer:
         self._notes, self._warn = notes, warn
         self.tolerance = options.tolerance * share
         self.latest: Calibration | None = None
+        #: The one that came from a file, if any did.
+        self.saved: Calibration | None = None
         #: What the host took in the latest `error_of`.
         self.host_seconds = 0.0
         self._own = weakref.WeakKeyDictionary[WeightBinding, Calibration]()
@@ -132,8 +135,24 @@ class Quantizer:
         except Exception as error:  # The float32 engine is there to serve.
             return stays(f"quantizing it {Fault.raised('lower', error)}")
         if calibration is not None:
+            is_saved = earlier and earlier is self.saved and earlier.tolerance == self.tolerance
+            if (
+                earlier
+                and is_saved
+                and len(calls) == 1
+                and _recipes(calibration) != _recipes(earlier)
+            ):
+                self._warn(
+                    f"The saved {options.precision} mix of a piece does not fit its layers or its "
+                    "tolerance on this call, so it has another one now, from the saved ranges."
+                )
             self._own[binding] = self.latest = calibration
         return choice
+
+
+def _recipes(calibration: Calibration) -> Counter[Any]:
+    """Without the layers' names, which may have changed."""
+    return Counter(option.recipe for option in calibration.chosen.values())
 
 
 def _has_numbers(results: Results | Declined | Fault) -> bool:

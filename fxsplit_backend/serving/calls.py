@@ -50,7 +50,7 @@ def describe(module: Module, args: Any, kwargs: Mapping[str, Any]) -> dict[str, 
 def versions_of(modules: Iterable[str]) -> dict[str, str]:
     """Of the packages that these are in. A library's calls may change with its version."""
     packages = sorted({name.partition(".")[0] for name in modules} - {"torch"})
-    found = {name: vars(sys.modules.get(name, sys)).get("__version__") for name in packages}
+    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in packages}
     return {name: str(version) for name, version in found.items() if version}
 
 

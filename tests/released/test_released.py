@@ -139,6 +139,15 @@ def test_a_saved_model_keeps_its_calibration_and_its_mix(path, no_grad, tmp_path
 
 
 @stored("int8.model")
+@pytest.mark.filterwarnings("ignore:This CPU has no VNNI", "ignore:Since")
+def test_a_saved_mix_that_has_to_change_says_so(path, no_grad):
+    fast = fxsplit.load(record.Encoder(), path)
+    with pytest.warns(fxsplit.FxsplitWarning, match="saved int8 mix .* has another one now"):
+        result = fast(x := record.inputs(9) * 30)
+    assert (result - record.Encoder()(x)).norm() / result.norm() < 0.3
+
+
+@stored("int8.model")
 def test_the_migration_finds_the_ranges_that_the_cache_has(path, tmp_path):
     shutil.copy(path.with_name("calibration.entry"), tmp_path / "key.fxsplit")
     cached = calibration.load(Cache(tmp_path), "key")
