@@ -21,6 +21,8 @@ with torch.no_grad():
         fast(x)
 [piece] = report.to_dict()["graphs"][0]["pieces"]
 assert (piece["target"], piece["calls"]["engine"]) == ("openvino", 1)
+import importlib.metadata
+assert importlib.metadata.version("fxsplit") == fxsplit_backend.__version__
 assert fxsplit_backend.__file__.startswith(sys.prefix)
 """
 

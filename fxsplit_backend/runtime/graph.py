@@ -95,21 +95,29 @@ class CompiledGraph:
         inputs = captured.graph.graph.find_nodes(op="placeholder")
         counts = (value_of(node).numel() if is_tensor(node) else 0 for node in inputs)
         self._changing = [i for i, count in enumerate(counts) if isinstance(count, torch.SymInt)]
+        self._inherited = stored.calibration
         self._schedule = self._arrange(self._moves, [], stored.plan)
         self._schedule.race.is_open &= not (stored.plan and stored.is_raced)
         for acc in self._acc_pieces():
             acc.stored = stored.engines.get(acc.piece.name, {})
-        self._inherited: GraphCalibration | None = None
-        if stored.calibration is not None:
-            self.start_from(stored.calibration)
 
     def start_from(self, calibration: GraphCalibration) -> None:
         """Its pieces take the ranges and the mix of another trace of the same layers."""
-        self._inherited, places = calibration, places_in(self.captured.graph)
-        for acc in self._acc_pieces():
-            if acc.quantizer is not None and calibration.precision == acc.options.precision:
-                own = {n.name: places[n.name] for n in acc.piece.nodes if n.name in places}
-                acc.quantizer.saved = acc.quantizer.latest = calibration.for_piece(own, acc.share)
+        self._inherited = calibration
+        self._hand_down(self._schedule)
+
+    def _hand_down(self, schedule: Schedule) -> None:
+        if not self._inherited or self._inherited.precision != self.captured.options.precision:
+            return
+        places = places_in(self.captured.graph)
+        for step in schedule.steps:
+            for acc in (
+                step.runner.candidates() if isinstance(step.runner, Tuner) else [step.runner]
+            ):
+                if isinstance(acc, AccPiece) and acc.quantizer and not acc.quantizer.latest:
+                    own = {n.name: places[n.name] for n in acc.piece.nodes if n.name in places}
+                    acc.quantizer.saved = self._inherited.for_piece(own, acc.share)
+                    acc.quantizer.latest = acc.quantizer.saved
 
     def calibration(self) -> GraphCalibration | None:
         """What its pieces have learnt, over what it started from."""
@@ -271,7 +279,7 @@ class CompiledGraph:
                 Tuner(acc, plan, self._to_time) if waits and autotune.can_be_timed(piece) else acc
             )
 
-        schedule = schedule_of(plan, runner_for)
+        self._hand_down(schedule := schedule_of(plan, runner_for))
         timings = {move.piece.nodes[0]: move.timings for move in moves if move.timings}
         for piece in plan.pieces:
             if found := [timings[node] for node in piece.nodes if node in timings]:

@@ -23,9 +23,14 @@ _SEARCHED_FOR = (torch.Tensor, torch.nn.Module, torch.Generator, torch.optim.Opt
 
 class SavedState(contextlib.ExitStack):
     """On exit, restores the random state and all that the model and its arguments own: tensors,
-    generators, attributes, lists and dicts. Only what has changed is written to."""
+    generators, attributes, lists and dicts. Only what has changed is written to.
 
-    def __init__(self, model: Callable[..., Any], *arguments: Any) -> None:
+    The values of the tensors in `without` are neither copied nor restored.
+    """
+
+    def __init__(
+        self, model: Callable[..., Any], *arguments: Any, without: Iterable[torch.Tensor] = ()
+    ) -> None:
         super().__init__()
         self._tensors: dict[int, _SavedTensor] = {}
         self.callback(random.setstate, random.getstate())
@@ -33,7 +38,8 @@ class SavedState(contextlib.ExitStack):
         self.enter_context(RandomState.of_all_devices())
         self.callback(self._restore_tensors)
         self._owned = list(_reachable([*_used_by(model), *arguments], _parts))
-        self.add_tensors(self._owned)
+        left_out = set(map(id, without))
+        self.add_tensors(item for item in self._owned if id(item) not in left_out)
         self.has_meta_tensors = any(isinstance(x, torch.Tensor) and x.is_meta for x in self._owned)
         for item in self._owned:
             if isinstance(item, torch.Generator):

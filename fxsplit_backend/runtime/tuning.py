@@ -38,6 +38,9 @@ class Tuner:
         self._move: Move | None = None
         self._tuning = threading.Lock()
 
+    def candidates(self) -> list[AccPiece | HostPiece]:
+        return [self.best, *self._runners.values()]
+
     def run(self, args: Sequence[Any]) -> Outcome:
         if self._tuning.acquire(blocking=False):
             try:

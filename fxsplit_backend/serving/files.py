@@ -156,12 +156,15 @@ class _Loaded:
             self.has_traces = self.edited is None
         if file.format == 1:
             self._migrate(file)
-            return
-        history.owed.update(section["owed"])
-        self._reasons += ["an earlier load left them untraced"] * bool(history.owed)
-        waiting = section["calibrations"] * (not self.has_traces) + section["unclaimed"]
-        history.unclaimed = [GraphCalibration.from_json(each, file.read) for each in waiting]
-        history.records = self._records if self.has_traces else []
+        else:
+            history.owed.update(section["owed"])
+            self._reasons += ["an earlier load left them untraced"] * bool(history.owed)
+            waiting = section["calibrations"] * (not self.has_traces) + section["unclaimed"]
+            history.unclaimed = [GraphCalibration.from_json(each, file.read) for each in waiting]
+            history.records = self._records if self.has_traces else []
+        precisions = {each.precision for each in history.unclaimed}
+        self._is_calibrated = accelerator.options.precision in precisions
+        history.warns_of_unclaimed = self._is_calibrated and not self.has_traces
 
     def _is_alike(self, given: Mapping[str, Any]) -> bool:
         """An option that JSON cannot hold may be another."""
@@ -211,13 +214,15 @@ class _Loaded:
         """With the accelerator attached. Returns what has been done, and what has not."""
         history, name = self._accelerator.history, self._accelerator.name
         precision = self._accelerator.options.precision
-        is_calibrated = any(each.precision == precision for each in history.unclaimed)
         reasons = self._reasons + compile_again(self._model, history, self._records, self._renamed)
-        words = f"{name} goes on with the saved options{' and calibration' * is_calibrated}."
+        words = f"{name} goes on with the saved options{' and calibration' * self._is_calibrated}."
         if count := len(history.records):
             words += f" {count} call(s) of it have been compiled again, on made-up inputs."
-        if count and precision not in (None, *INTEGER_BITS):
-            words += f" Its engines wait for a real call, which decides what runs in {precision}."
+            words += (
+                " That starts the engines, which a process forked from now on cannot use."
+                if precision in (None, *INTEGER_BITS)
+                else f" Its engines wait for a real call, which decides what runs in {precision}."
+            )
         if count := history.owed.total():
             words += (
                 f" Up to {count} of its graphs may compile inside a later call, each once and "

@@ -20,6 +20,8 @@ from fxsplit_backend.serving.calls import describe
 FORWARD = "forward"
 #: Stands for all other frames, which come after graph breaks.
 LATER = ""
+#: Dynamo may be asked about a frame that it declines on every call.
+_MOST_RECORDS = 1024
 
 
 def start_of(frame: str, path: str, module: Module) -> str | None:
@@ -87,7 +89,8 @@ class History:
         #: While it is set, a made-up call that no trace fits raises `Missed`.
         self.is_probing = False
         self._claimed: list[GraphCalibration] = []
-        self._has_told = False
+        #: Whether an unclaimed calibration is to get a warning.
+        self.warns_of_unclaimed = False
 
     def for_a_copy(self) -> "History":
         twin = copy.copy(self)
@@ -120,6 +123,8 @@ class History:
         if not is_rehearsing():
             self.owed -= Counter([self._account(call, frame)])
         if call.record is None:
+            if len(self.records) >= _MOST_RECORDS:
+                return
             call.record = Record(call.path, None if is_rehearsing() else _described(call))
             self.records.append(call.record)
         key = start_of(frame, call.path, call.module) or LATER
@@ -150,9 +155,9 @@ class History:
 
     def tell_of_unmatched(self) -> None:
         """Once, when no further kind of call is expected that could claim a calibration."""
-        if self._has_told or not self.unclaimed or (+self.owed).keys() - {LATER}:
+        if not (self.warns_of_unclaimed and self.unclaimed) or (+self.owed).keys() - {LATER}:
             return
-        self._has_told = True
+        self.warns_of_unclaimed = False
         places = dict.fromkeys(place for each in self.unclaimed for place in each.layers)
         paths = list(dict.fromkeys(place.partition(":")[0] or self.name for place in places))
         warn(

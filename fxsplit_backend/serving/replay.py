@@ -1,10 +1,14 @@
 """Compiles a saved model's calls again, on made-up inputs, when its traces no longer hold."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.nn import Module
 
+from fxsplit_backend._torch.state import dismiss_threads
+from fxsplit_backend.errors import warn
 from fxsplit_backend.runtime.graph import rehearsal
 from fxsplit_backend.runtime.saved_state import SavedState
 from fxsplit_backend.serving.calls import MadeUpCall, versions_of
@@ -12,6 +16,8 @@ from fxsplit_backend.serving.history import FORWARD, LATER, History, Missed, Rec
 from fxsplit_backend.serving.warming import progress
 
 _VALUES = "what follows a graph break may depend on values"
+#: Of the parameters, which a call seldom writes, at most so many bytes are copied to be put back.
+_MOST_COPIED = 256 << 20
 
 
 def compile_again(
@@ -24,7 +30,7 @@ def compile_again(
     reasons: list[str] = []
     if not saved:
         return reasons
-    with progress(f"fxsplit: compiling {history.name} again"), SavedState(model), rehearsal():
+    with progress(f"fxsplit: compiling {history.name} again"), _put_back(model), rehearsal():
         for record in saved:
             start, before = record.path or FORWARD, len(history.records)
             doubt = _replay(model, history, record, renamed)
@@ -37,6 +43,22 @@ def compile_again(
             history.owed.update(owed)
             reasons += [doubt or _VALUES] * bool(owed)
     return list(dict.fromkeys(reasons))
+
+
+@contextlib.contextmanager
+def _put_back(model: Module) -> Iterator[None]:
+    named = sorted(model.named_parameters(), key=lambda pair: pair[1].nbytes)
+    totals = itertools.accumulate(weight.nbytes for _, weight in named)
+    large = dict(pair for pair, total in zip(named, totals, strict=True) if total > _MOST_COPIED)
+    versions = {name: w._version for name, w in large.items() if not w.is_inference()}
+    with SavedState(model, without=large.values()):
+        yield
+    dismiss_threads()  # A worker that is forked next would wait for them.
+    if written := [name for name in versions if large[name]._version != versions[name]]:
+        warn(
+            f"A made-up call has written to {written[0]} of {type(model).__name__}, which is too "
+            "large to be put back. Load its weights again."
+        )
 
 
 def _replay(

@@ -5,6 +5,8 @@ import copy
 import dataclasses
 import enum
 import json
+import os
+import sys
 import warnings
 
 import pytest
@@ -12,7 +14,7 @@ import torch
 from torch import nn
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend.serving import archive, calls
+from fxsplit_backend.serving import archive, calls, replay
 from fxsplit_backend.storage import graphs
 from tests.spies import pieces, served
 
@@ -77,6 +79,7 @@ def test_the_calls_are_compiled_inside_load_and_on_miss_holds(saved, upgraded, w
         with torch.inference_mode():
             assert_same(fast, Net(), torch.randn(4, 8, 5).mT)
     assert not done
+    assert not any("weights compared on each call" in piece["notes"] for piece in pieces(report))
     assert [piece["notes"]["checks"] for piece in pieces(report)] == [{"new values": 1}] * 3
 
 
@@ -119,6 +122,37 @@ def test_made_up_calls_leave_the_model_and_the_generator_as_they_were(saved, upg
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(state, torch.get_rng_state())
     assert not hasattr(model, "last") and not model.norm.training
+
+
+@pytest.mark.parametrize("room", [0, 1000])
+def test_a_parameter_that_a_call_writes_is_put_back_or_named(saved, upgraded, monkeypatch, room):
+    class Drifting(Net):
+        def forward(self, x):
+            return self.first(x) + self.second.bias.add_(1)
+
+    saved(Drifting(), lambda model: model(x()))
+    monkeypatch.setattr(replay, "_MOST_COPIED", room)
+    fast, told = upgraded(Drifting())
+    assert torch.equal(fast.second.bias, Net().second.bias) == bool(room)
+    assert ("has written to second.bias" in told) != bool(room)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_no_thread_of_torchs_is_left_for_a_fork_to_wait_for(saved, upgraded):
+    def count():
+        return len(os.listdir("/proc/self/task"))
+
+    usual = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        saved(Net(256), lambda model: model(x(512, 256)), targets=["eager"])
+        model = Net(256)
+        upgraded(model)
+        before = count()
+        torch.ones(1 << 20).exp()
+        assert count() > before
+    finally:
+        torch.set_num_threads(usual)
 
 
 class Keyed(Net):
@@ -179,6 +213,7 @@ def test_such_a_call_compiles_only_once(saved, upgraded):
     assert_misses(fast, x(), "another")
 
 
+@pytest.mark.slow
 def test_generate_is_compiled_inside_load(saved, upgraded, work):
     import transformers
 
@@ -197,6 +232,32 @@ def test_generate_is_compiled_inside_load(saved, upgraded, work):
     assert "2 call(s)" in told and "may compile" not in told
     with work() as done:
         assert chat(fast, 9) == chat(make(), 9)
+    assert not done
+
+
+def test_a_call_of_a_part_with_a_kv_cache_is_compiled_inside_load(saved, upgraded, work):
+    from transformers import DynamicCache
+
+    class Step(Net):
+        def forward(self, x, cache):
+            new = self.first(x)[:, None, None]
+            return self.second(cache.update(new, new, 0)[0].mean(2))
+
+    class Outer(Net):
+        def __init__(self):
+            super().__init__()
+            self.step = Step()
+
+        def chat(self, length):
+            cache = DynamicCache()
+            cache.update(past := torch.ones(2, 1, length, 8), past + 1, 0)
+            return [self.step(torch.eye(2, 8), cache) for _ in range(2)]
+
+    saved(Outer(), lambda model: model.chat(3), on_miss="raise")
+    fast, told = upgraded(Outer())
+    assert "1 call(s)" in told and "may compile" not in told
+    with work() as done:
+        torch.testing.assert_close(fast.chat(6), Outer().chat(6))
     assert not done
 
 
@@ -230,6 +291,13 @@ class TestInt8:
                 *now, notes = self.mix(fast)
             assert not done and tuple(now) == before
             assert sum(notes["checks"].values()) == 1 and notes["precision"]["error"] > 0
+
+    def test_the_pieces_of_a_new_plan_take_the_calibration(self, before, upgraded):
+        fast, _ = upgraded(Net(128), exclude_ops=["aten.relu"])
+        with fxsplit.record() as report:
+            fast(self.draw())
+        notes = [piece["notes"] for piece in pieces(report) if piece["target"]]
+        assert [note["precision"]["calls_calibrated"] for note in notes] == [before[1]] * 2
 
     def test_layers_are_found_under_other_names(self, before, file, monkeypatch):
         def forward(self, x):
