@@ -5,12 +5,13 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import torch
+from torch._dynamo.convert_frame import _clear_fake_mode_weakrefs
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
@@ -43,7 +44,8 @@ def through_aot_autograd(
 
     # A backward graph could come to read its sizes off the forward graph's activations.
     arithmetic = contextlib.nullcontext() if torch.is_grad_enabled() else arithmetic_once()
-    with tracing(), arithmetic:  # Dynamo does the first itself from torch 2.13 on.
+    # Dynamo does the first itself from torch 2.13 on.
+    with tracing(), arithmetic, _forgetting_tensors_on_error():
         return aot_autograd(
             inference_compiler=for_kind("inference"),
             fw_compiler=for_kind("forward"),
@@ -51,6 +53,21 @@ def through_aot_autograd(
             decompositions=decompositions or None,
             partition_fn=min_cut_rematerialization_partition,
         )(graph, inputs)
+
+
+@contextlib.contextmanager
+def _forgetting_tensors_on_error() -> Iterator[None]:
+    """Dynamo drops its weak references to the weights when a trace ends, but not when it starts
+    again. Until the garbage is collected, `torch.utils.swap_tensors` would refuse those weights."""
+    try:
+        yield
+    except Exception:
+        with contextlib.suppress(AttributeError):  # The backend was called with no trace under way.
+            output = InstructionTranslator.current_tx().output
+            output.tracing_context.tensor_to_context.clear()
+            _clear_fake_mode_weakrefs(output.tracing_context.fake_mode)
+            _clear_fake_mode_weakrefs(output._old_fake_mode)
+        raise
 
 
 def _has_subclasses(inputs: Sequence[Any]) -> bool:

@@ -27,7 +27,7 @@ def isolated_compile(
     settings: dict[str, Any] = {"backend": backend, "dynamic": dynamic}
     if _CAN_ISOLATE:
         settings["isolate_recompiles"] = True
-    with _lock, state.without_history():
+    with _lock, state.without_history(), state.dropping_weak_references():
         log = BreakLog()
         try:
             yield torch.compile(model, **settings)

@@ -401,6 +401,12 @@ def wrap_lazy_clone(wrapper: Callable[[Callable[[], Any], torch.Tensor], Any]) -
         library.impl("_lazy_clone", functools.partial(wrapped, kernel), device, with_keyset=True)
 
 
+def dropping_weak_references() -> contextlib.AbstractContextManager[None]:
+    """`torch.utils.swap_tensors` refuses a weight that has one. By default Dynamo drops its own at
+    the end of a trace only if the backend is a registered one."""
+    return torch._dynamo.config.patch(invalidate_compile_context_weakrefs=True)
+
+
 # The OpenMP threads behind CPU operators. These act on the calling thread alone, unlike
 # `torch.set_num_threads`: a thread that first uses torch meanwhile keeps that count for good.
 

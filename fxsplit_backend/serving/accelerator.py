@@ -86,7 +86,11 @@ class Accelerator:
                 return frames.in_eager()
         causes = [_plainly(known.why_not(frame)) for known in earlier]
         self._backend.graph = None
-        with state.guards_on_hooks(), state.recompile_limit(_MOST_GRAPHS):
+        with (
+            state.guards_on_hooks(),
+            state.recompile_limit(_MOST_GRAPHS),
+            state.dropping_weak_references(),
+        ):
             answer = trace_for_all_shapes(frame, trace)
         graph, self._backend.graph = self._backend.graph, None
         self.history.traced(frame.f_code.co_qualname, graph)
