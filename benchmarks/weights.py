@@ -68,9 +68,11 @@ def measure(name: str) -> None:
     for _ in range(3):  # Until the marks count.
         time.sleep(snapshot.SETTLING_SECONDS)
         call()
-    unwatched = partial(_timed, call, fits=lambda *_: True, hold=lambda _: [])
+    no_watch = {"fits": lambda *_: True, "hold": lambda _: [], "was_overwritten": lambda *_: False}
+    unwatched = partial(_timed, call, **no_watch)
     costs = {
-        "marks": _cost(partial(_timed, call, fits=WeightBinding.fits), unwatched),
+        "marks and samples": _cost(partial(_timed, call, fits=WeightBinding.fits), unwatched),
+        "marks alone": _cost(partial(_timed, call, was_overwritten=lambda *_: False), unwatched),
         "digests": _cost(partial(_timed, call, fits=_digests), unwatched),
         "copies": _cost(partial(_timed, call, fits=_copies), unwatched, in_bursts=True),
         "inputs": _cost(partial(_timed, partial(unfrozen, *inputs)), unwatched, in_bursts=True),

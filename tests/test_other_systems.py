@@ -44,7 +44,8 @@ with torch.no_grad(), fxsplit.record() as report, torch.profiler.profile() as pr
     torch.testing.assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
 for piece in report.to_dict()["graphs"][0]["pieces"][::2]:
     assert (piece["target"], piece["calls"]["engine"]) == ("openvino", 3), piece
-    assert not [note for note in piece["notes"] if "weights" in note], piece["notes"]
+    notes = [note for key, note in piece["notes"].items() if "weights" in key]
+    assert all("2.13" in note and torch.__version__ < "2.13" for note in notes), notes
 assert any(event.name.startswith("_run_on_acc_0") for event in profile.events())
 """
 

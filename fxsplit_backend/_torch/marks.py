@@ -1,14 +1,13 @@
 """A mark on a storage, which torch takes off before it hands out a pointer to write through.
 
 That is what an operator, NumPy, DLPack and `data_ptr()` all ask for, whichever tensor they start
-from. There are two kinds, and `mark_of` chooses.
+from. The mark is the storage's one-shot hook, its materializer, which came with torch 2.13.
 """
 
 import ctypes
 import functools
 import time
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 import torch
@@ -16,29 +15,37 @@ from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fxsplit_backend._torch import state
-from fxsplit_backend._torch.memory import is_copy_on_write
 from fxsplit_backend.locks import ForkSafeLock
 
+#: A C function that ignores its argument, has no effect, needs no GIL and is never unloaded.
+_NOTHING = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value or 0
 
-class Mark(ABC):
-    """All watchers of a storage share one."""
 
-    #: Whether putting it on can harm a thread that is writing.
-    disturbs_writers: bool
+class Mark:
+    """A hook that does nothing, so any number of threads may take it off at once.
 
-    def __init__(self) -> None:
+    All watchers of a storage share one. Python has no way to set the hook, so we write its pointer
+    and the flag that has torch look at it.
+    """
+
+    def __init__(self, storage: UntypedStorage, flag: int, hook: int) -> None:
         #: When it was last put on, in nanoseconds. This changes first, and never repeats.
         self.epoch = 0
         #: Whether the storage has been seen to change while the mark was on.
         self.is_bypassed = False
+        self._keeps_fields_valid = StorageWeakRef(storage)  # But lets the data go.
+        self.flag = ctypes.c_bool.from_address(storage._cdata + flag)
+        self._hook = ctypes.c_size_t.from_address(storage._cdata + hook)
 
-    def put_on(self, tensor: Tensor) -> bool:
-        """False if the storage cannot be marked."""
-        with _lock():
-            if not self.is_on(tensor):
-                self.forget()
-                self._set(tensor)
-            return self.is_on(tensor)
+    def is_on(self) -> bool:
+        return bool(self.flag and self._hook)
+
+    def put_on(self) -> None:
+        if not self.is_on():
+            with _lock():
+                if not self.is_on():
+                    self.forget()
+                    self._hook.value, self.flag.value = _NOTHING, True
 
     def forget(self) -> None:
         """Have every watcher take it that the mark has been off."""
@@ -46,65 +53,11 @@ class Mark(ABC):
         self.epoch = max(time.monotonic_ns(), self.epoch + 1)
         _latest_change = object()
 
-    @abstractmethod
-    def is_on(self, tensor: Tensor) -> bool: ...
-
-    @abstractmethod
-    def _set(self, tensor: Tensor) -> None: ...
-
     def make_way(self) -> None:
-        """For a lazy clone, which would otherwise hide that the mark had been off."""
+        """Frees the hook for another use. The new hook then serves as the mark."""
         self.forget()
-
-
-class _Hook(Mark):
-    """From torch 2.13 on, a storage has a one-shot hook for this purpose: its materializer.
-
-    Ours does nothing, so it moves no memory, and any number of threads may take it off at once.
-    Python has no way to set it, so we write the pointer and the flag that has torch look at it.
-    """
-
-    disturbs_writers = False
-    #: A C function that ignores its argument, has no effect, needs no GIL and is never unloaded.
-    _NOTHING = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value or 0
-
-    def __init__(self, storage: UntypedStorage, flag: int, hook: int) -> None:
-        super().__init__()
-        self._keeps_fields_valid = StorageWeakRef(storage)  # But lets the data go.
-        self.flag = ctypes.c_bool.from_address(storage._cdata + flag)
-        self.hook = ctypes.c_size_t.from_address(storage._cdata + hook)
-
-    def is_on(self, tensor: Tensor) -> bool:
-        return bool(self.flag and self.hook)
-
-    def _set(self, tensor: Tensor) -> None:
-        self.hook.value, self.flag.value = self._NOTHING, True
-
-    def make_way(self) -> None:
-        """A lazy clone needs the hook. Its own then serves as the mark."""
-        super().make_way()
-        if self.hook.value == self._NOTHING:
-            self.hook.value = 0
-
-
-class _CopyOnWrite(Mark):
-    """A lazy clone that is dropped at once leaves the storage copy-on-write, with one owner.
-
-    A write then keeps the memory. But torch has no lock there, so two threads that take the mark
-    off in the same microsecond can free it twice.
-    """
-
-    disturbs_writers = True
-
-    def is_on(self, tensor: Tensor) -> bool:
-        return is_copy_on_write(tensor)
-
-    def _set(self, tensor: Tensor) -> None:
-        try:
-            with torch.no_grad():
-                torch._lazy_clone(tensor)
-        except RuntimeError:
-            return  # The memory is not from torch's allocator.
+        if self._hook.value == _NOTHING:
+            self._hook.value = 0
 
 
 _lock = ForkSafeLock()
@@ -113,17 +66,25 @@ _marks: weakref.WeakKeyDictionary[UntypedStorage, Mark] = weakref.WeakKeyDiction
 _latest_change = object()
 
 
-def mark_of(storage: UntypedStorage) -> Mark:
+def mark_of(storage: UntypedStorage) -> Mark | None:
+    """None if this torch has no hook."""
+    if (fields := hook_fields()) is None:
+        return None
     with _lock():
         if storage not in _marks:
-            fields = hook_fields()
-            _marks[storage] = _CopyOnWrite() if fields is None else _Hook(storage, *fields)
+            _marks[storage] = Mark(storage, *fields)
             state.wrap_lazy_clone(_lazy_clone)
         return _marks[storage]
 
 
+def make_way(storage: UntypedStorage) -> None:
+    """Call this before a hook is set, which would otherwise hide that a mark had been off."""
+    if (mark := _marks.get(storage)) is not None:
+        mark.make_way()
+
+
 class StillOn:
-    """A quick test, given their tensors, of whether all marks have stayed on since those epochs.
+    """A quick test of whether all marks have stayed on since those epochs.
 
     An engine leaves the CPU's caches cold, so this costs by the number of objects that it reads.
     """
@@ -131,11 +92,11 @@ class StillOn:
     def __init__(self, marks: Sequence[Mark], epochs: list[int | None]) -> None:
         self._marks, self._epochs = marks, epochs
         # torch clears the flag with the hook, and only a new epoch sets it again.
-        self._flags = [mark.flag for mark in marks if isinstance(mark, _Hook)]
+        self._flags = [mark.flag for mark in marks]
         self._seen: object = None
 
-    def __call__(self, tensors: Sequence[Tensor]) -> bool:
-        if not all(self._flags or map(is_copy_on_write, tensors)):
+    def __call__(self) -> bool:
+        if not all(self._flags):
             return False
         if (latest := _latest_change) is not self._seen:
             if [mark.epoch for mark in self._marks] != self._epochs:
@@ -146,8 +107,7 @@ class StillOn:
 
 def _lazy_clone(clone: Callable[[], Tensor], tensor: Tensor) -> Tensor:
     with _lock():
-        if (mark := _marks.get(tensor.untyped_storage())) is not None:
-            mark.make_way()
+        make_way(tensor.untyped_storage())
         return clone()
 
 
@@ -179,9 +139,9 @@ def hook_fields() -> tuple[int, int] | None:
     ]
     if len(found) != 1 or list(words) != before:
         return None
-    mark = _Hook(storage, *found[0])
+    mark = Mark(storage, *found[0])
     before = list(words)  # The mark has raised a count.
-    mark.put_on(probe)
-    survives_reading = bool(probe.sum() == 1) and mark.is_on(probe)
+    mark.put_on()
+    survives_reading = bool(probe.sum() == 1) and mark.is_on()
     probe.add_(1)
     return found[0] if survives_reading and list(words) == before else None

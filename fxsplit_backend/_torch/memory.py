@@ -4,8 +4,10 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -14,8 +16,6 @@ address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", None) or (
     # torch 2.11
     lambda t: torch._C._data_address(t) + t.storage_offset() * t.element_size()  # type: ignore[attr-defined]
 )
-
-is_copy_on_write: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 def version(tensor: Tensor) -> int:
@@ -44,6 +44,22 @@ def _start(tensor: Tensor) -> int:
     return address(tensor) - int(tensor.storage_offset()) * tensor.element_size()
 
 
+def span_on_the_cpu(tensor: Tensor) -> Any:
+    """A buffer of the bytes from its first element to its last. The caller keeps those alive."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    count = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    start, size = address(tensor), count * tensor.element_size()
+    if tensor.is_cpu:
+        return (ctypes.c_char * size).from_address(start)
+    return bytes_between(tensor, start, start + size).cpu().numpy()
+
+
+def bytes_between(tensor: Tensor, start: int, stop: int) -> Tensor:
+    """The part of its storage between two addresses."""
+    part = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return part.set_(tensor.untyped_storage(), start - _start(tensor), (stop - start,), (1,))
+
+
 def storage_id(thing: Tensor | UntypedStorage) -> int | None:
     """Where the C++ object of its storage is."""
     if isinstance(thing, UntypedStorage):
@@ -61,19 +77,18 @@ def storage_holders(tensor: Tensor) -> int:
     return int(holders)
 
 
-def any_held(tensors: Sequence[Tensor]) -> bool:
-    """Whether any has `storage_holders`. It is quick if none is a view."""
-    storages = list(map(Tensor.untyped_storage, tensors))
-    counts = map(torch._C._storage_Use_Count, [storage._cdata for storage in storages])
-    return max(counts) > 2 and any(map(storage_holders, tensors))
-
-
-def restrided(
-    tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]], strides: Sequence[Sequence[int]]
+def tensors_on(
+    storages: Sequence[UntypedStorage],
+    dtype: torch.dtype,
+    offsets: Sequence[int],
+    shapes: Sequence[Sequence[int]],
+    strides: Sequence[Sequence[int]],
 ) -> list[Tensor]:
-    """Tensors that start where these do, and that do not count as their views."""
+    """CPU tensors that are no views. Under `inference_mode` they are inference tensors."""
+    empty = torch.empty(0, dtype=dtype, device="cpu")
     with torch._C._AutoDispatchBelowADInplaceOrView():
-        return list(map(Tensor.as_strided, tensors, shapes, strides))
+        blanks = map(Tensor.new, repeat(empty))
+        return list(map(Tensor.set_, blanks, storages, offsets, shapes, strides))
 
 
 def tensor_holders(tensor: Tensor) -> int:
@@ -89,7 +104,55 @@ def base(tensor: Tensor) -> Tensor | None:
 def is_from_torchs_allocator(tensor: Tensor) -> bool:
     """What `torch.load` read, or NumPy has seen, cannot be resized although it is."""
     storage = tensor.untyped_storage()
-    return storage.resizable() or is_copy_on_write(tensor) or _start(tensor) in owner_of(storage)
+    is_lazy_clone = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+    return storage.resizable() or is_lazy_clone or _start(tensor) in owner_of(storage)
+
+
+def is_from_an_unshared_buffer(tensor: Tensor) -> bool:
+    """Whether its memory is that of a `bytearray` or a NumPy array to which nothing else refers.
+
+    safetensors makes such tensors when it reads a file and does not map it.
+    """
+    reference = [object()]
+    thing: Any = reference[0]
+    unshared = sys.getrefcount(thing)
+    thing = _exporter(tensor.untyped_storage())
+    while type(thing) in (bytes, bytearray, np.ndarray) and sys.getrefcount(thing) == unshared:
+        if type(thing) is not np.ndarray or thing.flags.owndata:
+            return True
+        thing = thing.base
+    return False
+
+
+def _exporter(storage: UntypedStorage) -> object:
+    """What was given to `torch.frombuffer` or `torch.from_numpy`, if either made this storage."""
+    deleter, kinds = _exports()
+    if deleter in owner_of(storage):
+        words = _closure(storage, deleter)
+        for place, code in kinds:
+            if code and all(words[i] == word for i, word in code.items()):
+                return ctypes.cast(words[place], ctypes.py_object).value
+    return None
+
+
+@functools.cache
+def _exports() -> tuple[int, list[tuple[int, dict[int, int]]]]:
+    """Both functions free their data by one deleter, which calls a C++ closure. Gives that deleter,
+    and for each closure the word that has the object and those that tell its code from others."""
+    arrays = [np.zeros(1, np.uint8) for _ in range(4)]
+    tensors = [torch.frombuffer(array, dtype=torch.uint8) for array in arrays[:2]]
+    storages = [t.untyped_storage() for t in (*tensors, *map(torch.from_numpy, arrays[2:]))]
+    [deleter] = set(owner_of(storages[0])) & set(owner_of(storages[1]))
+    a, b, c, d = (_closure(storage, deleter) for storage in storages)
+    code = [i for i in range(len(a)) if a[i] == b[i] != c[i] == d[i]]
+    probes = (a, arrays[0]), (c, arrays[2])
+    return deleter, [(w.index(id(x)), {i: w[i] for i in code}) for w, x in probes if id(x) in w]
+
+
+def _closure(storage: UntypedStorage, deleter: int) -> list[int]:
+    """The data's address and the start of a `std::function`, which has at least four words."""
+    [context] = set(owner_of(storage)) - {deleter}
+    return list((ctypes.c_size_t * 5).from_address(context))
 
 
 def is_from_a_checkpoint(tensor: Tensor) -> bool:
@@ -119,6 +182,22 @@ def owner_of(storage: UntypedStorage) -> list[int]:
     """The function that frees its data, and that function's argument, in either order.
 
     The argument is the data's address if torch allocated it, and the `storage_id` of `whole` if
-    this is `whole[start:stop]`. A `StorageImpl` has them after its vtable, counts and data pointer.
+    this is `whole[start:stop]`.
     """
-    return list((ctypes.c_size_t * 5).from_address(storage._cdata))[3:]
+    return list(_data_pointer(storage))[1:]
+
+
+def extent(storage: UntypedStorage) -> tuple[int, int]:
+    """The address and the size of its data. Asking does not count as a write."""
+    return _data_pointer(storage)[0], storage.nbytes()
+
+
+def swap_data(a: UntypedStorage, b: UntypedStorage) -> None:
+    """Of storages of one size and device. torch's own swap would take their hooks off first."""
+    first, second = _data_pointer(a), _data_pointer(b)
+    first[:], second[:] = second[:], first[:]
+
+
+def _data_pointer(storage: UntypedStorage) -> Any:
+    """The address and its owner. A `StorageImpl` has them after its vtable and its counts."""
+    return (ctypes.c_size_t * 3).from_address(storage._cdata + 2 * ctypes.sizeof(ctypes.c_size_t))

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from fxsplit_backend.graph.arguments import picker
 from fxsplit_backend.graph.sizes import find_sizes, through_sizes
 from fxsplit_backend.graph.values import is_call, is_view, unpacked_from, value_of
 from fxsplit_backend.plan.cut import ORIGINAL, Excerpt, function_between, reachable
 from fxsplit_backend.plan.support import ask
-from fxsplit_backend.runtime.layout import Restorer, layout_restorer
+from fxsplit_backend.runtime.layout import layout_restorer
 from fxsplit_backend.target import Target
-from fxsplit_backend.targets.ir_target.caches import has_room
+from fxsplit_backend.targets.ir_target.caches import have_room
 
 
 class Boundary:
@@ -49,19 +50,20 @@ class Boundary:
         self._leave = function_between(piece, [*results, *placeholders], output.args[0])
         traced_inputs = list(map(value_of, excerpt.inputs))
         self._restorers = [layout_restorer(value_of(node), traced_inputs) for node in results]
-        for index, node in enumerate(results):
-            if node.meta.get(ORIGINAL) in caches:
-                self._restorers[index] = _unless_it_has_room(self._restorers[index])
+        self._caches = [i for i, node in enumerate(results) if node.meta.get(ORIGINAL) in caches]
+        self._others = sorted(set(range(len(results))).difference(self._caches))
+        self._pick_caches = picker(self._caches)
 
     def leave(self, results: Any, inputs: Sequence[Any], args: Sequence[Any]) -> Sequence[Any]:
         """The piece's results, from an engine's, from the core's arguments and from its own."""
-        values = [restore(r, inputs) for restore, r in zip(self._restorers, results, strict=True)]
-        values += args
+        if len(results) != len(self._restorers):
+            raise ValueError(f"an engine gave {len(results)} result(s), not {len(self._restorers)}")
+        values, to_restore = [*results, *args], self._others
+        if self._caches and not have_room(self._pick_caches(values)):
+            to_restore = to_restore + [i for i in self._caches if not have_room([values[i]])]
+        for index in to_restore:
+            values[index] = self._restorers[index](values[index], inputs)
         return self._leave(values)
-
-
-def _unless_it_has_room(restore: Restorer) -> Restorer:
-    return lambda result, args: result if has_room(result) else restore(result, args)
 
 
 def _unpack_tuple_results(graph: Graph) -> None:

@@ -231,7 +231,8 @@ class AccPiece:
         notes = {key: note for key, note in self.notes.items() if key in _LASTING_NOTES}
         for binding, slot in slots.items():
             is_sound = slot.state is State.SERVING or slot.occasions is None
-            if is_sound and slot.engine and (_held := binding.hold()) is not None:
+            held = binding.hold()
+            if is_sound and slot.engine and held is not None and binding.is_in_place():
                 example = Example(self._core, args, binding.frozen)
                 engines = [
                     StoredEngine.of(e.spec, example) for e in (slot.engine, *slot.fixed.values())

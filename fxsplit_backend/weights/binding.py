@@ -8,6 +8,7 @@ from typing import Any
 from fxsplit_backend import _torch
 from fxsplit_backend._torch import marks
 from fxsplit_backend.graph.arguments import picker
+from fxsplit_backend.weights.samples import Samples
 from fxsplit_backend.weights.snapshot import SETTLING, Snapshot, Stamp, changed
 
 _address = _torch.address
@@ -53,9 +54,10 @@ class WeightBinding:
                 on_death(binding)
 
         self.storages = {i: snapshot.storage for i, snapshot in snapshots.items()}
-        alive = (ref() for ref in self.storages.values())
+        alive = [ref() for ref in self.storages.values()]
         self._references = tuple(self.storages.values())
         self._callbacks = [weakref.ref(storage, died) for storage in alive if storage is not None]
+        self._samples = Samples({i: s.value for i, s in snapshots.items() if s.is_in_place()})
 
     @property
     def contents(self) -> Hashable:
@@ -91,6 +93,13 @@ class WeightBinding:
             return not self.compare(args)
         return not trust.others or not self._compare(trust.others, args)
 
+    def was_overwritten(self, args: Sequence[Any]) -> bool:
+        """Whether the samples show a write. For a call that `fits`, while it has the `hold`."""
+        if not (different := self._samples.changed()):
+            return False
+        self.stale |= different
+        return self.was_bypassed(args)
+
     def was_made_for(self, args: Sequence[Any]) -> bool:
         """Whether the call's weights are the same tensors or storages, whatever they hold now."""
         return list(map(id, self._weights(args))) == self._ids or all(
@@ -110,6 +119,10 @@ class WeightBinding:
         doubts = ((i, snapshot.doubt) for i, snapshot in self._trust.others.items())
         self.doubts = {i: doubt for i, doubt in doubts if doubt and doubt is not SETTLING}
         return self.stale
+
+    def is_in_place(self) -> bool:
+        """Whether `frozen` can be read, for someone who has the `hold` but no call's weights."""
+        return all(snapshot.is_in_place() for snapshot in self._snapshots.values())
 
     def is_intact(self) -> bool:
         """Whether the frozen memory holds what it did, for someone who has no call's weights."""
@@ -133,7 +146,7 @@ class WeightBinding:
         for i, snapshot in self._snapshots.items():
             if not snapshot.equals(args[i]):
                 self.stale.add(i)
-                if snapshot.stamp(args[i]) == snapshot.trusted:
+                if snapshot.mark and snapshot.stamp(args[i]) == snapshot.trusted:
                     snapshot.mark.is_bypassed = True
                     snapshot.mark.forget()
         return bool(self.stale)
@@ -152,13 +165,8 @@ class _Trust:
         self.others = {i: snapshot for i, snapshot in snapshots.items() if i not in self.stamps}
         versions = {i: s.version for i, s in self.stamps.items() if s.version is not None}
         self._with_versions, self._versions = picker(list(versions)), list(versions.values())
-        self._weights = picker(list(self.stamps))
-        self._still_on = marks.StillOn(
-            [snapshots[i].mark for i in self.stamps], [s.epoch for s in self.stamps.values()]
-        )
+        trusted = [mark for i in self.stamps if (mark := snapshots[i].mark)]
+        self._still_on = marks.StillOn(trusted, [stamp.epoch for stamp in self.stamps.values()])
 
     def holds(self, args: Sequence[Any]) -> bool:
-        return (
-            self._still_on(self._weights(args))
-            and list(map(_version, self._with_versions(args))) == self._versions
-        )
+        return self._still_on() and list(map(_version, self._with_versions(args))) == self._versions

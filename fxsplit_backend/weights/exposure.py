@@ -28,7 +28,7 @@ def foreign_memory(weight: Tensor) -> str | None:
     """Why the weight is exposed for as long as it has this storage, if it is."""
     is_shared = weight.is_cpu and weight.is_shared()
     is_own = memory.is_from_torchs_allocator(weight) and not is_shared
-    if is_own or memory.is_from_a_checkpoint(weight):
+    if is_own or memory.is_from_a_checkpoint(weight) or memory.is_from_an_unshared_buffer(weight):
         return None
     if is_shared:
         return "it is in shared memory, where another process may write it"

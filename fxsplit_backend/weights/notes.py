@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fxsplit_backend.errors import warn
-from fxsplit_backend.weights.snapshot import TOUCHED
+from fxsplit_backend.weights.snapshot import NO_MARKS, TOUCHED
 
 #: Weights that add up to less are not worth a warning.
 _NOTABLE_BYTES = 1e6
 _COMPARED, _INPUTS = "weights compared on each call", "weights taken as inputs"
+#: A copy of the weight would not help against these.
+_IN_NOTES_ALONE = (TOUCHED, NO_MARKS)
 
 
 class WeightNotes:
@@ -31,7 +33,7 @@ class WeightNotes:
                 self._notes[key] = _describe(reasons, args)
             else:
                 self._notes.pop(key, None)
-        exposed = {i: reason for i, reason in compared.items() if reason is not TOUCHED}
+        exposed = {i: reason for i, reason in compared.items() if reason not in _IN_NOTES_ALONE}
         if _size(exposed, args) >= _NOTABLE_BYTES and not self._has_warned:
             self._has_warned = True
             warn(

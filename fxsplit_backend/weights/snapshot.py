@@ -4,14 +4,12 @@ A digest of its contents decides. The mark on its storage spares us the digest: 
 nothing has asked for a pointer to write through.
 """
 
-import ctypes
 import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 import xxhash
 from torch import Tensor
 
@@ -26,7 +24,7 @@ SETTLING_SECONDS = 1.0
 SETTLING = "its mark is new"
 TOUCHED = "something keeps asking for a pointer to write it through"
 BYPASSED = "it has been written through a pointer that torch does not know of"
-_UNMARKED = "its storage cannot be marked"
+NO_MARKS = "this torch cannot mark a storage, as 2.13 and later can"
 _UNKNOWN = "it has holders, which have not been searched"
 
 
@@ -38,17 +36,17 @@ class Stamp(NamedTuple):
 
 
 class Snapshot:
-    """`value` is on the weight's own memory, so read it only while holding `storage()`."""
+    """`value` is on the weight's own memory, so read it only while holding `storage()`, and if
+    that `is_in_place`."""
 
     def __init__(self, weight: Tensor) -> None:
         storage = weight.untyped_storage()
         self.storage, self.mark = weakref.ref(storage), marks.mark_of(storage)
-        self.value = memory.borrow(weight)
+        self.value, self._extent = memory.borrow(weight), memory.extent(storage)
         #: The stamp under which the contents need no comparing, or else why they do.
         self.trusted: Stamp | None = None
         self.doubt: str | None = SETTLING
-        self._foreign = exposure.foreign_memory(weight)
-        self._unmarked_since: int | None = None
+        self._lasting_doubt = exposure.foreign_memory(weight) if self.mark else NO_MARKS
         self._doubted_since: int | None = None
         self._has_searched = False
         #: How many holders it had when a search found an alias among them.
@@ -62,36 +60,32 @@ class Snapshot:
 
     def equals(self, weight: Tensor) -> bool:
         """This reads all of it."""
-        _held = self.storage()
         return self._is_of(weight) and self.is_intact()
 
+    def is_in_place(self) -> bool:
+        """A storage that is resized, or moved to shared memory, frees the memory that it had."""
+        return (storage := self.storage()) is not None and memory.extent(storage) == self._extent
+
     def is_intact(self) -> bool:
-        return _digest(self.value) == self.digest
+        _held = self.storage()
+        return self.is_in_place() and _digest(self.value) == self.digest
 
     def stamp(self, weight: Tensor) -> Stamp:
         """Puts the mark on, where that is safe and of use."""
-        epoch = None if self._foreign or not self._is_of(weight) else self._epoch(weight)
+        epoch = None
+        if self.mark is not None and not self._lasting_doubt and self._is_of(weight):
+            self.mark.put_on()
+            epoch = self.mark.epoch
         return Stamp(epoch, None if weight.is_inference() else memory.version(weight))
-
-    def _epoch(self, weight: Tensor) -> int | None:
-        """Whoever took the mark off may be writing still, or be about to again."""
-        if not self.mark.is_on(weight):
-            since = self._unmarked_since = self._unmarked_since or time.monotonic_ns()
-            waits = self.mark.disturbs_writers and _may_be_mid_write(weight, since)
-            if waits or not self.mark.put_on(weight):
-                return None
-        self._unmarked_since = None
-        return self.mark.epoch
 
     def _doubt_at(self, weight: Tensor, stamp: Stamp) -> str | None:
         """Why the mark does not vouch for the contents."""
-        if self._foreign or self.mark.is_bypassed:
-            return self._foreign or BYPASSED
-        since = self._unmarked_since if stamp.epoch is None else stamp.epoch
-        if _may_be_mid_write(weight, time.monotonic_ns() if since is None else since):
+        if self.mark is None or self._lasting_doubt:
+            return self._lasting_doubt
+        if self.mark.is_bypassed:
+            return BYPASSED
+        if stamp.epoch is None or _may_be_mid_write(weight, stamp.epoch):
             return SETTLING
-        if stamp.epoch is None:
-            return _UNMARKED
         if not (holders := exposure.holders(weight)):
             return None
         if self._aliased_with is not None and holders >= self._aliased_with:
@@ -141,12 +135,4 @@ def _may_be_mid_write(weight: Tensor, since: int) -> bool:
 
 def _digest(tensor: Tensor) -> bytes:
     """Of the memory from its first element to its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    count = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
-    if not tensor.is_cpu:
-        with torch.no_grad():
-            tensor = tensor.as_strided((count,), (1,)).cpu()
-    contents = (ctypes.c_char * (count * tensor.element_size())).from_address(
-        memory.address(tensor)
-    )
-    return xxhash.xxh3_128(contents).digest()
+    return xxhash.xxh3_128(memory.span_on_the_cpu(tensor)).digest()

@@ -11,12 +11,9 @@ from typing import Any
 
 import torch
 
-from fxsplit_backend._torch import marks, memory
 from fxsplit_backend._torch.state import without_modes
 from fxsplit_backend.locks import ForkSafeLock
-from fxsplit_backend.weights import exposure
 from fxsplit_backend.weights.binding import WeightBinding
-from fxsplit_backend.weights.checkpoints import move_out
 from fxsplit_backend.weights.notes import WeightNotes
 from fxsplit_backend.weights.snapshot import Snapshot
 
@@ -49,7 +46,6 @@ class WeightWatch:
         self._changing: set[int] = set()
         self._under_review: dict[int, Snapshot] = {}
         self._review_in = self._patience = _FIRST_PATIENCE
-        self._vacated: list[torch.Tensor] = []
 
     def bind(self, args: Sequence[Any]) -> tuple[WeightBinding, object]:
         """The binding for this call, and what to keep for as long as its weights are read."""
@@ -58,7 +54,7 @@ class WeightWatch:
             if binding is None or self._is_review_due(binding):
                 with without_modes(), self._lock():
                     binding = self._add(args)
-            if (held := binding.hold()) is not None:
+            if (held := binding.hold()) is not None and not binding.was_overwritten(args):
                 binding.calls += 1
                 self._notes.tell(binding.doubts or self._any_doubts(), binding.not_frozen, args)
                 return binding, held
@@ -143,10 +139,6 @@ class WeightWatch:
     def _freeze(self, args: Sequence[Any]) -> dict[int, Snapshot]:
         positions = sorted(self._weights - self._changing)
         self._changing.update(i for i in positions if not _is_plain(args[i]))
-        if marks.hook_fields() is None:
-            weights = (args[i] for i in positions if _is_plain(args[i]))
-            with _moving():
-                self._vacated = [move_out(w) for w in weights if _must_move(w)]
         return _snapshots(positions, args)
 
     def _drop(self, binding: WeightBinding) -> bool:
@@ -163,19 +155,9 @@ class WeightWatch:
             watch._orphans.append((binding.storages, binding.calls, binding.streak))
 
 
-#: Several pieces may share a weight.
-_moving = ForkSafeLock()
-
-
 def _is_plain(weight: torch.Tensor) -> bool:
     is_dense = weight.layout is torch.strided and not (weight.is_nested or weight.is_quantized)
     return type(weight) in (torch.Tensor, torch.nn.Parameter) and is_dense and not weight.is_meta
-
-
-def _must_move(weight: torch.Tensor) -> bool:
-    """Another holder would be left behind on the old memory."""
-    is_mapped = not memory.is_from_torchs_allocator(weight) and memory.is_from_a_checkpoint(weight)
-    return is_mapped and not exposure.holders(weight)
 
 
 def _snapshots(positions: Iterable[int], args: Sequence[Any]) -> dict[int, Snapshot]:

@@ -11,6 +11,7 @@ import fxsplit_backend as fxsplit
 from fxsplit_backend.engines.tokens import next_token
 from fxsplit_backend.graph.caches import CACHE
 from fxsplit_backend.serving import matcher
+from fxsplit_backend.targets.ir_target import caches
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -61,6 +62,29 @@ def test_three_graphs_serve_any_chat_and_can_be_saved(tmp_path):
     with fxsplit.record() as report:
         assert chat(fxsplit.load(twin, tmp_path / "chat", {"on_miss": "raise"})) == want
     assert served(report) == 3
+
+
+def test_generate_appends_in_place_and_a_kept_chat_is_safe_from_its_branches(monkeypatch):
+    def logits(model):
+        with torch.inference_mode():
+            kept = model(torch.arange(1, 9)[None]).past_key_values
+            model(torch.tensor([[5]]), past_key_values=kept)
+        with torch.no_grad():
+            model(torch.tensor([[6]]), past_key_values=kept)
+            kept.layers[0].keys.mul_(2)
+            branch = copy.copy(kept)
+            branch.layers = list(map(copy.copy, kept.layers))
+            model(torch.tensor([[7]]), past_key_values=branch)
+            branch.layers[0].values[:, :, :6] = 0
+            return [model(torch.tensor([[8]]), past_key_values=c).logits for c in (kept, branch)]
+
+    want = logits(model := decoder())
+    with fxsplit.record() as report:
+        torch.testing.assert_close(logits(fxsplit.accelerate(model)), want)
+        moves, move = [], caches._moved
+        monkeypatch.setattr(caches, "_moved", lambda given: moves.append(1) or move(given))
+        model.generate(torch.arange(1, 9)[None], max_new_tokens=20)
+    assert served(report) and len(moves) == (1 if torch.__version__ >= "2.13" else 19)
 
 
 @pytest.mark.slow
@@ -196,5 +220,5 @@ def test_like_layers_share_their_sizes_and_the_arithmetic_on_them(monkeypatch):
     assert 0 < sum(isinstance(node.meta["val"], torch.SymInt) for node in products) < 500
     [(_, step)] = model.forward.accelerator.traces.values()
     inputs = step.graph.captured.graph.graph.find_nodes(op="placeholder")
-    caches = [node.meta["val"] for node in inputs if CACHE in node.meta]
-    assert len(caches) == 6 and len({str(cache.shape) for cache in caches}) == 1
+    pasts = [node.meta["val"] for node in inputs if CACHE in node.meta]
+    assert len(pasts) == 6 and len({str(past.shape) for past in pasts}) == 1

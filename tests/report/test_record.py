@@ -124,6 +124,7 @@ def test_preview_record_and_the_option_tell_the_same_story(tmp_path):
                 del piece["calls"]
                 piece["notes"].pop("lowering_seconds", None)
                 piece["notes"].pop("checks", None)
+                piece["notes"].pop("weights compared on each call", None)  # Before torch 2.13.
     assert previewed == recorded
 
 

@@ -1,12 +1,18 @@
 import pytest
 
-from fxsplit_backend.weights import snapshot
+from fxsplit_backend.weights import samples, snapshot
 
 
 @pytest.fixture(autouse=True)
 def _marks_count_at_once(monkeypatch):
     """Or a thread that another test left behind would have every weight compared."""
     monkeypatch.setattr(snapshot, "SETTLING_SECONDS", 0)
+
+
+@pytest.fixture
+def no_samples(monkeypatch):
+    """They cover most of a small weight, and would hide a write that the marks had missed."""
+    monkeypatch.setattr(samples.Samples, "changed", lambda samples: set())
 
 
 @pytest.fixture

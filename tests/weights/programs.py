@@ -117,7 +117,6 @@ PROGRAMS = {
         data_is_replaced_beside_calls,
     )
 }
-NEED_THE_HOOK = {"two_writers_of_many_layers"}
 
 if __name__ == "__main__":
     warnings.filterwarnings("error", category=fxsplit.FxsplitWarning)

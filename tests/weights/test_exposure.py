@@ -13,8 +13,9 @@ from torch import nn
 import fxsplit_backend as fxsplit
 from fxsplit_backend.weights import exposure, snapshot
 from tests.spies import Spy, assert_equals_eager, compiled, perceptron, pieces, served
+from tests.weights.marks import needs_marks
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = pytest.mark.usefixtures("no_grad", "no_samples")
 
 X = torch.linspace(-1, 1, 16).view(2, 8)
 COMPARED = "weights compared on each call"
@@ -30,6 +31,18 @@ def _from_dlpack(weight):
     array = np.ones(weight.shape, np.float32)
     weight.data = torch.from_dlpack(array)
     return array
+
+
+def _from_a_view_of_an_array(weight):
+    array = np.ones(weight.numel(), np.float32)
+    weight.data = torch.from_numpy(array.reshape(weight.shape))
+    return array
+
+
+def _from_a_buffer(weight, wrap=lambda buffer: buffer):
+    buffer = bytearray(weight.nbytes)
+    weight.data = torch.frombuffer(wrap(buffer), dtype=weight.dtype).view(weight.shape)
+    return np.frombuffer(buffer, np.float32)
 
 
 def _from_a_slice(weight):
@@ -52,6 +65,9 @@ EXPOSURES = {
     "dlpack of itself": lambda w: torch.from_dlpack(w.requires_grad_(False)),
     "tensor on a slice": lambda w: torch.empty(0).set_(w.untyped_storage()[:16]),
     "from numpy": _from_numpy,
+    "from a view of an array": _from_a_view_of_an_array,
+    "from a buffer": _from_a_buffer,
+    "from a view of a buffer": lambda w: _from_a_buffer(w, memoryview),
     "from dlpack": _from_dlpack,
     "from a slice": _from_a_slice,
     "shared": lambda w: w.share_memory_().detach().numpy(),
@@ -136,6 +152,7 @@ HARMLESS = {
 }
 
 
+@needs_marks
 @pytest.mark.parametrize("hold", HARMLESS.values(), ids=HARMLESS)
 def test_a_holder_without_a_pointer_costs_nothing(hold, digests):
     fast = compiled(model := perceptron(), spy := Spy())
@@ -146,6 +163,7 @@ def test_a_holder_without_a_pointer_costs_nothing(hold, digests):
     assert not digests and spy.frozen == [4]
 
 
+@needs_marks
 def test_a_weight_is_compared_only_while_its_array_lives(digests):
     fast = compiled(model := perceptron(), spy := Spy())
     array = model[0].weight.detach().numpy()
@@ -161,6 +179,7 @@ def test_a_weight_is_compared_only_while_its_array_lives(digests):
     assert not digests and spy.frozen == [4] and COMPARED not in pieces(report)[0]["notes"]
 
 
+@needs_marks
 def test_a_pointer_that_is_taken_on_every_call_costs_no_search_on_every_call(monkeypatch):
     searches, search = [], exposure.aliased
     monkeypatch.setattr(exposure, "aliased", lambda ws: searches.append(1) or search(ws))
@@ -174,6 +193,7 @@ def test_a_pointer_that_is_taken_on_every_call_costs_no_search_on_every_call(mon
     assert len(searches) == 1 and spy.frozen == [4]
 
 
+@needs_marks
 def test_large_weights_that_are_compared_get_one_warning():
     fast = compiled(nn.Linear(8, 40_000).share_memory())
     with pytest.warns(fxsplit.FxsplitWarning, match="shared memory") as warned:
@@ -183,6 +203,7 @@ def test_large_weights_that_are_compared_get_one_warning():
     assert len(warned) == 1
 
 
+@needs_marks
 def test_another_instance_does_not_erase_the_note():
     exposed, other, spy = perceptron().share_memory(), perceptron(), Spy()
     with fxsplit.record() as report:
@@ -192,6 +213,7 @@ def test_another_instance_does_not_erase_the_note():
     assert "shared memory" in piece["notes"][COMPARED]
 
 
+@needs_marks
 def test_an_export_to_onnx_leaves_the_weights_frozen():
     """With three axes, the exported program keeps a transposed array of each weight."""
     pytest.importorskip("onnxscript")
@@ -206,6 +228,7 @@ def test_an_export_to_onnx_leaves_the_weights_frozen():
     assert spy.frozen == [4] and program.model.graph.initializers
 
 
+@needs_marks
 def test_a_check_finds_a_write_through_a_raw_pointer_and_spares_the_engine():
     model = perceptron()
     first = ctypes.c_float.from_address(model[2].bias.data_ptr())

@@ -4,10 +4,8 @@ import copy
 import ctypes
 import gc
 import io
-import os
 import weakref
 
-import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -19,18 +17,15 @@ import fxsplit_backend as fxsplit
 from fxsplit_backend import _torch
 from fxsplit_backend._torch import marks
 from fxsplit_backend.targets import OpenVINO
-from fxsplit_backend.weights.checkpoints import move_out
 from fxsplit_backend.weights.notes import WeightNotes
 from fxsplit_backend.weights.watch import WeightWatch
 from tests.spies import Spy, assert_equals_eager, compiled, perceptron, pieces, served
+from tests.weights.marks import needs_marks
+
+pytestmark = pytest.mark.usefixtures("no_grad", "no_samples")
 
 X = torch.linspace(-1, 1, 16).view(2, 8)
-
-
-@pytest.fixture(autouse=True)
-def _no_grad():
-    with torch.no_grad():
-        yield
+COMPARED = "weights compared on each call"
 
 
 def watched(model, **options):
@@ -41,14 +36,15 @@ def watched(model, **options):
 
 
 def is_marked(weight):
-    return marks.mark_of(weight.untyped_storage()).is_on(weight)
+    return (mark := marks.mark_of(weight.untyped_storage())) is not None and mark.is_on()
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="the hook came with torch 2.13")
+@needs_marks
 def test_torchs_hook_is_found():
     assert marks.hook_fields() is not None
 
 
+@needs_marks
 def test_weights_that_are_still_are_not_read_again(digests):
     _, check = watched(perceptron())
     check()
@@ -56,6 +52,25 @@ def test_weights_that_are_still_are_not_read_again(digests):
     for _ in range(100):
         check()
     assert not digests
+
+
+def test_without_the_hook_digests_decide_and_no_storage_is_touched(monkeypatch, digests, tmp_path):
+    monkeypatch.setattr(marks, "hook_fields", lambda: None)  # As up to torch 2.12.
+    model = perceptron(40_000)
+    model.load_state_dict(LOADERS["safetensors"](model, tmp_path / "weights"), assign=True)
+    addresses = list(map(_torch.address, model.parameters()))
+    spy, check = watched(model, verify=False)
+    with fxsplit.record() as report:
+        check()
+        digests.clear()
+        check()
+        assert len(digests) == 4
+        assert list(map(_torch.address, model.parameters())) == addresses
+        assert not any(map(torch._C._is_cow_tensor, model.parameters()))
+        model[2].bias.data[1] += 1
+        check()
+        check()
+    assert spy.frozen == [4, 4] and "2.13" in pieces(report)[0]["notes"][COMPARED]
 
 
 def test_one_change_is_frozen_again():
@@ -150,7 +165,22 @@ def _saved(model, path):
     return path
 
 
+def _read(model, path):
+    """As transformers does on Windows."""
+    safetensors.torch.save_file(model.state_dict(), path)
+    with safetensors.safe_open(path, framework="pt", backend="pread") as file:
+        return {name: file.get_slice(name)[...] for name in model.state_dict()}
+
+
+def _arrays(model, path):
+    arrays = {name: t.flatten().clone().numpy().copy() for name, t in model.state_dict().items()}
+    return {k: torch.from_numpy(arrays[k].reshape(t.shape)) for k, t in model.state_dict().items()}
+
+
 LOADERS = {
+    "bytes": lambda model, path: safetensors.torch.load(safetensors.torch.save(model.state_dict())),
+    "pread": _read,
+    "arrays": _arrays,
     "torch.load": lambda model, path: torch.load(_saved(model, path)),
     "mmap": lambda model, path: torch.load(_saved(model, path), mmap=True),
     "safetensors": lambda model, path: (
@@ -171,35 +201,38 @@ def test_a_loaded_checkpoint_is_frozen_and_can_be_written(load, tmp_path):
     assert spy.frozen == [6, 6]
 
 
-def test_a_transformers_checkpoint_with_tied_weights_is_frozen_whole(tmp_path):
+@needs_marks
+@pytest.mark.parametrize("load", LOADERS.values(), ids=LOADERS)
+def test_a_loaded_checkpoint_is_not_read_on_each_call(load, tmp_path, digests):
+    model = perceptron()
+    model.load_state_dict(load(model, tmp_path / "weights"), assign=True)
+    _, check = watched(model)
+    check()
+    digests.clear()
+    check()
+    assert not digests
+
+
+@pytest.mark.parametrize("disable_mmap", [False, True])
+def test_a_transformers_checkpoint_with_tied_weights_is_frozen_whole(
+    disable_mmap, tmp_path, digests
+):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=50, use_cache=False)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
-    model = transformers.GPT2LMHeadModel.from_pretrained(tmp_path)
+    model = transformers.GPT2LMHeadModel.from_pretrained(tmp_path, disable_mmap=disable_mmap)
     spy, check = watched(lambda ids: model(ids).logits)
     check(torch.tensor([[1, 2, 3]]))
+    digests.clear()
+    check(torch.tensor([[1, 2, 3]]))
+    assert not digests or marks.hook_fields() is None
     model.lm_head.weight.data.mul_(2)
     check(torch.tensor([[1, 2, 3]]))
     assert spy.frozen == [len(list(model.parameters()))] * 2
     assert model.lm_head.weight is model.transformer.wte.weight
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/pagemap"), reason="needs Linux's page map")
-@pytest.mark.parametrize("written", [False, True])
-def test_a_checkpoints_pages_are_released_unless_they_were_written(written, tmp_path):
-    path = tmp_path / "weights"
-    torch.save({"weight": torch.ones(1 << 20), "unused": torch.ones(1)}, path)
-    checkpoint = torch.load(path, mmap=True)
-    weight = checkpoint.pop("weight")
-    if written:
-        weight[5000] += 1
-    reader = ctypes.c_float.from_address(weight.data_ptr() + 4 * 5000)
-    _old = move_out(weight)
-    [resident] = [m.rss for m in psutil.Process().memory_maps() if m.path == str(path)]
-    assert (resident > weight.nbytes / 2) == written
-    assert reader.value == weight[5000] == 1 + written
-
-
+@needs_marks
 @pytest.mark.parametrize("target", ["openvino", "onnxruntime"])
 def test_an_embedding_table_is_read_in_place_and_not_watched(target):
     model = nn.Sequential(nn.Embedding(1024, 64), nn.Linear(64, 4)).eval()

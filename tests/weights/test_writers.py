@@ -1,5 +1,6 @@
 """Watching a weight harms no writer, and misses none that is at work while a piece is lowered."""
 
+import copy
 import subprocess
 import sys
 import threading
@@ -10,24 +11,21 @@ import torch
 from torch import nn
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend._torch import marks
-from fxsplit_backend._torch.memory import is_copy_on_write
 from fxsplit_backend.targets import OpenVINO
 from fxsplit_backend.targets.extras import BorrowsWeights
 from fxsplit_backend.targets.openvino import panels, session
 from fxsplit_backend.weights import snapshot
 from tests.spies import assert_equals_eager, compiled, perceptron, served
 from tests.weights import programs
+from tests.weights.marks import needs_marks
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = pytest.mark.usefixtures("no_grad", "no_samples")
 
 X = torch.linspace(-1, 1, 16).view(2, 8)
 
 
 @pytest.mark.parametrize("name", programs.PROGRAMS)
 def test_a_program_that_is_correct_in_eager_neither_crashes_nor_loses_data(name):
-    if name in programs.NEED_THE_HOOK and marks.hook_fields() is None:
-        pytest.skip("a limit of copy-on-write marks")
     command = [sys.executable, "-m", programs.__name__, name]
     root = Path(__file__).parents[2]
     child = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
@@ -44,6 +42,20 @@ def test_a_frozen_weight_may_be_resized():
     assert_equals_eager(fast, model, X)
     weight.resize_(100, 8).normal_().resize_(8, 8)
     assert_equals_eager(fast, model, X)
+
+
+@pytest.mark.parametrize(
+    "move", [lambda s: s.resize_(0), lambda s: s.share_memory_()], ids=["freed", "shared"]
+)
+def test_save_does_not_read_the_memory_that_a_weight_has_left(move, tmp_path):
+    """The weight is so large that its memory goes back to the system."""
+    model, x = nn.Linear(3000, 3000).eval(), torch.randn(1, 3000)
+    twin = copy.deepcopy(model)
+    fxsplit.accelerate(model, {"verify": False, "cache_dir": None})(x)
+    move(model.weight.untyped_storage())
+    fxsplit.save(model, tmp_path / "model")
+    want = twin(x)
+    torch.testing.assert_close(fxsplit.load(twin, tmp_path / "model", {"cache_dir": None})(x), want)
 
 
 @pytest.mark.parametrize("written", ["before", "after"])
@@ -76,21 +88,8 @@ def test_beside_other_threads_a_new_mark_is_not_trusted(monkeypatch):
         done.set()
 
 
-def test_beside_other_threads_a_written_weight_does_not_become_copy_on_write_again(monkeypatch):
-    monkeypatch.setattr(marks, "hook_fields", lambda: None)  # As up to torch 2.12.
-    fast = compiled(model := perceptron(), verify=False)
-    fast(X)
-    assert is_copy_on_write(model[0].bias)
-    monkeypatch.setattr(snapshot, "SETTLING_SECONDS", 1000)
-    monkeypatch.setattr(threading, "active_count", lambda: 2)
-    for step in (0, 0, 1):
-        model[0].bias.data.add_(step)
-        assert_equals_eager(fast, model, X)
-        assert not is_copy_on_write(model[0].bias)
-
-
 @pytest.mark.parametrize("verify", [True, False])
-@pytest.mark.parametrize("undone", [True, False])
+@pytest.mark.parametrize("undone", [pytest.param(True, marks=needs_marks), False])
 def test_an_engine_that_was_lowered_during_a_write_serves_no_call(undone, verify):
     model, writes = nn.Linear(512, 512), [1.0]
 

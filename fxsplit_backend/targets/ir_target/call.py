@@ -9,6 +9,7 @@ import torch
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.printing import size_function
 from fxsplit_backend.errors import Declined, Unsuited
+from fxsplit_backend.graph.arguments import picker
 from fxsplit_backend.ir.memory import dense_view
 from fxsplit_backend.ir.program import EntryCheck, Port, Program
 from fxsplit_backend.targets.extras import Lowered
@@ -41,9 +42,14 @@ class Call(Lowered):
         self._caches = program.caches
         checked = {check.position for check in program.entry_checks}
         self._fed = [value.attrs["position"] for value, _ in program.inputs()]
+        positions = [*self._fed, *sorted(checked.difference(self._fed))]
+        # A step gives the buffers of its caches as arrays.
+        ready = {position for group in self._caches for position in group.arguments} - checked
+        self._pick = picker(positions)
         self._arguments = [
-            _Argument(position, program.arguments[position], program.entry_checks)
-            for position in [*self._fed, *sorted(checked.difference(self._fed))]
+            (index, _Argument(position, program.arguments[position], program.entry_checks))
+            for index, position in enumerate(positions)
+            if position not in ready
         ]
         self._shapes = _shape_function(program, program.result_ports)
         empty = [port for port in ports if 0 in port.sizes]
@@ -52,7 +58,9 @@ class Call(Lowered):
     def __call__(self, *given: Any) -> tuple[torch.Tensor, ...]:
         args, alive = list(given), list[torch.Tensor]()
         steps = [Step(group, args) for group in self._caches]
-        inputs = [argument.array(args, alive) for argument in self._arguments]
+        inputs = list(self._pick(args))
+        for index, argument in self._arguments:
+            inputs[index] = argument.array(args, alive)
         tensors: list[Any] = [None] * len(self._results)
 
         def allocate(index: int, shape: Sequence[int]) -> np.ndarray:

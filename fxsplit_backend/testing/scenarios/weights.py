@@ -1,4 +1,4 @@
-"""However a weight changes through torch, the next call sees it."""
+"""However a weight changes through torch, or as a whole behind its back, the next call sees it."""
 
 import copy
 import io
@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from fxsplit_backend._torch import memory
 from fxsplit_backend.testing.run import Run, Scenario, Scenarios
 
 scenarios = Scenarios()
@@ -86,6 +87,17 @@ def instances_keep_their_own_weights(run: Run) -> None:
         for function in compiled:
             function(x)
         first.gain.add_(1)
+
+
+@scenarios.add
+def weight_is_overwritten_through_a_kept_pointer(run: Run) -> None:
+    model, x = _Network(), run.randn(4, 6)
+    compiled = run.compile(model)
+    kept = memory.borrow(model.linear.weight)  # Nothing ties it to the weight's storage.
+    for _ in range(2):
+        compiled(x)
+        compiled(x)
+        kept.copy_(run.randn(6, 6))
 
 
 @scenarios.add

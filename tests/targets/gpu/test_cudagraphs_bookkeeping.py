@@ -12,6 +12,7 @@ import fxsplit_backend as fxsplit
 from fxsplit_backend._torch import marks
 from fxsplit_backend.targets.cudagraphs.captures import MAX_WEIGHT_SETS, Captures
 from fxsplit_backend.targets.cudagraphs.staging import Staging, owned
+from tests.weights.marks import needs_marks
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
@@ -112,12 +113,13 @@ def test_a_capture_that_failed_is_not_tried_again():
         captures([torch.zeros(1)])
 
 
+@needs_marks
 def test_looking_for_a_capture_takes_no_mark_off_a_weight():
     weight = torch.ones(2)
     mark = marks.mark_of(weight.untyped_storage())
-    assert mark.put_on(weight)
+    mark.put_on()
     assert Captures(Log(), 1, [0], 1)([weight]) == 1
-    assert mark.is_on(weight)
+    assert mark.is_on()
 
 
 def test_weights_that_are_parts_of_one_storage_have_a_capture_each():
