@@ -90,7 +90,11 @@ def _convolutions() -> nn.Module:
 
 
 def _bare_attention() -> nn.Module:
-    return _Residual(then=lambda x: (x @ x.mT / 16).softmax(-1) @ x * -0.1)
+    def attend(x: Tensor) -> Tensor:
+        heads = x.transpose(1, 2)
+        return ((heads @ heads.mT / 1e3).softmax(-1) @ heads).transpose(1, 2).tanh()
+
+    return _Residual(then=attend)
 
 
 def _host_cut() -> nn.Module:
@@ -115,7 +119,10 @@ def _step(depth: int) -> tuple[Any, ...]:
 #: From a depth, the model and the arguments of a call.
 KINDS: dict[str, tuple[Callable[[int], nn.Module], Callable[[int], tuple[Any, ...]]]] = {
     "attention": (_Encoder, _text),
-    "bare-attention": (_stack(_bare_attention), lambda depth: (_heads(*_text(depth)),)),
+    "bare-attention": (
+        _stack(_bare_attention),
+        lambda depth: (torch.randn(_BATCH, _LENGTH, _HEADS, 8),),
+    ),
     "kv-cache": (_DecoderStep, _step),
     "static-cache": (_StaticDecoderStep, _step),
     "convolutions": (_stack(_convolutions), lambda depth: (torch.randn(_BATCH, 8, 10, 10),)),

@@ -19,7 +19,7 @@ _ONCE_A_PIECE = "/engines/table.py"
 
 def assert_is_linear(count):
     """`count` takes a depth, and the visits to count in."""
-    few = Visits()
+    few = Visits(most=10**7)
     count(DEPTHS[0], few)
     many = Visits(most=GOAL * few.total)
     count(DEPTHS[1], many)

@@ -54,7 +54,7 @@ def run_passes(program, codes=()):
 @pytest.mark.parametrize("link", LINKS.values(), ids=LINKS)
 def test_a_chain_longer_than_pythons_stack(link):
     short, long = chain(link, 110), chain(link, 1100)
-    with Visits() as few:
+    with Visits(most=500_000) as few:
         run_passes(short)
     with Visits(most=12 * few.total):
         run_passes(long)
