@@ -5,27 +5,19 @@ first: with code that was stored, with "run it as it is", or with a trace of our
 """
 
 import contextlib
-import ctypes
 import functools
 import inspect
-import operator
-import re
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-import numpy as np
 import torch
-from torch._C._dynamo import guards as native_guards
 from torch._C._dynamo.eval_frame import (
     get_eval_frame_callback,
     set_code_exec_strategy,
     set_eval_frame,
 )
 from torch._dynamo import convert_frame, eval_frame, guards
-from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import (
     ConvertFrameReturn,
@@ -34,9 +26,10 @@ from torch._dynamo.types import (
     GuardedCode,
     wrap_guarded_code,
 )
+from torch._dynamo.utils import orig_code_map
 from torch._guards import CompileId
+from torch.autograd import forward_ad
 
-TraceError = TorchDynamoException
 Answer = ConvertFrameReturn
 
 
@@ -78,9 +71,11 @@ def has_work(frame: Frame) -> bool:
 
 
 def is_traced() -> bool:
-    """Whether another tracer, or a dispatch mode, wants to see this thread's operators."""
-    has_hook = get_eval_frame_callback()
-    return bool(has_hook or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+    """Whether a tracer, a dispatch mode, a transform of `torch.func` or forward-mode AD wants to
+    see this thread's operators."""
+    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    has_hook = get_eval_frame_callback() or torch._C._len_torch_dispatch_stack()
+    return bool(has_hook or is_transformed or torch._C._is_tracing())
 
 
 def is_switched_off() -> bool:
@@ -110,10 +105,11 @@ def skipped(actions: tuple[int, int]) -> Answer:
     return Answer(FrameExecStrategy(*map(FrameAction, actions)))
 
 
-def with_code(code: CodeType, fits: Callable[[dict[str, Any]], bool]) -> Answer:
-    """`code` stands in for each frame whose locals fit."""
+def with_code(frame: Frame, code: CodeType, fits: Callable[[dict[str, Any]], bool]) -> Answer:
+    """`code` stands in for this frame, and for each later one whose locals fit."""
+    orig_code_map[code] = frame.f_code  # Dynamo looks there when it traces the frame again.
     manager: Any = guards.GuardManagerWrapper()
-    reason = ["the conditions of a trace"]
+    reason = ["the guards of a trace"]
     try:
         manager.root.add_lambda_guard(fits, reason, None)
     except TypeError:  # Up to torch 2.11.
@@ -168,124 +164,6 @@ def changing(axes: Iterable[tuple[torch.Tensor, Sequence[int]]]) -> Iterator[Non
                 delattr(tensor, name)
 
 
-def modes() -> tuple[Any, ...]:
-    """The state of torch that a graph is traced for."""
-    return (
-        torch.is_grad_enabled(),
-        torch._C._is_any_autocast_enabled() and tuple(map(_autocast, ("cpu", "cuda"))),
-        torch.get_default_dtype(),
-        torch._C._len_torch_function_stack(),
-    )
-
-
-def _autocast(device: str) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-
-
-class Guard(NamedTuple):
-    """`source` is Python, over `L` and `G`: a frame's locals and globals.
-
-    What has to stay as it was is its "identity", "type", "value", "length", "layout" or "truth",
-    or that it "exists". `changing` marks a tensor's sizes, and then strides, that need not.
-    """
-
-    aspect: str
-    source: str
-    changing: tuple[bool, ...] = ()
-
-
-_ASPECTS = {
-    **dict.fromkeys(("EQUALS_MATCH", "DICT_VERSION", "FLOAT_IS_NAN"), "value"),
-    **dict.fromkeys(("NONE_MATCH", "TRUE_MATCH", "FALSE_MATCH", "COMPLEX_IS_NAN"), "value"),
-    **dict.fromkeys(("LENGTH_CHECK", "DICT_LENGTH"), "length"),
-    **dict.fromkeys(("TYPE_MATCH", "FAKE_SCRIPT_TYPE_MATCH"), "type"),
-    "MAPPING_KEYS_MATCH": "value",
-    "ID_MATCH": "identity",
-}
-#: `modes` stands for some of these. The others matter only to autograd or to a further trace.
-_IGNORED = re.compile(
-    "GLOBAL_STATE|TORCH_FUNCTION_MODE_STACK|DEFAULT_DEVICE|NO_TENSOR_ALIASING|DISPATCH_KEY_SET"
-    "|DIMENSION_DYNAMIC|top_saved_tensors_hooks|, '_dynamo_|DUAL_LEVEL|_functorch"
-)
-
-
-@dataclass(frozen=True)
-class Traced:
-    """The code that Dynamo has made of a frame."""
-
-    code: CodeType
-    _manager: Any
-
-    @staticmethod
-    def of(answer: Answer) -> "Traced | None":
-        guarded = answer.guarded_code
-        return None if guarded is None else Traced(guarded.code, guarded.guard_manager)
-
-    def guards(self) -> Iterator[Guard]:
-        root = self._manager.root
-        yield from _guards_under(root)
-        for leaf in root.get_epilogue_lambda_guards():
-            yield from _guards_of(leaf, "")
-
-
-def _guards_under(manager: Any) -> Iterator[Guard]:
-    source, leaves = manager.get_source(), manager.get_leaf_guards()
-    children = list(manager.get_child_managers())
-    if isinstance(manager, native_guards.DictGuardManager):
-        yield Guard("length", source)
-        children += [m for pair in manager.get_key_value_managers().values() for m in pair if m]
-    for leaf in leaves:
-        yield from _guards_of(leaf, source)
-    if not leaves and not children and "[" in source:
-        yield Guard("exists", source)
-    for child in children:
-        yield from _guards_under(child)
-
-
-def _guards_of(leaf: Any, source: str) -> Iterator[Guard]:
-    kind = type(leaf).__name__
-    for text in map(_without_comment, leaf.verbose_code_parts()):
-        if kind in _ASPECTS:
-            yield Guard(_ASPECTS[kind], source)
-        elif layout := re.search(r"^check_tensor\(.* size=\[(.*)\], stride=\[(.*)\]\)$", text):
-            numbers = re.findall(r"\w+", " ".join(layout.groups()))
-            yield Guard("layout", source, tuple(number == "None" for number in numbers))
-        elif not _IGNORED.search(f"{kind} {text}"):  # It says "set" of a frozenset too.
-            # In torch 2.11 a set's guard reads the same whether it wants the item or its absence.
-            aspect = "value" if kind == "SET_CONTAINS" else "truth"
-            yield Guard(aspect, text.replace("set.__contains__(", "operator.contains("))
-
-
-def _without_comment(text: str) -> str:
-    return text.partition("  # ")[0].strip()
-
-
-def guard_functions() -> Mapping[str, Any]:
-    """What a guard's source may use."""
-    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
-
-    return {**SYMPY_INTERP, **guards._get_closure_vars(), "operator": operator}
-
-
-def versions_reader(dicts: Sequence[dict[Any, Any]]) -> Callable[[], np.ndarray]:
-    """Each number changes with its dict. The caller keeps the dicts alive.
-
-    Python 3.11 has it in the dict's fourth word. NumPy fetches a thousand of those side by side,
-    which matters after an engine has pushed them all out of the CPU's caches.
-    """
-    if sys.version_info >= (3, 12):
-        return lambda: np.fromiter(map(native_guards.dict_version, dicts), np.uint64, len(dicts))
-    first = min(map(id, dicts), default=0)
-    places = np.array([(id(each) - first) // 8 + 3 for each in dicts], np.intp)
-    words: Any = (ctypes.c_uint64 * (int(places.max(initial=0)) + 1)).from_address(first)
-    span = np.frombuffer(words, np.uint64)
-    return lambda: span[places]
-
-
-def layouts_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
-    """Whether distinct tensors have the dtypes, devices, sizes and strides that these have now."""
-    guards: Any = torch._C._dynamo.guards.TensorGuards
-    check: Callable[..., bool] = guards(
-        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-    ).check
-    return check
+def code_of(answer: Answer) -> CodeType | None:
+    """What Dynamo has made of a frame, if it has traced it."""
+    return answer.guarded_code and answer.guarded_code.code

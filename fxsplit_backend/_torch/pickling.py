@@ -22,6 +22,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from fxsplit_backend._torch import sources
 from fxsplit_backend._torch.fx import DeferredModule
 from fxsplit_backend._torch.state import without_modes
 from fxsplit_backend._torch.symbolic import expression, fake_tensor
@@ -76,18 +77,21 @@ class _Pickler(pickle.Pickler):
             return _operator, (str(thing),)
         if isinstance(thing, HigherOrderOperator):
             return _operator, (f"higher_order.{thing.name()}",)
+        if isinstance(thing, sources.Source):
+            return sources.assemble, (type(thing), sources.fields_of(thing))
         if isinstance(thing, ModuleType):
-            return _module, (_imported_as(vars(thing)),)
+            return _module, (imported_as(vars(thing)),)
         if isinstance(thing, CodeType):  # Dynamo's constants need not be ones that marshal takes.
             constants = tuple(Namespace.of(constant) for constant in thing.co_consts)
             return _code, (marshal.dumps(thing.replace(co_consts=())), constants)
         return NotImplemented
 
 
-def _imported_as(scope: dict[str, Any]) -> Any:
+def imported_as(scope: Mapping[str, Any]) -> Any:
     """A module may go by another's name, as `_collections_abc` does."""
-    name = scope.get("__name__")
-    is_own = getattr(sys.modules.get(name or ""), "__dict__", None) is scope
+    if not isinstance(name := scope.get("__name__"), str):
+        return None
+    is_own = getattr(sys.modules.get(name), "__dict__", None) is scope
     return name if is_own else getattr(scope.get("__spec__"), "name", name)
 
 
@@ -99,7 +103,7 @@ class Namespace(NamedTuple):
     @staticmethod
     def of(thing: Any) -> Any:
         """Anything else stays as it is."""
-        named = sys.modules.get(_imported_as(thing)) if type(thing) is dict else None
+        named = sys.modules.get(imported_as(thing)) if type(thing) is dict else None
         return next((Namespace(m) for m in (named, builtins) if m and vars(m) is thing), thing)
 
     @staticmethod

@@ -269,11 +269,6 @@ def _denied(question: Any) -> contextlib.AbstractContextManager[Any]:
 _DEFAULT_LIMIT = 8
 
 
-def guards_on_hooks() -> contextlib.AbstractContextManager[None]:
-    """By default Dynamo overlooks a hook that a module gets after the trace."""
-    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
-
-
 def recompile_limit(limit: int) -> contextlib.AbstractContextManager[None]:
     """Unless the user has set one."""
     config: Any = torch._dynamo.config

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fxsplit_backend._torch import frames, state
+from fxsplit_backend._torch import frames, guards, state
 from fxsplit_backend._torch.breaks import BreakLog
 from fxsplit_backend._torch.eager_layers import forbidding_eager_layers
 from fxsplit_backend.assembly import assemble
@@ -74,8 +74,8 @@ class Accelerator:
             return frames.skipped(self.skipped[key])
         earlier = self.traces.get(key, [])
         for known in earlier:
-            if (answer := known.answer(frame)) is not None:
-                return answer
+            if known.fits(frame):
+                return known.answer(frame)
         if not frames.has_work(frame):
             return trace()
         on_miss, is_loaded = self.options.on_miss, any(type(t) is LoadedTrace for t in earlier)
@@ -87,7 +87,7 @@ class Accelerator:
         causes = [_plainly(known.why_not(frame)) for known in earlier]
         self._backend.graph = None
         with (
-            state.guards_on_hooks(),
+            guards.recording() as recording,
             state.recompile_limit(_MOST_GRAPHS),
             state.dropping_weak_references(),
         ):
@@ -96,9 +96,9 @@ class Accelerator:
         self.history.traced(frame.f_code.co_qualname, graph)
         if graph is not None and causes:
             graph.was_needed_because("; ".join(dict.fromkeys(causes)))
-        if (traced := frames.Traced.of(answer)) is not None:
-            self.traces[key].append(new := NewTrace(traced, frame, graph))
-            return new.answer(frame) or answer
+        if (code := frames.code_of(answer)) is not None:
+            self.traces[key].append(new := NewTrace(code, recording, frame, graph))
+            return new.answer(frame)
         if frames.is_at_the_limit(answer):
             warn(
                 f"{self.name} has {len(earlier)} graphs of {frame.f_code.co_qualname}. From now "

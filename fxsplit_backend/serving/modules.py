@@ -17,6 +17,7 @@ from torch.nn import Module
 from fxsplit_backend import _torch
 from fxsplit_backend._torch import frames, hooks
 from fxsplit_backend.errors import warn
+from fxsplit_backend.guards import Watches
 from fxsplit_backend.serving.accelerator import Accelerator
 from fxsplit_backend.serving.generation import is_a_decoder, usual_form
 from fxsplit_backend.serving.traces import key_of
@@ -121,6 +122,7 @@ class _Entrance:
         self.module, self.accelerator, self._path, self._enter = module, accelerator, path, enter
         self._compiled: Callable[..., Any] | None = None
         self._function: FunctionType | None = None
+        self._watches = Watches()
         self._has_run = self._has_warned = self._is_a_decoder = False
         #: Called from code that it has given up on, Dynamo compiles any `forward` but torch's own.
         self._is_torchs = str(type(module).forward.__module__).startswith("torch.nn.")
@@ -144,7 +146,9 @@ class _Entrance:
             if not frames.is_switched_off():
                 arguments = {"self": self.module, "args": args, "kwargs": kwargs}
                 for trace in self.accelerator.traces.get(self._key, ()):
-                    if (shortcut := trace.shortcut) is not None and shortcut[0](arguments):
+                    if (shortcut := trace.shortcut) is not None and shortcut[0].fits(
+                        arguments, self._watches
+                    ):
                         return shortcut[1](self.module, args, kwargs)
             with self.accelerator.history.call(self._path, self.module, args, kwargs):
                 if self._has_run or frames.is_switched_off():

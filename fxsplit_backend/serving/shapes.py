@@ -28,7 +28,7 @@ def trace_for_all_shapes(frame: frames.Frame, trace: Callable[[], frames.Answer]
             shared_sizes.symbols_by_group(axis_of_a_cache),
         ):
             return trace()
-    except frames.TraceError as error:
+    except Exception as error:  # Dynamo lets assertions, among others, through as they are.
         if isinstance(cause := getattr(error, "inner_exception", None), FxsplitError):
             raise cause from None
     return trace()

@@ -1,28 +1,26 @@
-"""A trace: the bytecode that Dynamo made of a frame, the graph that it calls, and when it holds."""
+"""A trace: the bytecode that Dynamo made of a frame, the graph that it calls, and its guards."""
 
 import abc
 import copy
+import dataclasses
 import dis
 import pickle
-import re
 import uuid
 import weakref
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
 from fxsplit_backend._torch import frames, pickling
+from fxsplit_backend._torch.guards import Recording
+from fxsplit_backend.guards import Guards, StoredGuards
+from fxsplit_backend.guards.code import digest
 from fxsplit_backend.runtime.graph import CompiledGraph
-from fxsplit_backend.serving.conditions import Conditions, conditions_of
-from fxsplit_backend.serving.fingerprints import digest
-from fxsplit_backend.serving.matcher import Matcher
 from fxsplit_backend.storage.graphs import Shelve, as_dynamo_calls_it, dump_graph
 
-#: The globals that Dynamo adds for its bytecode and its guards.
-_DYNAMOS = re.compile(r"__\w*[^_]|\w*_\d+_c\d.*")
-_GRAPH = "__compiled_fn"
+#: How the names of some of Dynamo's globals begin.
+_GRAPH, _CONTINUATION, _MODULE = "__compiled_fn", "__resume_at", "__import_"
 
 FrameKey = tuple[str, str]
 
@@ -33,11 +31,11 @@ def key_of(code: CodeType) -> FrameKey:
 
 @dataclass(frozen=True)
 class StoredTrace:
-    """`globals` has those of Dynamo's that the code, its continuations or the conditions use."""
+    """`globals` has those of Dynamo's that the code, its continuations or the guards use."""
 
     code: CodeType
     globals: dict[str, Any]
-    conditions: Conditions
+    guards: StoredGuards
     graph: bytes | None
 
 
@@ -61,86 +59,70 @@ class _Continuation:
 class Trace(abc.ABC):
     """`graph` is None if it has none, or has not needed it yet.
 
-    Code with no graph break needs no hook on frames, so it has a `shortcut` once it has run: a test
-    of its frame's locals, and a function to call in that frame's place.
+    Code with no graph break needs no hook on frames, so it has a `shortcut` once it has run: its
+    guards, and a function to call in its frame's place.
     """
 
     graph: CompiledGraph | None = None
-    shortcut: tuple[Callable[[dict[str, Any]], bool], Callable[..., Any]] | None = None
-    _matcher: Matcher | None = None
+    shortcut: tuple[Guards, Callable[..., Any]] | None = None
 
     @abc.abstractmethod
     def stored(self, shelve: Shelve) -> StoredTrace:
         """Raises PicklingError, with the reason, if it cannot be stored."""
 
     @abc.abstractmethod
-    def _new_matcher(self, frame: frames.Frame) -> Matcher | None: ...
+    def _guards_for(self, frame: frames.Frame) -> Guards: ...
 
     @abc.abstractmethod
     def _code_for(self, frame: frames.Frame) -> CodeType: ...
 
-    def _matcher_for(self, frame: frames.Frame) -> Matcher | None:
-        self._matcher = self._matcher or self._new_matcher(frame)
-        return self._matcher
-
     def why_not(self, frame: frames.Frame) -> str:
-        matcher = self._matcher_for(frame)
-        return matcher.why_not(frame.f_locals) if matcher else "one of Dynamo's guards fails"
+        return self._guards_for(frame).why_not(frame)
 
-    def answer(self, frame: frames.Frame) -> frames.Answer | None:
-        """Its code, if it fits the frame. Dynamo's cache may outlive the model, and so holds
-        nothing of it."""
-        if (own := self._matcher_for(frame)) is None or not own.fits(frame.f_locals):
-            return None
-        matcher = weakref.ref(own)
+    def fits(self, frame: frames.Frame) -> bool:
+        guards = self._guards_for(frame)
+        return guards.adopt(frame) and guards.fits(frame.f_locals)
+
+    def answer(self, frame: frames.Frame) -> frames.Answer:
+        """For Dynamo's cache, which may outlive the model, and so holds nothing of it."""
+        guards, code = self._guards_for(frame), self._code_for(frame)
+        weak = weakref.ref(guards)
 
         def fits(arguments: dict[str, Any]) -> bool:
-            alive = matcher()
+            alive = weak()
             return alive is not None and alive.fits(arguments)
 
-        code = self._code_for(frame)
-        if self.graph is not None and self.graph.captured.graph_break is None:
-            self.shortcut = (
-                None if code.co_freevars else (fits, FunctionType(code, frame.f_globals))
-            )
-        return frames.with_code(code, fits)
+        is_whole = self.graph is not None and self.graph.captured.graph_break is None
+        if is_whole and not code.co_freevars:
+            self.shortcut = guards, FunctionType(code, frame.f_globals)
+        return frames.with_code(frame, code, fits)
 
     def for_a_copy(self) -> "Trace":
-        """A matcher keeps alive the models that it has seen."""
-        twin = copy.copy(self)
-        twin._matcher = twin.shortcut = None
-        return twin
+        return copy.copy(self)
 
 
 class NewTrace(Trace):
-    """One that Dynamo has made in this process. If it has no conditions, Dynamo's guards serve."""
+    """One that Dynamo has just made of `frame`."""
 
-    def __init__(self, traced: frames.Traced, frame: frames.Frame, graph: CompiledGraph | None):
-        self.graph, self._code, self._scope = graph, traced.code, frame.f_globals
-        self._conditions: Conditions | str
-        try:
-            self._conditions = conditions_of(traced, frame)
-            if self.answer(frame) is None:
-                raise ValueError(self.why_not(frame))
-        except Exception as error:  # A guard is any Python, and the trace serves without this.
-            self._conditions = f"one of its guards cannot be stored ({error!r})"
-            self._matcher = None
+    def __init__(
+        self, code: CodeType, recording: Recording, frame: frames.Frame, graph: CompiledGraph | None
+    ) -> None:
+        self.graph, self._code, self._scope = graph, code, frame.f_globals
+        self._guards, self._added = Guards.of(recording, frame, code), recording.added
 
-    def _new_matcher(self, frame: frames.Frame) -> Matcher | None:
-        if isinstance(self._conditions, str):
-            return None
-        return Matcher(self._conditions, self._scope, self._scope)
+    def _guards_for(self, frame: frames.Frame) -> Guards:
+        return self._guards
 
     def _code_for(self, frame: frames.Frame) -> CodeType:
         return self._code
 
     def stored(self, shelve: Shelve) -> StoredTrace:
-        if isinstance(self._conditions, str):
-            raise pickle.PicklingError(self._conditions)
-        roots = (re.fullmatch(r"\(G\['(.*)'\]\)", step.template) for step in self._conditions.steps)
-        pending, found = [*_globals_of(self._code), *(r[1] for r in roots if r)], dict[str, Any]()
+        guards = self._guards.stored
+        if guards.facts.obstacle is not None:
+            raise pickle.PicklingError(guards.facts.obstacle)
+        pending, found = [*_globals_of(self._code), *sorted(guards.globals())], dict[str, Any]()
         for name in pending:
-            if _DYNAMOS.fullmatch(name) and name in self._scope and name not in found:
+            if (name in self._added or name.startswith(_MODULE)) and name not in found:
                 found[name] = portable = _portable(name, self._scope[name])
                 pending += _globals_of(portable.code) if isinstance(portable, _Continuation) else ()
         graph = None
@@ -150,7 +132,7 @@ class NewTrace(Trace):
                     "its graph takes gradients or a tensor subclass, or writes through an alias"
                 )
             graph = dump_graph(self.graph, shelve)
-        return StoredTrace(self._code, found, self._conditions.portable(), graph)
+        return StoredTrace(self._code, found, guards, graph)
 
 
 def _globals_of(code: CodeType) -> Iterator[str]:
@@ -162,12 +144,16 @@ def _globals_of(code: CodeType) -> Iterator[str]:
 
 
 def _portable(name: str, value: Any) -> Any:
+    """Only what is pickled by its name will do, since a copy would not follow later changes."""
     if name.startswith(_GRAPH):
         return None
-    if name.startswith("__resume_at"):
+    if name.startswith(_CONTINUATION):
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         return _Continuation(next((c for c in cells if isinstance(c, CodeType)), value.__code__))
-    return pickling.Namespace.of(value)
+    portable = pickling.Namespace.of(value)
+    if pickling.Namespace.resolve(pickling.loads(pickling.dumps(portable))) is not value:
+        raise pickle.PicklingError(f"it refers to a {type(value).__name__} that has no name")
+    return portable
 
 
 class LoadedTrace(Trace):
@@ -175,40 +161,43 @@ class LoadedTrace(Trace):
 
     def __init__(self, stored: StoredTrace, load_graph: Callable[[bytes], CompiledGraph]) -> None:
         self._stored, self._load_graph = stored, load_graph
+        self._guards: Guards | None = None
+        self._names: dict[str, str] = {}
 
-    def _new_matcher(self, frame: frames.Frame) -> Matcher:
-        added = {name: self._value(name, frame) for name in self._stored.globals}
-        return Matcher(self._stored.conditions, ChainMap(added, frame.f_globals), frame.f_globals)
+    def _guards_for(self, frame: frames.Frame) -> Guards:
+        if self._guards is None:
+            stored, scope, suffix = self._stored, frame.f_globals, uuid.uuid4().hex
+            # Other traces have such names too, and Dynamo deletes each with its own.
+            self._names = {name: f"{name}_{suffix}" for name in stored.globals}
+            self._guards = Guards(stored.guards.with_globals_renamed(self._names), scope)
+            for name, own_name in self._names.items():
+                scope[own_name] = self._value(name, scope)
+                weakref.finalize(self._guards, scope.pop, own_name, None).atexit = False
+        return self._guards
 
-    def _value(self, name: str, frame: frames.Frame) -> Any:
+    def _value(self, name: str, scope: dict[str, Any]) -> Any:
         value = self._stored.globals[name]
         if isinstance(value, _Continuation):
-            return value.function(frame.f_globals)
+            return value.function(scope)
         return pickling.Namespace.resolve(value)
 
     def _code_for(self, frame: frames.Frame) -> CodeType:
-        stored, scope, suffix = self._stored, frame.f_globals, uuid.uuid4().hex
-        if stored.graph is not None and self.graph is None:
-            self.graph = self._load_graph(stored.graph)
-        # Other traces have such names too, and Dynamo deletes each with its own.
-        renamed = {n: f"{n}_{suffix}" for n in stored.code.co_names if n in stored.globals}
-        for name, own_name in renamed.items():
-            graph = self.graph if name.startswith(_GRAPH) else None
-            scope[own_name] = as_dynamo_calls_it(graph) if graph else self._value(name, frame)
-            weakref.finalize(self, scope.pop, own_name, None).atexit = False
+        stored, scope = self._stored, frame.f_globals
+        if stored.graph is not None:
+            self.graph = self.graph or self._load_graph(stored.graph)
+            graphs = (own for name, own in self._names.items() if name.startswith(_GRAPH))
+            scope.update(dict.fromkeys(graphs, as_dynamo_calls_it(self.graph)))
         inner = [c for c in stored.code.co_consts if isinstance(c, CodeType)]
         inner += [v.code for v in stored.globals.values() if isinstance(v, _Continuation)]
         for name in stored.globals.keys() & {name for code in inner for name in _globals_of(code)}:
-            scope.setdefault(name, self._value(name, frame))
-        return _renamed(stored.code, renamed)
+            scope.setdefault(name, self._value(name, scope))
+        return _renamed(stored.code, self._names)
 
     def stored(self, shelve: Shelve) -> StoredTrace:
-        stored = self._stored
-        if stored.graph is None:
-            return stored
-        self.graph = self.graph or self._load_graph(stored.graph)
-        graph = dump_graph(self.graph, shelve)
-        return StoredTrace(stored.code, stored.globals, stored.conditions, graph)
+        if self._stored.graph is None:
+            return self._stored
+        self.graph = self.graph or self._load_graph(self._stored.graph)
+        return dataclasses.replace(self._stored, graph=dump_graph(self.graph, shelve))
 
 
 def _renamed(code: CodeType, names: Mapping[str, str]) -> CodeType:

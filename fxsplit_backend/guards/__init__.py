@@ -1,0 +1,176 @@
+"""Decides whether a trace fits a frame, by Dynamo's own guards.
+
+Dynamo builds a guard from the value that a frame has. So a trace from another process first has to
+find a frame of which its `Facts` are true. From then on it is like a trace of this process.
+"""
+
+import dataclasses
+import operator
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import CodeType, FunctionType
+from typing import Any
+
+from fxsplit_backend._torch import guards, sources
+from fxsplit_backend._torch.frames import Frame
+from fxsplit_backend._torch.guards import GuardSet, Manager, Recording, checking
+from fxsplit_backend._torch.sources import Values
+from fxsplit_backend.guards import reads
+from fxsplit_backend.guards.describe import Describer
+from fxsplit_backend.guards.facts import Comparison, Facts, facts_of
+from fxsplit_backend.guards.kinds import Observer
+from fxsplit_backend.guards.relaxed import GlobalState, with_registries_by_key
+from fxsplit_backend.guards.watch import Changed, Watch
+
+#: The locals of the frames for which `fits` can use `Watches`. The first is the model.
+WATCHED_LOCALS = ("self", "args", "kwargs")
+_code_of = operator.attrgetter("__code__")
+
+
+@dataclass(frozen=True)
+class StoredGuards:
+    """A trace's guards and what they saw. It can be pickled, unless the facts have an obstacle."""
+
+    whole: GuardSet
+    facts: Facts
+
+    def globals(self) -> set[str]:
+        """The names of the globals that the guards start from."""
+        others = (each for guard in self.whole.guards for each in guard.options.values())
+        found = [*(guard.source for guard in self.whole.guards), *self.whole.ordered, *others]
+        names = (sources.global_name(s) for s in found if isinstance(s, sources.Source))
+        return set(filter(None, names))
+
+    def with_globals_renamed(self, names: Mapping[str, str]) -> "StoredGuards":
+        def rename(source: Any) -> Any:
+            if (name := vars(source).get("global_name")) in names:
+                return dataclasses.replace(source, global_name=names[name])
+            return None
+
+        texts = {f"G[{old!r}]": f"G[{new!r}]" for old, new in names.items()}
+        return StoredGuards(self.whole.rewritten(sources.rewriter(rename), texts), self.facts)
+
+
+class Guards:
+    """The guards of one trace, for frames with the globals `scope`."""
+
+    def __init__(self, stored: StoredGuards, scope: dict[str, Any]) -> None:
+        self.stored, self._scope = stored, scope
+        self._comparison = Comparison(stored.whole, stored.facts)
+        self._global_state = GlobalState(stored.whole.global_state)
+        self._built: _Managers | None = None
+
+    @staticmethod
+    def of(recording: Recording, frame: Frame, code: CodeType) -> "Guards":
+        """For the frame of which Dynamo has just made `code`."""
+        assert recording.guards is not None
+        values = Values(frame.f_locals, frame.f_globals, recording.constants)
+        whole = with_registries_by_key(recording.guards, values, code)
+        observer = Observer(whole, values)
+        facts = facts_of(observer, recording.inlined)
+        made = Guards(StoredGuards(whole, facts), frame.f_globals)
+        made._built = _Managers(frame.f_code, observer, recording.inlined)
+        return made
+
+    def adopt(self, frame: Frame) -> bool:
+        """Whether the guards are built, which they are from the first frame that has the facts."""
+        if self._built is None and frame.f_globals is self._scope:
+            observer, describe = self._reading(frame)
+            if self._difference(observer, describe) is None:
+                met = describe.functions.items()
+                inlined = {f: f.__code__ for f, found in met if found in self.stored.facts.inlined}
+                self._built = _Managers(frame.f_code, observer, inlined)
+        return self._built is not None and frame.f_globals is self._scope
+
+    def fits(self, arguments: dict[str, Any], watches: "Watches | None" = None) -> bool:
+        built = self._built
+        if built is None or not self._global_state.guard().check():
+            return False
+        return built.has_its_code() and checking(built.check, arguments, watches)
+
+    def why_not(self, frame: Frame) -> str:
+        if frame.f_globals is not self._scope:
+            return "it is a function of another module"
+        if found := self._difference(*self._reading(frame)):
+            return found
+        assert self._built is not None
+        if not self._built.has_its_code():
+            return "the code of a method has changed"
+        return checking(self._built.whole.complaint, frame.f_locals)
+
+    def _reading(self, frame: Frame) -> tuple[Observer, Describer]:
+        whole, facts = self.stored.whole, self.stored.facts
+        observer = Observer(whole, Values(frame.f_locals, frame.f_globals))
+        return observer, Describer(facts.modules, facts.inlined)
+
+    def _difference(self, observer: Observer, describe: Describer) -> str | None:
+        if not (state := self._global_state.guard()).check():
+            return f"torch's setting of {state.reason().strip()} differs"
+        return self._comparison.difference(observer, describe)
+
+
+class _Managers:
+    """Dynamo's manager of all the guards, and one of those that a watch does not stand in for."""
+
+    def __init__(
+        self,
+        code: CodeType,
+        frame: Observer,
+        inlined: Mapping[FunctionType, CodeType],
+    ) -> None:
+        whole, values = frame.whole, frame.values
+        chosen = [guard for guard in whole.guards if guard.kind != "GLOBAL_STATE"]
+        self.whole = Manager(code, whole, chosen, values)
+        self._others: Manager | None = None
+        if code.co_varnames == WATCHED_LOCALS and guards.HAS_DICT_VERSIONS:
+            self.reads, others = reads.split(frame, self.whole.compared_tensors)
+            others = [guard for guard in others if guard.kind != "GLOBAL_STATE"]
+            self._others = Manager(code, whole, others, values)
+        # Dynamo guards the code of a function that it finds by a name, but not that of a method.
+        by_code = [g.source for g in chosen if g.kind in ("CLOSURE_MATCH", "CONSTANT_MATCH")]
+        guarded = {id(values[source]) for source in by_code}
+        self._methods = [f for f in inlined if guarded.isdisjoint((id(f), id(inlined[f])))]
+        self._codes = [inlined[method] for method in self._methods]
+
+    def has_its_code(self) -> bool:
+        return all(map(operator.is_, map(_code_of, self._methods), self._codes))
+
+    def check(self, arguments: dict[str, Any], watches: "Watches | None") -> bool:
+        if watches is None or self._others is None:
+            return self.whole.check(arguments)
+        if not self._others.check(arguments):
+            return False
+        if watches.is_current(self):
+            return self.whole.is_alive
+        fits = self.whole.check(arguments)
+        if fits:
+            watches.renew(self, arguments["self"])
+        return fits
+
+
+class Watches:
+    """Those of one model, for each of its traces. They keep its parts alive, so it owns them."""
+
+    def __init__(self) -> None:
+        self._watches = weakref.WeakKeyDictionary[_Managers, Watch]()
+        self._unwatched = weakref.WeakKeyDictionary[_Managers, int]()
+
+    def is_current(self, managers: _Managers) -> bool:
+        if (watch := self._watches.get(managers)) is None:
+            return False
+        if not watch.is_current():
+            self._watches.clear()  # The others may hold what the model has let go of.
+            return False
+        if self._unwatched:
+            self._unwatched.pop(managers, None)
+        return True
+
+    def renew(self, managers: _Managers, model: Any) -> None:
+        """Ever more seldom for a model that changes on each call, since it costs several checks."""
+        calls = self._unwatched[managers] = self._unwatched.get(managers, 0) + 1
+        if calls.bit_count() == 1:
+            try:
+                self._watches[managers] = Watch(managers.reads, model)
+            except Changed:
+                return

@@ -1,0 +1,70 @@
+"""Compares Python code by what it does, and finds the functions behind a name or a wrapper."""
+
+import functools
+import hashlib
+from collections.abc import Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+#: The attributes by which a wrapper of each type leads to its functions.
+_WRAPPERS: dict[Any, tuple[str, ...]] = {
+    staticmethod | classmethod | MethodType: ("__func__",),
+    property: ("fget", "fset", "fdel"),
+    functools.partial | functools.partialmethod | functools.cached_property: ("func",),
+    type(functools.cache(len)): ("__wrapped__",),
+}
+
+
+def digest(code: CodeType) -> str:
+    """Is equal for equal instructions and constants, wherever they stand in their files."""
+    parts = (
+        (code.co_code, code.co_exceptiontable, code.co_flags, _constant(code.co_consts)),
+        (code.co_names, code.co_varnames, code.co_cellvars, code.co_freevars),
+        (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount),
+    )
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _constant(value: Any) -> Any:
+    if isinstance(value, CodeType):
+        return value.co_name, digest(value)
+    if isinstance(value, tuple):
+        return tuple(map(_constant, value))
+    if isinstance(value, frozenset):  # Its order differs from process to process.
+        return sorted(map(repr, map(_constant, value)))
+    return repr(value)
+
+
+def functions_in(thing: Any) -> list[FunctionType]:
+    """The function that `thing` is or stands for, and then all that its decorators wrap."""
+    found, pending = dict[int, Any](), [thing]
+    for each in pending:
+        if id(each) not in found:
+            found[id(each)] = each
+            pending += _wrapped_by(each)
+    return [each for each in found.values() if type(each) is FunctionType]
+
+
+def _wrapped_by(thing: Any) -> Iterator[Any]:
+    if type(thing) is FunctionType:
+        yield vars(thing).get("__wrapped__")
+        yield from closure_of(thing)
+    for kind, names in _WRAPPERS.items():
+        if issubclass(type(thing), kind):
+            yield from (getattr(thing, name) for name in names)
+
+
+def closure_of(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # It has not been assigned.
+            yield None
+
+
+def named(module: ModuleType, qualified_name: str) -> Any:
+    """What the module has under a name such as `Class.method`, or None."""
+    thing: Any = module
+    for name in qualified_name.split("."):
+        thing = vars(thing).get(name) if issubclass(type(thing), type | ModuleType) else None
+    return thing

@@ -1,0 +1,182 @@
+"""Describes values exactly, in a way that is equal from one process to the next."""
+
+import copyreg
+import enum
+import functools
+import hashlib
+import sys
+from collections.abc import Collection, Mapping
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
+
+import torch
+
+from fxsplit_backend import _torch
+from fxsplit_backend._torch.pickling import imported_as
+from fxsplit_backend.guards.code import closure_of, digest, functions_in, named
+
+PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
+#: Of the parts of one value.
+_MOST_PARTS = 100_000
+
+
+class Incomparable(Exception):
+    """Nothing shows whether an object in another process is the same as this one."""
+
+
+class Signature(NamedTuple):
+    """A function's code, and the module whose globals that reads."""
+
+    module: str
+    name: str
+    digest: str
+
+
+class Describer:
+    """Describes the values of one frame. `functions` gathers the functions that it meets.
+
+    `modules` has each Python module that a description names. Those that are given keep their
+    names, since a script is another module once it is imported. The `inlined` functions count in
+    any class, and the others only in classes that torch's and Python's versions do not stand for.
+    """
+
+    def __init__(
+        self, modules: Mapping[str, ModuleType], inlined: Collection[Signature] = ()
+    ) -> None:
+        self.modules, self.inlined = dict(modules), inlined
+        self.functions: dict[FunctionType, Signature] = {}
+        self._names = {id(module): name for name, module in modules.items()}
+        self._classes: dict[int, tuple[type, str]] = {}
+        self._digest = functools.cache(digest)
+        self._open: list[int] = []
+        self._parts = 0
+
+    def __call__(self, value: Any) -> str:
+        """Raises Incomparable."""
+        if type(value) in PLAIN:
+            return repr(value)
+        self._open, self._parts = [], 0
+        try:
+            return _hashed(self._describe(value))
+        except RecursionError:
+            raise Incomparable(f"a {type(value).__name__} that is nested too deeply") from None
+
+    def signature(self, function: FunctionType, code: CodeType | None = None) -> Signature:
+        code, module = code or function.__code__, self._module(imported_as(function.__globals__))
+        return Signature(module, code.co_qualname, self._digest(code))
+
+    def meet(self, thing: Any) -> list[Signature]:
+        """The signatures of the functions in `thing`."""
+        found = {function: self.signature(function) for function in functions_in(thing)}
+        self.functions |= found
+        return list(found.values())
+
+    def _module(self, name: Any) -> str:
+        if (module := sys.modules.get(name) if isinstance(name, str) else None) is None:
+            return f"{name}, not imported"
+        if id(module) not in self._names:
+            is_free = self.modules.setdefault(name, module) is module
+            self._names[id(module)] = name if is_free else f"another {name}"
+        return self._names[id(module)]
+
+    def _describe(self, value: Any) -> Any:
+        self._parts += 1
+        if self._parts > _MOST_PARTS:
+            raise Incomparable(f"a value of over {_MOST_PARTS:,} parts")
+        if type(value) in PLAIN:
+            return repr(value)
+        if id(value) in self._open:
+            return "itself", self._open.index(id(value))
+        self._open.append(id(value))
+        found = self._by_type(value, type(value))
+        self._open.pop()
+        return found
+
+    def _by_type(self, value: Any, kind: type) -> Any:
+        if kind in (tuple, list):
+            return kind.__name__, *map(self._describe, value)
+        if kind in (set, frozenset):
+            return kind.__name__, *sorted(repr(self._describe(item)) for item in value)
+        if kind in (dict, MappingProxyType):
+            if getattr(sys.modules.get(imported_as(value)), "__dict__", None) is value:
+                return "globals", self._module(imported_as(value))
+            return "dict", *map(self._describe, value.items())
+        if issubclass(kind, ModuleType):
+            if sys.modules.get(name := imported_as(vars(value))) is not value:
+                raise Incomparable(f"the module {name}, which cannot be imported")
+            return "module", self._module(name)
+        if issubclass(kind, type):
+            return self._class(value)
+        if kind is CodeType:
+            return value.co_qualname, self._digest(value)
+        if kind is FunctionType:
+            return self._function(value)
+        if kind is MethodType:
+            return self._describe((value.__func__, value.__self__))
+        if issubclass(kind, BuiltinFunctionType) and _has_no_owner(value):
+            return value.__module__, value.__qualname__
+        if operator := _torch.operator_name(value):
+            return "operator", operator
+        if issubclass(kind, enum.Enum):
+            return self._describe((kind, value.name, value.value))
+        return self._as_pickle_would(value, kind)
+
+    def _class(self, kind: type) -> str:
+        if id(kind) not in self._classes:
+            members = {name: self._member(kind, name, m) for name, m in vars(kind).copy().items()}
+            methods = sorted((name, found) for name, found in members.items() if found)
+            bases = [self._class(base) for base in kind.__bases__]
+            parts = self._module(kind.__module__), kind.__qualname__, methods, bases
+            meta = None if type(kind) is type else self._class(type(kind))
+            self._classes[id(kind)] = kind, _hashed((parts, meta))
+        return self._classes[id(kind)][1]
+
+    def _member(self, kind: type, name: str, member: Any) -> list[Signature]:
+        package = str(kind.__module__).partition(".")[0]
+        # Dynamo gives some classes a `__setattr__` of its own.
+        if package == "torch" or package in sys.stdlib_module_names or name == "__setattr__":
+            names = {signature.name for signature in self.inlined}
+            functions = [f for f in functions_in(member) if f.__code__.co_qualname in names]
+            return [found for f in functions if (found := self.meet(f)[0]) in self.inlined]
+        return self.meet(member)
+
+    def _function(self, function: FunctionType) -> Any:
+        """One that a module has by its name is not made anew with another closure."""
+        module = sys.modules.get(function.__module__)
+        is_named = module is not None and named(module, function.__qualname__) is function
+        closure = () if is_named else tuple(closure_of(function))
+        bound = closure, function.__defaults__, function.__kwdefaults__
+        return function.__qualname__, self.meet(function), self._describe(bound)
+
+    def _as_pickle_would(self, value: Any, kind: type) -> Any:
+        unknown = Incomparable(f"one very {kind.__name__}, which another process cannot have")
+        if issubclass(kind, torch.Tensor | torch.nn.Module):
+            raise unknown
+        try:
+            reduce = copyreg.dispatch_table.get(kind)
+            parts = reduce(value) if reduce else value.__reduce_ex__(4)
+        except Exception:  # It is any class's own code.
+            raise unknown from None
+        if isinstance(parts, str):
+            home = self._module(getattr(value, "__module__", None))
+            return self._class(kind), home, parts, self.meet(value)
+        items = [list(each or ()) for each in parts[3:5]]
+        return self._class(kind), self._describe((*parts[:3], *items))
+
+
+def _has_no_owner(function: BuiltinFunctionType) -> bool:
+    """A function of pybind11's keeps its own record there."""
+    owner = type(function.__self__)
+    is_record = owner.__name__ == "PyCapsule" or owner.__module__.startswith("pybind11")
+    return function.__self__ is None or issubclass(owner, ModuleType) or is_record
+
+
+def _hashed(parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()[:32]
