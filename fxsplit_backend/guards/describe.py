@@ -17,6 +17,7 @@ from types import (
 from typing import Any, NamedTuple
 
 import torch
+import xxhash
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.pickling import imported_as
@@ -157,8 +158,11 @@ class Describer:
 
     def _as_pickle_would(self, value: Any, kind: type) -> Any:
         unknown = Incomparable(f"one very {kind.__name__}, which another process cannot have")
-        if issubclass(kind, torch.Tensor | torch.nn.Module):
-            raise unknown
+        if issubclass(kind, torch.Tensor):
+            # A graph has its own copy of a tensor that is guarded by identity.
+            if len(self._open) == 1 or not _has_bytes(value):
+                raise unknown
+            return self._class(kind), str(value.dtype), tuple(value.shape), _of_bytes(value)
         try:
             reduce = copyreg.dispatch_table.get(kind)
             parts = reduce(value) if reduce else value.__reduce_ex__(4)
@@ -176,6 +180,17 @@ def _has_no_owner(function: BuiltinFunctionType) -> bool:
     owner = type(function.__self__)
     is_record = owner.__name__ == "PyCapsule" or owner.__module__.startswith("pybind11")
     return function.__self__ is None or issubclass(owner, ModuleType) or is_record
+
+
+def _has_bytes(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_quantized
+    return is_plain and tensor.is_cpu and tensor.layout is torch.strided
+
+
+def _of_bytes(tensor: torch.Tensor) -> str:
+    """Of a copy, since NumPy's view of a weight would count as a write to it."""
+    dense = tensor.detach().clone(memory_format=torch.contiguous_format)
+    return xxhash.xxh3_128_hexdigest(dense.flatten().view(torch.uint8).numpy())
 
 
 def _hashed(parts: Any) -> str:
