@@ -11,7 +11,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodDescriptorType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -166,6 +166,8 @@ def recording() -> Iterator[Recording]:
     def wrapping(builder: Any, value: Any) -> Any:
         if type(value) in _CONSTANTS:
             of(builder.tx.output).constants.setdefault(builder.source, value)
+        elif type(value) is MethodDescriptorType:  # Dynamo leaves `Tensor.sum` unguarded.
+            builder.install_guards(guards.GuardBuilder.ID_MATCH)
         return wrap(builder, value)
 
     def manager_for(code: CodeType, output: Any, *_args: Any, **_kwargs: Any) -> Any:

@@ -68,7 +68,7 @@ class Guards:
         values = Values(frame.f_locals, frame.f_globals, recording.constants)
         whole = with_registries_by_key(recording.guards, values, code)
         observer = Observer(whole, values)
-        facts = facts_of(observer, recording.inlined)
+        facts = facts_of(observer, frame.f_code, recording.inlined)
         made = Guards(StoredGuards(whole, facts), frame.f_globals)
         made._built = _Managers(frame.f_code, observer, recording.inlined)
         return made
@@ -100,9 +100,8 @@ class Guards:
         return checking(self._built.whole.complaint, frame.f_locals)
 
     def _reading(self, frame: Frame) -> tuple[Observer, Describer]:
-        whole, facts = self.stored.whole, self.stored.facts
-        observer = Observer(whole, Values(frame.f_locals, frame.f_globals))
-        return observer, Describer(facts.modules, facts.inlined)
+        observer = Observer(self.stored.whole, Values(frame.f_locals, frame.f_globals))
+        return observer, self.stored.facts.describer()
 
     def _difference(self, observer: Observer, describe: Describer) -> str | None:
         if not (state := self._global_state.guard()).check():

@@ -35,6 +35,16 @@ def _constant(value: Any) -> Any:
     return repr(value)
 
 
+def names_in(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that it may read. A string may be for `getattr`."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier():
+            yield constant
+
+
 def functions_in(thing: Any) -> list[FunctionType]:
     """The function that `thing` is or stands for, and then all that its decorators wrap."""
     found, pending = dict[int, Any](), [thing]

@@ -1,11 +1,12 @@
 """Describes values exactly, in a way that is equal from one process to the next."""
 
+import builtins
 import copyreg
 import enum
 import functools
 import hashlib
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -21,7 +22,7 @@ import xxhash
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.pickling import imported_as
-from fxsplit_backend.guards.code import closure_of, digest, functions_in, named
+from fxsplit_backend.guards.code import closure_of, digest, functions_in, named, names_in
 
 PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 #: Of the parts of one value.
@@ -33,11 +34,15 @@ class Incomparable(Exception):
 
 
 class Signature(NamedTuple):
-    """A function's code, and the module whose globals that reads."""
+    """A function's code, and the module whose globals that reads.
+
+    `hidden` are the built-in names in the code that the module defines itself.
+    """
 
     module: str
     name: str
     digest: str
+    hidden: tuple[str, ...]
 
 
 class Describer:
@@ -46,12 +51,15 @@ class Describer:
     `modules` has each Python module that a description names. Those that are given keep their
     names, since a script is another module once it is imported. The `inlined` functions count in
     any class, and the others only in classes that torch's and Python's versions do not stand for.
+    There the attributes with these `names` count too, since Dynamo misses some changes to them.
     """
 
     def __init__(
-        self, modules: Mapping[str, ModuleType], inlined: Collection[Signature] = ()
+        self, modules: Mapping[str, ModuleType], inlined: Collection[Signature], names: Set[str]
     ) -> None:
         self.modules, self.inlined = dict(modules), inlined
+        self._inlined_names = {signature.name for signature in inlined}
+        self._attributes = {name for name in names if not name.startswith("__")}
         self.functions: dict[FunctionType, Signature] = {}
         self._names = {id(module): name for name, module in modules.items()}
         self._classes: dict[int, tuple[type, str]] = {}
@@ -71,7 +79,8 @@ class Describer:
 
     def signature(self, function: FunctionType, code: CodeType | None = None) -> Signature:
         code, module = code or function.__code__, self._module(imported_as(function.__globals__))
-        return Signature(module, code.co_qualname, self._digest(code))
+        hidden = vars(builtins).keys() & set(names_in(code)) & function.__globals__.keys()
+        return Signature(module, code.co_qualname, self._digest(code), tuple(sorted(hidden)))
 
     def meet(self, thing: Any) -> list[Signature]:
         """The signatures of the functions in `thing`."""
@@ -131,22 +140,24 @@ class Describer:
 
     def _class(self, kind: type) -> str:
         if id(kind) not in self._classes:
-            members = {name: self._member(kind, name, m) for name, m in vars(kind).copy().items()}
+            is_fixed = _goes_with_versions(kind)
+            # Dynamo gives some classes a `__setattr__` of its own.
+            members = {
+                name: self._inlined_in(m) if is_fixed or name == "__setattr__" else self.meet(m)
+                for name, m in vars(kind).copy().items()
+            }
             methods = sorted((name, found) for name, found in members.items() if found)
+            mentioned = () if is_fixed else sorted(self._attributes & members.keys())
+            settings = [(k, type(v := vars(kind)[k]) in PLAIN and repr(v)) for k in mentioned]
             bases = [self._class(base) for base in kind.__bases__]
-            parts = self._module(kind.__module__), kind.__qualname__, methods, bases
+            parts = self._module(kind.__module__), kind.__qualname__, methods, settings, bases
             meta = None if type(kind) is type else self._class(type(kind))
             self._classes[id(kind)] = kind, _hashed((parts, meta))
         return self._classes[id(kind)][1]
 
-    def _member(self, kind: type, name: str, member: Any) -> list[Signature]:
-        package = str(kind.__module__).partition(".")[0]
-        # Dynamo gives some classes a `__setattr__` of its own.
-        if package == "torch" or package in sys.stdlib_module_names or name == "__setattr__":
-            names = {signature.name for signature in self.inlined}
-            functions = [f for f in functions_in(member) if f.__code__.co_qualname in names]
-            return [found for f in functions if (found := self.meet(f)[0]) in self.inlined]
-        return self.meet(member)
+    def _inlined_in(self, member: Any) -> list[Signature]:
+        likely = [f for f in functions_in(member) if f.__code__.co_qualname in self._inlined_names]
+        return [found for function in likely if (found := self.meet(function)[0]) in self.inlined]
 
     def _function(self, function: FunctionType) -> Any:
         """One that a module has by its name is not made anew with another closure."""
@@ -173,6 +184,11 @@ class Describer:
             return self._class(kind), home, parts, self.meet(value)
         items = [list(each or ()) for each in parts[3:5]]
         return self._class(kind), self._describe((*parts[:3], *items))
+
+
+def _goes_with_versions(kind: type) -> bool:
+    package = str(kind.__module__).partition(".")[0]
+    return package == "torch" or package in sys.stdlib_module_names
 
 
 def _has_no_owner(function: BuiltinFunctionType) -> bool:

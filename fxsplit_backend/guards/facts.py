@@ -12,7 +12,7 @@ import torch
 from fxsplit_backend._torch import guards
 from fxsplit_backend._torch.guards import Guard, GuardSet
 from fxsplit_backend._torch.sources import LocalSource, Source, root_of
-from fxsplit_backend.guards.code import named
+from fxsplit_backend.guards.code import named, names_in
 from fxsplit_backend.guards.describe import PLAIN, Describer, Incomparable, Signature
 from fxsplit_backend.guards.kinds import Layout, Observation, Observer
 
@@ -30,18 +30,23 @@ class Facts:
 
     `identities` tells which of the objects that are guarded by identity are one and the same.
     `inlined` has each function that the trace ran, and whether its module has it by its name.
+    `names` are those that their code mentions.
     `obstacle` says why another process could not prove the trace, if it could not.
     """
 
     seen: Sequence[tuple[Fact, ...] | None]
     identities: Sequence[int]
     inlined: Mapping[Signature, bool]
+    names: frozenset[str]
     modules: Mapping[str, ModuleType]
     obstacle: str | None
 
+    def describer(self) -> Describer:
+        return Describer(self.modules, self.inlined, self.names)
+
     def edited(self) -> str | None:
         """The name of a function that the trace ran and that now has other code."""
-        describe = Describer(self.modules)
+        describe = self.describer()
         for signature, is_named in self.inlined.items():
             if is_named and not _is_named(signature, describe):
                 return signature.name
@@ -53,12 +58,14 @@ def _is_named(signature: Signature, describe: Describer) -> bool:
     return module is not None and signature in describe.meet(named(module, signature.name))
 
 
-def facts_of(frame: Observer, inlined: Mapping[FunctionType, CodeType]) -> Facts:
-    """For the frame that was traced."""
-    describe = Describer({})
+def facts_of(frame: Observer, own: CodeType, inlined: Mapping[FunctionType, CodeType]) -> Facts:
+    """For the frame that was traced, whose code is `own`."""
+    namer = Describer({}, (), frozenset())
+    signatures = (namer.signature(function, code) for function, code in inlined.items())
     # Dynamo's own stand-ins for built-in functions go with torch's version.
-    ours = (describe.signature(function, code) for function, code in inlined.items())
-    describe.inlined = [s for s in dict.fromkeys(ours) if not s.module.startswith("torch._dynamo")]
+    ours = dict.fromkeys(s for s in signatures if not s.module.startswith("torch._dynamo"))
+    names = frozenset(name for code in (own, *inlined.values()) for name in names_in(code))
+    describe = Describer(namer.modules, ours, names)
     reading, seen, obstacles = _Reading(frame, describe), [], []
     for guard in frame.whole.guards:
         try:
@@ -69,7 +76,9 @@ def facts_of(frame: Observer, inlined: Mapping[FunctionType, CodeType]) -> Facts
     found = {signature: _is_named(signature, describe) for signature in describe.inlined}
     for signature in found.keys() - describe.functions.values():
         obstacles.append(f"it ran {signature.name}, which another process could not find")
-    return Facts(seen, reading.identities(), found, describe.modules, next(iter(obstacles), None))
+    return Facts(
+        seen, reading.identities(), found, names, describe.modules, next(iter(obstacles), None)
+    )
 
 
 class _Reading:
@@ -128,8 +137,8 @@ class Comparison:
                 return found
         if self._facts.obstacle is None and reading.identities() != self._facts.identities:
             return "two objects that were one are not, or the reverse"
-        for signature, is_named in self._facts.inlined.items():
-            if is_named and not _is_named(signature, describe):
+        for signature in self._facts.inlined.keys() - describe.functions.values():
+            if self._facts.obstacle is None and not _is_named(signature, describe):
                 return f"the code of {signature.name} has changed"
         return None
 
@@ -146,7 +155,7 @@ class Comparison:
                 name = observation.source.name if observation.source else ""
                 subject = observation.subject.replace("{}", name, 1)
                 if now.words == then.words:
-                    return f"{subject} has changed"
+                    return f"{subject}, {now.words}, has changed"
                 return f"{subject} is {now.words}, and was {then.words}"
         return None if len(found) == len(facts) else f"{guard.source.name} has changed"
 

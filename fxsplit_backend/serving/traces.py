@@ -162,18 +162,26 @@ class LoadedTrace(Trace):
     def __init__(self, stored: StoredTrace, load_graph: Callable[[bytes], CompiledGraph]) -> None:
         self._stored, self._load_graph = stored, load_graph
         self._guards: Guards | None = None
-        self._names: dict[str, str] = {}
+        #: Other traces have globals of the same names, and Dynamo deletes each with its own.
+        self._suffix = f"_{uuid.uuid4().hex}"
 
     def _guards_for(self, frame: frames.Frame) -> Guards:
         if self._guards is None:
-            stored, scope, suffix = self._stored, frame.f_globals, uuid.uuid4().hex
-            # Other traces have such names too, and Dynamo deletes each with its own.
-            self._names = {name: f"{name}_{suffix}" for name in stored.globals}
-            self._guards = Guards(stored.guards.with_globals_renamed(self._names), scope)
-            for name, own_name in self._names.items():
+            scope, names = frame.f_globals, self._own_names()
+            self._guards = Guards(self._stored.guards.with_globals_renamed(names), scope)
+            for name, own_name in names.items():
                 scope[own_name] = self._value(name, scope)
                 weakref.finalize(self._guards, scope.pop, own_name, None).atexit = False
         return self._guards
+
+    def why_not(self, frame: frames.Frame) -> str:
+        return super().why_not(frame).replace(self._suffix, "")
+
+    def for_a_copy(self) -> Trace:
+        return copy.copy(self) if self._guards else LoadedTrace(self._stored, self._load_graph)
+
+    def _own_names(self) -> dict[str, str]:
+        return {name: name + self._suffix for name in self._stored.globals}
 
     def _value(self, name: str, scope: dict[str, Any]) -> Any:
         value = self._stored.globals[name]
@@ -185,13 +193,13 @@ class LoadedTrace(Trace):
         stored, scope = self._stored, frame.f_globals
         if stored.graph is not None:
             self.graph = self.graph or self._load_graph(stored.graph)
-            graphs = (own for name, own in self._names.items() if name.startswith(_GRAPH))
+            graphs = (own for name, own in self._own_names().items() if name.startswith(_GRAPH))
             scope.update(dict.fromkeys(graphs, as_dynamo_calls_it(self.graph)))
         inner = [c for c in stored.code.co_consts if isinstance(c, CodeType)]
         inner += [v.code for v in stored.globals.values() if isinstance(v, _Continuation)]
         for name in stored.globals.keys() & {name for code in inner for name in _globals_of(code)}:
             scope.setdefault(name, self._value(name, scope))
-        return _renamed(stored.code, self._names)
+        return _renamed(stored.code, self._own_names())
 
     def stored(self, shelve: Shelve) -> StoredTrace:
         if self._stored.graph is None:
