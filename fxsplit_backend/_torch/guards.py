@@ -75,6 +75,10 @@ class Guard(NamedTuple):
         return guards.match_on_id_for_tensor(DynamosGuard(self.source, self.function))
 
 
+def on_identity(source: Source) -> Guard:
+    return Guard(guards.GuardBuilder.ID_MATCH, source, {})
+
+
 @dataclass(frozen=True)
 class GuardSet:
     """All that Dynamo needs to build a trace's guards, apart from a frame that they hold for.

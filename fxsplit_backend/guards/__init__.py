@@ -4,6 +4,7 @@ Dynamo builds a guard from the value that a frame has. So a trace from another p
 find a frame of which its `Facts` are true. From then on it is like a trace of this process.
 """
 
+import contextlib
 import dataclasses
 import operator
 import weakref
@@ -17,11 +18,13 @@ from fxsplit_backend._torch.frames import Frame
 from fxsplit_backend._torch.guards import GuardSet, Manager, Recording, checking
 from fxsplit_backend._torch.sources import Values
 from fxsplit_backend.guards import reads
+from fxsplit_backend.guards.code import is_named
 from fxsplit_backend.guards.describe import Describer
 from fxsplit_backend.guards.facts import Comparison, Facts, facts_of
 from fxsplit_backend.guards.kinds import Observer
 from fxsplit_backend.guards.relaxed import GlobalState, with_registries_by_key
 from fxsplit_backend.guards.watch import Changed, Watch
+from fxsplit_backend.guards.words import plainly
 
 #: The locals of the frames for which `fits` can use `Watches`. The first is the model.
 WATCHED_LOCALS = ("self", "args", "kwargs")
@@ -67,21 +70,37 @@ class Guards:
         assert recording.guards is not None
         values = Values(frame.f_locals, frame.f_globals, recording.constants)
         whole = with_registries_by_key(recording.guards, values, code)
+        whole = _with_named_functions_by_identity(whole, values, recording.inlined)
         observer = Observer(whole, values)
         facts = facts_of(observer, frame.f_code, recording.inlined)
         made = Guards(StoredGuards(whole, facts), frame.f_globals)
-        made._built = _Managers(frame.f_code, observer, recording.inlined)
+        made._build(frame, observer, recording.inlined)
         return made
 
     def adopt(self, frame: Frame) -> bool:
         """Whether the guards are built, which they are from the first frame that has the facts."""
-        if self._built is None and frame.f_globals is self._scope:
+        is_provable = self.stored.facts.obstacle is None and frame.f_globals is self._scope
+        if self._built is None and is_provable:
             observer, describe = self._reading(frame)
             if self._difference(observer, describe) is None:
                 met = describe.functions.items()
                 inlined = {f: f.__code__ for f, found in met if found in self.stored.facts.inlined}
-                self._built = _Managers(frame.f_code, observer, inlined)
+                self._build(frame, observer, inlined)
         return self._built is not None and frame.f_globals is self._scope
+
+    def _build(
+        self, frame: Frame, observer: Observer, inlined: Mapping[FunctionType, CodeType]
+    ) -> None:
+        """A manager trusts the constants of each dict that has not changed since it was built. So
+        it is of no use if another thread had changed one of them before that."""
+        built, then = _Managers(frame.f_code, observer, inlined), observer.values
+        now, guarded = Values(frame.f_locals, frame.f_globals), observer.whole.guards
+        constants = (
+            g.source for g in guarded if reads.is_immutable(then.known.get(g.source, then))
+        )
+        with contextlib.suppress(Exception):  # A source may be any property.
+            if all(reads.same(now[source], then[source]) for source in constants):
+                self._built = built
 
     def fits(self, arguments: dict[str, Any], watches: "Watches | None" = None) -> bool:
         built = self._built
@@ -90,11 +109,15 @@ class Guards:
         return built.has_its_code() and checking(built.check, arguments, watches)
 
     def why_not(self, frame: Frame) -> str:
+        return plainly(self._why_not(frame))
+
+    def _why_not(self, frame: Frame) -> str:
         if frame.f_globals is not self._scope:
             return "it is a function of another module"
         if found := self._difference(*self._reading(frame)):
             return found
-        assert self._built is not None
+        if self._built is None:
+            return "another thread changed the model while it was traced"
         if not self._built.has_its_code():
             return "the code of a method has changed"
         return checking(self._built.whole.complaint, frame.f_locals)
@@ -107,6 +130,16 @@ class Guards:
         if not (state := self._global_state.guard()).check():
             return f"torch's setting of {state.reason().strip()} differs"
         return self._comparison.difference(observer, describe)
+
+
+def _with_named_functions_by_identity(
+    whole: GuardSet, values: Values, inlined: Mapping[FunctionType, CodeType]
+) -> GuardSet:
+    """Dynamo guards only the code of a function that it puts in the graph. `max_pool1d` and
+    `max_pool2d`, among others, differ only in their closures."""
+    functions = (g.source for g in whole.guards if g.kind == "CLOSURE_MATCH")
+    found = [s for s in functions if is_named(values[s]) and values[s] not in inlined]
+    return dataclasses.replace(whole, guards=[*whole.guards, *map(guards.on_identity, found)])
 
 
 class _Managers:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -78,3 +79,10 @@ def named(module: ModuleType, qualified_name: str) -> Any:
     for name in qualified_name.split("."):
         thing = vars(thing).get(name) if issubclass(type(thing), type | ModuleType) else None
     return thing
+
+
+def is_named(function: Any) -> bool:
+    """Whether its module has this function by its name, so that it is not made anew."""
+    if type(function) is not FunctionType or not (module := sys.modules.get(function.__module__)):
+        return False
+    return any(named(module, n) is function for n in (function.__qualname__, function.__name__))

@@ -22,7 +22,7 @@ import xxhash
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.pickling import imported_as
-from fxsplit_backend.guards.code import closure_of, digest, functions_in, named, names_in
+from fxsplit_backend.guards.code import closure_of, digest, functions_in, is_named, names_in
 
 PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 #: Of the parts of one value.
@@ -160,12 +160,10 @@ class Describer:
         return [found for function in likely if (found := self.meet(function)[0]) in self.inlined]
 
     def _function(self, function: FunctionType) -> Any:
-        """One that a module has by its name is not made anew with another closure."""
-        module = sys.modules.get(function.__module__)
-        is_named = module is not None and named(module, function.__qualname__) is function
-        closure = () if is_named else tuple(closure_of(function))
+        closure = () if is_named(function) else tuple(closure_of(function))
         bound = closure, function.__defaults__, function.__kwdefaults__
-        return function.__qualname__, self.meet(function), self._describe(bound)
+        names = function.__qualname__, function.__name__
+        return names, self.meet(function), self._describe(bound)
 
     def _as_pickle_would(self, value: Any, kind: type) -> Any:
         unknown = Incomparable(f"one very {kind.__name__}, which another process cannot have")

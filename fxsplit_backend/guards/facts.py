@@ -1,20 +1,18 @@
 """What a trace's guards saw, in a form that another process can compare with its own frames."""
 
 import contextlib
-import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-import torch
-
 from fxsplit_backend._torch import guards
 from fxsplit_backend._torch.guards import Guard, GuardSet
 from fxsplit_backend._torch.sources import LocalSource, Source, root_of
 from fxsplit_backend.guards.code import named, names_in
-from fxsplit_backend.guards.describe import PLAIN, Describer, Incomparable, Signature
-from fxsplit_backend.guards.kinds import Layout, Observation, Observer
+from fxsplit_backend.guards.describe import Describer, Incomparable, Signature
+from fxsplit_backend.guards.kinds import Observation, Observer
+from fxsplit_backend.guards.words import in_words, plainly
 
 
 class Fact(NamedTuple):
@@ -66,13 +64,15 @@ def facts_of(frame: Observer, own: CodeType, inlined: Mapping[FunctionType, Code
     ours = dict.fromkeys(s for s in signatures if not s.module.startswith("torch._dynamo"))
     names = frozenset(name for code in (own, *inlined.values()) for name in names_in(code))
     describe = Describer(namer.modules, ours, names)
-    reading, seen, obstacles = _Reading(frame, describe), [], []
+    reading, obstacles = _Reading(frame, describe), []
+    seen: list[tuple[Fact, ...] | None] = []
     for guard in frame.whole.guards:
         try:
             seen.append(tuple(fact for _, fact in reading.facts(guard)))
-        except Incomparable as error:
-            obstacles.append(f"it depends on {guard.source.name}, which is {error}")
-            seen.append(None)  # type: ignore[arg-type]
+        except Exception as error:  # Describing runs the value's code, and Dynamo can do without.
+            what = error if isinstance(error, Incomparable) else f"beyond description ({error!r})"
+            obstacles.append(f"it depends on {plainly(guard.source.name)}, which is {what}")
+            seen.append(None)
     found = {signature: _is_named(signature, describe) for signature in describe.inlined}
     for signature in found.keys() - describe.functions.values():
         obstacles.append(f"it ran {signature.name}, which another process could not find")
@@ -98,7 +98,7 @@ class _Reading:
             objects += [value] * observation.by_identity
             if type(value) is FunctionType or observation.steps == ((getattr, "__code__"),):
                 self._describe.meet(self._frame.values[observation.source])
-            yield observation, Fact(self._describe(value), _in_words(value))
+            yield observation, Fact(self._describe(value), in_words(value))
 
     def _implied(self, guard: Guard) -> list[Observation]:
         """A dict whose entries are guarded by position has to keep its length too."""
@@ -169,24 +169,3 @@ def _holds(condition: str, frame: Observer) -> bool:
 def _is_of_the_call(source: Source) -> bool:
     root = root_of(source)
     return not source.name or (isinstance(root, LocalSource) and root.local_name != "self")
-
-
-def _in_words(value: Any) -> str:
-    kind = type(value)
-    if kind is Layout:
-        words = f"{value.dtype} {list(value.sizes)} with strides {list(value.strides)}"
-        words = f"{words.removeprefix('torch.').replace('None', 'any')} on {value.device}"
-        odd = value.kind not in (torch.Tensor, torch.nn.Parameter)
-        return (
-            words + f" (a {value.kind.__name__})" * odd + " (requires_grad)" * value.requires_grad
-        )
-    if kind is CodeType:
-        return value.co_qualname
-    if issubclass(kind, type | FunctionType | ModuleType):
-        return value.__name__
-    if kind in (tuple, list, set, frozenset):
-        items = list(map(_in_words, list(value)[:8])) + ["..."] * (len(value) > 8)
-        return f"[{', '.join(items if kind in (tuple, list) else sorted(items))}]"
-    if kind in PLAIN or kind.__module__ == "torch":
-        return reprlib.repr(value)
-    return getattr(value, "__qualname__", None) or f"a {kind.__name__}"

@@ -68,12 +68,14 @@ def same(one: Any, other: Any) -> bool:
         return one is other
     if kind in (tuple, torch.Size, kinds.Layout):
         return len(one) == len(other) and all(map(same, one, other))
+    if kind in (float, complex):  # For NaN and -0.0.
+        return repr(one) == repr(other)
     return (kind in _VALUES or kind is frozenset) and bool(one == other)
 
 
-def _is_immutable(value: Any) -> bool:
+def is_immutable(value: Any) -> bool:
     if type(value) in (tuple, frozenset, torch.Size):
-        return all(map(_is_immutable, value))
+        return all(map(is_immutable, value))
     return type(value) in _VALUES or isinstance(value, type | CodeType | enum.Enum)
 
 
@@ -144,7 +146,7 @@ class _Reader:
         for function, *rest in observation.steps:
             place = self._read(function, place, *map(self._operand, rest))
         value = self._values[place]
-        if not (observation.steps or observation.by_identity or _is_immutable(value)):
+        if not (observation.steps or observation.by_identity or is_immutable(value)):
             raise _Unwatchable
         if type(value) is kinds.Layout and value.kind not in (torch.Tensor, torch.nn.Parameter):
             raise _Unwatchable

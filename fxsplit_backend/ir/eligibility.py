@@ -1,5 +1,7 @@
 """What no rule can help, whatever the operator."""
 
+import itertools
+
 import torch
 from torch.fx import Node
 
@@ -44,10 +46,16 @@ def _effects(node: Node) -> str | None:
     return "it writes in place" if _torch.mutates(node.target) else None
 
 
+def _is_of_a_meta_model(node: Node) -> bool:
+    """A preview takes its tensors for the CPU's. In another graph they are meant to have no data."""
+    inputs = itertools.takewhile(lambda each: each.op == "placeholder", node.graph.nodes)
+    return any(tensor.is_meta for each in inputs for tensor in tensors_of(each))
+
+
 def _tensors(node: Node) -> str | None:
     for tensor in (*_inputs(node), *tensors_of(node)):
         kind_of(tensor.dtype)
-        if tensor.device.type not in ("cpu", "meta"):
+        if tensor.device.type != "cpu" and not (tensor.is_meta and _is_of_a_meta_model(node)):
             return f"the engine takes tensors from the CPU, not from {tensor.device.type}"
         if tensor.is_nested:
             return "the engine has no nested tensors"

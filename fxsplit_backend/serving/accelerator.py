@@ -84,7 +84,7 @@ class Accelerator:
             self._tell([known.why_not(frame) for known in earlier], frame)
             if on_miss == "eager":
                 return frames.in_eager()
-        causes = [_plainly(known.why_not(frame)) for known in earlier]
+        causes = [known.why_not(frame) for known in earlier]
         self._backend.graph = None
         with (
             guards.recording() as recording,
@@ -112,7 +112,7 @@ class Accelerator:
     def _tell(self, reasons: list[str], frame: frames.Frame) -> None:
         """Misses of one kind differ only in their numbers."""
         where = frame.f_code.co_qualname.removeprefix("torch_dynamo_resume_in_")
-        how = "; ".join(dict.fromkeys(map(_plainly, reasons))) or "no warm-up has reached it"
+        how = "; ".join(dict.fromkeys(reasons)) or "no warm-up has reached it"
         message = f"No graph of {self.name} fits a call of {where}: {how}."
         message += f" {_CONSEQUENCES[self.options.on_miss]}"
         if self.options.on_miss == "raise":
@@ -120,17 +120,6 @@ class Accelerator:
         if (kind := re.sub(r"(?<![\w\[])\d+|(?<= \[)\d+", "", message)) not in self._kinds_of_miss:
             self._kinds_of_miss.add(kind)
             warn(message)
-
-
-def _plainly(reason: str) -> str:
-    """Paths as their owner would write them."""
-    for _ in range(reason.count("(")):
-        reason = re.sub(r"(?<![\w)\]])\(([LG]\[[^() ]*(?:\(\)[^() ]*)*)\)", r"\1", reason)
-    reason = re.sub(
-        r"\.(?:__dict__\[')?_(?:modules|parameters|buffers)(?:'\])?\['(\w+)'\]", r".\1", reason
-    )
-    reason = re.sub(r"G\['__import_(\w+)'\]", lambda m: m[1].replace("_dot_", "."), reason)
-    return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", reason).rstrip(".")
 
 
 class _Backend:

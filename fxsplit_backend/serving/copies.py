@@ -3,28 +3,48 @@
 import copy
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 _HOOK = "__reduce_ex__"
 
 
-def follow_copies(thing: Any, on_copy: Callable[[Any], None]) -> None:
-    """Calls `on_copy` with each finished copy of `thing` and of its copies. Pickles are plain."""
-    vars(thing)[_HOOK] = _Reducer(thing, on_copy)
+@dataclass(frozen=True)
+class Follower:
+    """`on_copy` is given each finished copy. A pickle has only the attributes that `is_pickled`."""
+
+    on_copy: Callable[[Any], None]
+    is_pickled: Callable[[Any], bool]
+
+    def follow(self, thing: Any) -> None:
+        """Its copies are followed too."""
+        vars(thing)[_HOOK] = _Reducer(thing, self)
+
+
+class _State(dict[str, Any]):
+    follower: Follower
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        kept = (item for item in self.items() if self.follower.is_pickled(item[1]))
+        return dict, (), None, None, kept
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return copy.deepcopy(dict(self), memo)
 
 
 class _Reducer:
     """`copy` and `pickle` both ask the instance how to rebuild it."""
 
-    def __init__(self, thing: Any, on_copy: Callable[[Any], None]) -> None:
-        self._thing, self._on_copy = thing, on_copy
+    def __init__(self, thing: Any, follower: Follower) -> None:
+        self._thing, self._follower = thing, follower
 
     def __call__(self, protocol: int) -> Any:
         parts = type(self._thing).__reduce_ex__(self._thing, protocol)
         if len(parts) < 3 or not isinstance(parts[2], dict):
             return parts
-        make, args, state, *items = parts
-        state = {name: value for name, value in state.items() if name != _HOOK}
+        make, args, attributes, *items = parts
+        state = _State({name: value for name, value in attributes.items() if name != _HOOK})
+        state.follower = self._follower
         # Of a function with this name, `pickle` stores only the arguments.
         is_unseen = getattr(make, "__name__", None) == "__newobj__"
         return self._followed(make) if is_unseen else make, args, state, *items
@@ -35,8 +55,8 @@ class _Reducer:
             def fill(state: dict[str, Any]) -> None:
                 del vars(twin)["__setstate__"]
                 twin.__setstate__(state)
-                follow_copies(twin, self._on_copy)
-                self._on_copy(twin)
+                self._follower.follow(twin)
+                self._follower.on_copy(twin)
 
             twin = make(*args)
             vars(twin)["__setstate__"] = fill
@@ -46,4 +66,4 @@ class _Reducer:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Reducer":
         """For a class that copies its instances' dicts by itself."""
-        return _Reducer(copy.deepcopy(self._thing, memo), self._on_copy)
+        return _Reducer(copy.deepcopy(self._thing, memo), self._follower)

@@ -185,6 +185,8 @@ class _Loaded:
                 traces.append((key, pickling.loads(data, renamed=renamed)))
             except (ImportError, AttributeError) as error:
                 return f"code that {key[0]} uses ({error})"
+        if function := next(filter(None, (t.guards.facts.edited() for _, t in traces)), None):
+            return function
         options = accelerator.options
         unshelve = file.lasting(options.cache) if valid is Valid.ENGINES else None
         graph_from = functools.partial(

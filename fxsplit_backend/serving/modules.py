@@ -19,7 +19,7 @@ from fxsplit_backend._torch import frames, hooks
 from fxsplit_backend.errors import warn
 from fxsplit_backend.guards import Watches
 from fxsplit_backend.serving.accelerator import Accelerator
-from fxsplit_backend.serving.copies import follow_copies
+from fxsplit_backend.serving.copies import Follower
 from fxsplit_backend.serving.generation import is_a_decoder, usual_form
 from fxsplit_backend.serving.traces import key_of
 
@@ -79,7 +79,7 @@ def attach(model: Module, accelerator: Accelerator) -> None:
     is_the_classes = getattr(own, "__func__", None) is type(model).forward and own.__self__ is model  # type: ignore[union-attr]
     own = None if is_the_classes else own
     vars(model)["forward"] = _Forward(model, accelerator, own)
-    follow_copies(model, _own_the_forward)
+    Follower(_own_the_forward, _is_pickled).follow(model)
     if own is not None:  # Not reached through `forward`, which someone may wrap in turn.
         vars(model)["_forward_before_fxsplit"] = own
     _attach_parts(dict(model.named_modules()), accelerator)
@@ -90,6 +90,10 @@ def _own_the_forward(twin: Module) -> None:
     forward = vars(twin).get("forward")
     if isinstance(forward, _Forward) and forward.module is not twin:
         vars(twin)["forward"] = _Forward(twin, forward.accelerator.for_a_copy(), forward.own)
+
+
+def _is_pickled(attribute: Any) -> bool:
+    return not isinstance(attribute, _Forward) or attribute.own is not None
 
 
 def _attach_parts(modules: Mapping[str, Module], accelerator: Accelerator) -> None:

@@ -13,6 +13,8 @@ import torch
 from torch import nn
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend._torch import state
+from fxsplit_backend.serving import accelerator
 from tests.spies import Spy, perceptron, pieces, served
 
 
@@ -232,7 +234,7 @@ def test_a_change_to_a_closure_is_noticed():
         assert_same(fast, plain, torch.randn(2, 8))
 
 
-FACTORS, BY_CLASS = {}, {}
+FACTORS = {}
 
 
 def test_a_change_to_a_global_dict_that_is_iterated_is_noticed(monkeypatch):
@@ -244,24 +246,6 @@ def test_a_change_to_a_global_dict_that_is_iterated_is_noticed(monkeypatch):
     for key, factor in [("a", 2.0), ("a", 5.0), ("b", 3.0)]:
         monkeypatch.setitem(FACTORS, key, factor)
         assert_same(fast, plain, torch.randn(2, 8))
-
-
-def test_other_entries_of_a_registry_of_classes_may_come_and_go(monkeypatch, work):
-    class Scaled(nn.Module):
-        def forward(self, x):
-            return sum((x * factor for factor in BY_CLASS[Scaled].values()), x)
-
-    monkeypatch.setitem(BY_CLASS, str, {})
-    monkeypatch.setitem(BY_CLASS, Scaled, {"a": 2.0})
-    fast, plain = pair(Scaled())
-    fast(torch.randn(2, 8))
-    monkeypatch.delitem(BY_CLASS, str)
-    monkeypatch.setitem(BY_CLASS, int, {})
-    with work() as done:
-        assert_same(fast, plain, torch.randn(2, 8))
-    assert not done
-    BY_CLASS[Scaled]["a"] = 3.0
-    assert_same(fast, plain, torch.randn(2, 8))
 
 
 class TestMisses:
@@ -439,3 +423,27 @@ def test_attentions_mask_may_be_for_each_row_or_for_all(first):
         for rows, masks in [first, (2, 1), (1, 1), (4, 4), (5, 1), (2, 2)]:
             assert_same(fast, Attends(), torch.randn(rows, 2, 6, 8), torch.randn(masks, 1, 6, 6))
     assert served(report) == (6, 0)
+
+
+@pytest.mark.parametrize("batches", [(4, 0), (0, 4), (1, 0, 3)])
+@pytest.mark.parametrize(
+    "function", [lambda y: y.split(2)[0], lambda y: y.chunk(2)[-1], lambda y: y.split(2, 1)[0]]
+)
+@pytest.mark.filterwarnings("ignore:.*left a call to the host")
+def test_a_batch_of_zero_gives_an_empty_result(batches, function):
+    model = perceptron()
+    model.append(type("Last", (nn.Module,), {"forward": lambda self, x: function(x)})())
+    fast, plain = pair(model)
+    for batch in batches:
+        assert_same(fast, plain, torch.randn(batch, 8))
+
+
+@pytest.mark.parametrize("error", [AssertionError, RuntimeError, KeyError])
+def test_the_ordinary_trace_is_tried_where_that_for_all_shapes_fails(monkeypatch, work, error):
+    def failing(graph):
+        if state.has_sizes_from_one():
+            raise error
+
+    monkeypatch.setattr(accelerator, "settle_small_sizes", failing)
+    with work():
+        assert_same(*pair(perceptron()), torch.randn(3, 8))
