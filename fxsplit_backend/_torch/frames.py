@@ -166,4 +166,4 @@ def changing(axes: Iterable[tuple[torch.Tensor, Sequence[int]]]) -> Iterator[Non
 
 def code_of(answer: Answer) -> CodeType | None:
     """What Dynamo has made of a frame, if it has traced it."""
-    return answer.guarded_code and answer.guarded_code.code
+    return None if answer.guarded_code is None else answer.guarded_code.code

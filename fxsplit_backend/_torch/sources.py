@@ -46,7 +46,7 @@ class Values:
 
     def __getitem__(self, source: Any) -> Any:
         if source not in self.known:
-            base = self[source.base] if isinstance(source, ChainedSource) else None
+            base: Any = self[source.base] if isinstance(source, ChainedSource) else None
             if isinstance(source, ITEMS):  # As its guard does, past any `__missing__`.
                 key = self[source.index] if isinstance(source.index, Source) else source.index
                 if not dict.__contains__(base, key):

@@ -6,8 +6,6 @@ find a frame of which its `Facts` are true. From then on it is like a trace of t
 
 import contextlib
 import dataclasses
-import operator
-import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -15,20 +13,19 @@ from typing import Any
 
 from fxsplit_backend._torch import guards, sources
 from fxsplit_backend._torch.frames import Frame
-from fxsplit_backend._torch.guards import GuardSet, Manager, Recording, checking
+from fxsplit_backend._torch.guards import GuardSet, checking
+from fxsplit_backend._torch.recording import Recording
 from fxsplit_backend._torch.sources import Values
 from fxsplit_backend.guards import reads
 from fxsplit_backend.guards.code import is_named
 from fxsplit_backend.guards.describe import Describer
 from fxsplit_backend.guards.facts import Comparison, Facts, facts_of
 from fxsplit_backend.guards.kinds import Observer
+from fxsplit_backend.guards.managers import Managers, Watches
 from fxsplit_backend.guards.relaxed import GlobalState, with_registries_by_key
-from fxsplit_backend.guards.watch import Changed, Watch
 from fxsplit_backend.guards.words import plainly
 
-#: The locals of the frames for which `fits` can use `Watches`. The first is the model.
-WATCHED_LOCALS = ("self", "args", "kwargs")
-_code_of = operator.attrgetter("__code__")
+__all__ = ["Guards", "StoredGuards", "Watches"]
 
 
 @dataclass(frozen=True)
@@ -62,7 +59,7 @@ class Guards:
         self.stored, self._scope = stored, scope
         self._comparison = Comparison(stored.whole, stored.facts)
         self._global_state = GlobalState(stored.whole.global_state)
-        self._built: _Managers | None = None
+        self._built: Managers | None = None
 
     @staticmethod
     def of(recording: Recording, frame: Frame, code: CodeType) -> "Guards":
@@ -93,7 +90,7 @@ class Guards:
     ) -> None:
         """A manager trusts the constants of each dict that has not changed since it was built. So
         it is of no use if another thread had changed one of them before that."""
-        built, then = _Managers(frame.f_code, observer, inlined), observer.values
+        built, then = Managers(frame.f_code, observer, inlined), observer.values
         now, guarded = Values(frame.f_locals, frame.f_globals), observer.whole.guards
         constants = (
             g.source for g in guarded if reads.is_immutable(then.known.get(g.source, then))
@@ -102,7 +99,7 @@ class Guards:
             if all(reads.same(now[source], then[source]) for source in constants):
                 self._built = built
 
-    def fits(self, arguments: dict[str, Any], watches: "Watches | None" = None) -> bool:
+    def fits(self, arguments: dict[str, Any], watches: Watches | None = None) -> bool:
         built = self._built
         if built is None or not self._global_state.guard().check():
             return False
@@ -140,69 +137,3 @@ def _with_named_functions_by_identity(
     functions = (g.source for g in whole.guards if g.kind == "CLOSURE_MATCH")
     found = [s for s in functions if is_named(values[s]) and values[s] not in inlined]
     return dataclasses.replace(whole, guards=[*whole.guards, *map(guards.on_identity, found)])
-
-
-class _Managers:
-    """Dynamo's manager of all the guards, and one of those that a watch does not stand in for."""
-
-    def __init__(
-        self,
-        code: CodeType,
-        frame: Observer,
-        inlined: Mapping[FunctionType, CodeType],
-    ) -> None:
-        whole, values = frame.whole, frame.values
-        chosen = [guard for guard in whole.guards if guard.kind != "GLOBAL_STATE"]
-        self.whole = Manager(code, whole, chosen, values)
-        self._others: Manager | None = None
-        if code.co_varnames == WATCHED_LOCALS and guards.HAS_DICT_VERSIONS:
-            self.reads, others = reads.split(frame, self.whole.compared_tensors)
-            others = [guard for guard in others if guard.kind != "GLOBAL_STATE"]
-            self._others = Manager(code, whole, others, values)
-        # Dynamo guards the code of a function that it finds by a name, but not that of a method.
-        by_code = [g.source for g in chosen if g.kind in ("CLOSURE_MATCH", "CONSTANT_MATCH")]
-        guarded = {id(values[source]) for source in by_code}
-        self._methods = [f for f in inlined if guarded.isdisjoint((id(f), id(inlined[f])))]
-        self._codes = [inlined[method] for method in self._methods]
-
-    def has_its_code(self) -> bool:
-        return all(map(operator.is_, map(_code_of, self._methods), self._codes))
-
-    def check(self, arguments: dict[str, Any], watches: "Watches | None") -> bool:
-        if watches is None or self._others is None:
-            return self.whole.check(arguments)
-        if not self._others.check(arguments):
-            return False
-        if watches.is_current(self):
-            return self.whole.is_alive
-        fits = self.whole.check(arguments)
-        if fits:
-            watches.renew(self, arguments["self"])
-        return fits
-
-
-class Watches:
-    """Those of one model, for each of its traces. They keep its parts alive, so it owns them."""
-
-    def __init__(self) -> None:
-        self._watches = weakref.WeakKeyDictionary[_Managers, Watch]()
-        self._unwatched = weakref.WeakKeyDictionary[_Managers, int]()
-
-    def is_current(self, managers: _Managers) -> bool:
-        if (watch := self._watches.get(managers)) is None:
-            return False
-        if not watch.is_current():
-            self._watches.clear()  # The others may hold what the model has let go of.
-            return False
-        if self._unwatched:
-            self._unwatched.pop(managers, None)
-        return True
-
-    def renew(self, managers: _Managers, model: Any) -> None:
-        """Ever more seldom for a model that changes on each call, since it costs several checks."""
-        calls = self._unwatched[managers] = self._unwatched.get(managers, 0) + 1
-        if calls.bit_count() == 1:
-            try:
-                self._watches[managers] = Watch(managers.reads, model)
-            except Changed:
-                return

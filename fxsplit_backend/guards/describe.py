@@ -115,8 +115,8 @@ class Describer:
         if kind in (set, frozenset):
             return kind.__name__, *sorted(repr(self._describe(item)) for item in value)
         if kind in (dict, MappingProxyType):
-            if getattr(sys.modules.get(imported_as(value)), "__dict__", None) is value:
-                return "globals", self._module(imported_as(value))
+            if getattr(sys.modules.get(name := imported_as(value)), "__dict__", None) is value:
+                return "globals", self._module(name)
             return "dict", *map(self._describe, value.items())
         if issubclass(kind, ModuleType):
             if sys.modules.get(name := imported_as(vars(value))) is not value:
@@ -204,7 +204,7 @@ def _has_bytes(tensor: torch.Tensor) -> bool:
 def _of_bytes(tensor: torch.Tensor) -> str:
     """Of a copy, since NumPy's view of a weight would count as a write to it."""
     dense = tensor.detach().clone(memory_format=torch.contiguous_format)
-    return xxhash.xxh3_128_hexdigest(dense.flatten().view(torch.uint8).numpy())
+    return xxhash.xxh3_128_hexdigest(dense.flatten().view(torch.uint8).numpy().data)
 
 
 def _hashed(parts: Any) -> str:

@@ -47,7 +47,7 @@ class Watch:
         self._of_dicts = [found for key, found in of_dicts.items() if key not in empty]
         self._dicts = [found[0][1][0] for found in self._of_dicts]
         self._versions = [versions[id(each)] for each in self._dicts]
-        self._columns = [
+        self._columns: list[Any] = [
             (f, *zip(*(c[1] for c in found), strict=True)) for f, found in of_others.items()
         ]
         self._results = [result for found in of_others.values() for _, _, result in found]

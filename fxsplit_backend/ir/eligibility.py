@@ -47,7 +47,7 @@ def _effects(node: Node) -> str | None:
 
 
 def _is_of_a_meta_model(node: Node) -> bool:
-    """A preview takes its tensors for the CPU's. In another graph they are meant to have no data."""
+    """A preview takes its tensors for the CPU's. Elsewhere they are meant to have no data."""
     inputs = itertools.takewhile(lambda each: each.op == "placeholder", node.graph.nodes)
     return any(tensor.is_meta for each in inputs for tensor in tensors_of(each))
 

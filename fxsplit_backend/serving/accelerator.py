@@ -8,9 +8,10 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fxsplit_backend._torch import frames, guards, state
+from fxsplit_backend._torch import frames, state
 from fxsplit_backend._torch.breaks import BreakLog
 from fxsplit_backend._torch.eager_layers import forbidding_eager_layers
+from fxsplit_backend._torch.recording import recording
 from fxsplit_backend.assembly import assemble
 from fxsplit_backend.capture import CapturedGraph, for_each_aten_graph
 from fxsplit_backend.errors import FxsplitError, warn
@@ -87,7 +88,7 @@ class Accelerator:
         causes = [known.why_not(frame) for known in earlier]
         self._backend.graph = None
         with (
-            guards.recording() as recording,
+            recording() as recorded,
             state.recompile_limit(_MOST_GRAPHS),
             state.dropping_weak_references(),
         ):
@@ -97,7 +98,7 @@ class Accelerator:
         if graph is not None and causes:
             graph.was_needed_because("; ".join(dict.fromkeys(causes)))
         if (code := frames.code_of(answer)) is not None:
-            self.traces[key].append(new := NewTrace(code, recording, frame, graph))
+            self.traces[key].append(new := NewTrace(code, recorded, frame, graph))
             return new.answer(frame)
         if frames.is_at_the_limit(answer):
             warn(

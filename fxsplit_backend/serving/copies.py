@@ -39,7 +39,7 @@ class _Reducer:
         self._thing, self._follower = thing, follower
 
     def __call__(self, protocol: int) -> Any:
-        parts = type(self._thing).__reduce_ex__(self._thing, protocol)
+        parts = getattr(type(self._thing), _HOOK)(self._thing, protocol)
         if len(parts) < 3 or not isinstance(parts[2], dict):
             return parts
         make, args, attributes, *items = parts

@@ -13,7 +13,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from fxsplit_backend._torch import frames, pickling
-from fxsplit_backend._torch.guards import Recording
+from fxsplit_backend._torch.recording import Recording
 from fxsplit_backend.guards import Guards, StoredGuards
 from fxsplit_backend.guards.code import digest
 from fxsplit_backend.runtime.graph import CompiledGraph

@@ -10,7 +10,7 @@ import transformers
 import fxsplit_backend as fxsplit
 from fxsplit_backend.engines.tokens import next_token
 from fxsplit_backend.graph.caches import CACHE
-from fxsplit_backend.serving import matcher
+from fxsplit_backend.guards import managers
 from fxsplit_backend.targets.ir_target import caches
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -158,11 +158,11 @@ def test_the_next_tokens_divergence_is_from_pytorchs_distribution():
 
 
 def test_tied_weights_do_not_make_each_token_read_the_model_again(monkeypatch):
-    model, made, watch = fxsplit.accelerate(decoder(tie_word_embeddings=True)), [], matcher._Watch
+    model, made, watch = fxsplit.accelerate(decoder(tie_word_embeddings=True)), [], managers.Watch
     ids = torch.randint(1, 512, (1, 6))
     for _ in range(2):
         model.generate(ids, max_new_tokens=4)
-    monkeypatch.setattr(matcher, "_Watch", lambda *args: made.append(args) or watch(*args))
+    monkeypatch.setattr(managers, "Watch", lambda *args: made.append(args) or watch(*args))
     with fxsplit.record() as report:
         model.generate(ids, max_new_tokens=4)
     assert served(report) == 2

@@ -22,7 +22,7 @@ LEFT_TO_DYNAMO = {
 
 
 def test_each_kind_of_guard_in_this_torch_has_been_decided_on():
-    assert guards.KINDS - kinds.COMPARABLE - LEFT_TO_DYNAMO == set()
+    assert not guards.KINDS - kinds.COMPARABLE - LEFT_TO_DYNAMO
     assert reads.WATCHED <= kinds.COMPARABLE and "TENSOR_MATCH" in guards.KINDS
 
 

@@ -225,7 +225,8 @@ class TestShallowCopy:
     def test_its_pickle_is_plain(self, model, protocol):
         twin = copy.copy(model)
         twin.scale = 5
-        assert b"fxsplit" not in (data := pickle.dumps(twin, protocol))
+        data = pickle.dumps(twin, protocol)
+        assert b"fxsplit" not in data
         again = copy.copy(pickle.loads(data))
         again.scale = 7
         torch.testing.assert_close(again(X), Model(_scaled, scale=7)(X))

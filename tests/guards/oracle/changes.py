@@ -1,4 +1,4 @@
-"""Changes to a world and to the call of its model. Each is undone with the `Scene` that it is in."""
+"""Changes to a world and to the call of its model. Each is undone when its `Scene` ends."""
 
 import contextlib
 import copy
@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch.autograd import forward_ad
-
 
 _TABLES = "__dict__", "_modules", "_parameters", "_buffers"
 
