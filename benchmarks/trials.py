@@ -23,6 +23,7 @@ import torch
 Trial = Callable[[], dict[str, Any]]
 
 _PRELOADED = ["fxsplit_backend.backend", "functorch.compile", "transformers.modeling_utils"]
+_SECONDS_TO_EXIT = 10
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ def run(name: str, trial: Trial, limit: float) -> Outcome:
     try:
         if receiver.poll(limit):
             figures, failure = receiver.recv()
+            child.join(_SECONDS_TO_EXIT)
     except EOFError:
         child.join()
         failure = f"its process ended with code {child.exitcode}"
