@@ -7,7 +7,7 @@ READY = $(VENV)/ready
 # One test process a core, so each keeps to one thread.
 PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: setup demo test lint bench bench-encode bench-integers bench-irregular bench-generation bench-chat hunt sweep model-sweep model-sweep-deep real-models bench-depth test-slow test-install test-versions test-cudnn gpu-kit wheels
+.PHONY: setup demo test lint bench bench-encode bench-integers bench-irregular bench-generation bench-chat hunt oracle sweep model-sweep model-sweep-deep real-models bench-depth test-slow test-install test-versions test-cudnn gpu-kit wheels
 
 setup: $(READY)
 
@@ -37,6 +37,9 @@ bench: $(READY)
 hunt: $(READY)
 	$(PYTHON) -m tests.hunt openvino --start $$(date +%s)000 --count 3000 --jobs 2
 	$(PYTHON) -m tests.hunt onnxruntime --start $$(date +%s)000 --count 1000 --jobs 2
+
+oracle: $(READY)
+	$(PYTHON) -m tests.guards.oracle --start $$(date +%s)000 --models 50
 
 sweep: $(READY)
 	$(PYTHON) -m fxsplit_backend.testing.sweep openvino onnxruntime \

@@ -1,6 +1,7 @@
 """What the host calls in the place of operators that do not serve as a graph has them."""
 
 import copy
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -16,15 +17,16 @@ from fxsplit_backend._torch.symbolic import expression, hint, is_dense
 aten = torch.ops.aten
 
 
-def on_the_host(node: Node) -> Any:
+def on_the_host(node: Node, is_dense: Callable[[Tensor], bool] = is_dense) -> Any:
     """The target that the host calls for this node."""
     target = _STAND_INS.get(node.target, node.target)
-    return _laid_out_as(node.meta["val"], target) if _layout_matters(node) else target
+    return _laid_out_as(node.meta["val"], target) if _layout_matters(node, is_dense) else target
 
 
 def for_the_host(module: GraphModule) -> GraphModule:
     """The same nodes, each with the target that the host calls."""
-    targets = list(map(on_the_host, module.graph.nodes))
+    is_dense_once = functools.cache(is_dense)  # A loaded graph's like values are one object.
+    targets = [on_the_host(node, is_dense_once) for node in module.graph.nodes]
     if targets == [node.target for node in module.graph.nodes]:
         return module
     graph = copy.deepcopy(module.graph)
@@ -33,7 +35,7 @@ def for_the_host(module: GraphModule) -> GraphModule:
     return GraphModule(module, graph)
 
 
-def _layout_matters(node: Node) -> bool:
+def _layout_matters(node: Node, is_dense: Callable[[Tensor], bool]) -> bool:
     """Whether it makes a new tensor, of several possible layouts, whose users may care which."""
     maker: Any = node.args[0] if node.target is operator.getitem else node
     op, traced = getattr(maker, "target", None), node.meta.get("val")

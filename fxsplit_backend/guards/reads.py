@@ -56,6 +56,8 @@ def is_fixed(function: Callable[..., Any], operands: Sequence[Any]) -> bool:
         return bool(kind.__flags__ & _IMMUTABLE_TYPE) and kind is not ModuleType
     if function is getattr:
         return kind is type(is_fixed) and operands[1] in ("__globals__", "__closure__")
+    if function is vars:
+        return kind is ModuleType
     if function is len:
         return kind is tuple
     return function in (tuple.__getitem__, operator.is_, kinds.exists, _class_dict)
@@ -221,8 +223,11 @@ class _Reader:
         raise _Unwatchable
 
     def _attribute(self, base: int, name: str) -> int:
-        """Dynamo looks in a module's dicts itself, and does not ask the module."""
+        """Dynamo looks in a layer's dicts itself. For a Python module that comes to the same."""
         module, key = self._values[base], self._operand(name)
+        if type(module) is ModuleType and name in vars(module) and not hasattr(ModuleType, name):
+            self._implied[base] = [self._read(type, base)]
+            return self._read(_item, self._read(vars, base), key)
         if isinstance(module, torch.nn.Module):
             own = self._read(kinds.OWN_DICT[0], base, self._operand("__dict__"))
             if name == "__dict__":

@@ -4,19 +4,23 @@ It repeats each distinct read, so layers that share a config or a decorator cost
 Reads of a dict are repeated only once Python gives that dict a new version.
 """
 
-import contextlib
 import operator
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import chain
-from typing import Any
+from itertools import chain, starmap
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from fxsplit_backend._torch import guards
-from fxsplit_backend.guards import kinds
+from fxsplit_backend.guards import fields, kinds
 from fxsplit_backend.guards.reads import OF_DICTS, Reads, is_fixed, same
 
-#: A function, its operands and its result.
-_Call = tuple[Callable[..., Any], list[Any], Any]
+
+class _Call(NamedTuple):
+    function: Callable[..., Any]
+    operands: list[Any]
+    result: Any
 
 
 class Changed(Exception):
@@ -31,47 +35,54 @@ class Watch:
 
     def __init__(self, reads: Reads, model: Any) -> None:
         versions: dict[int, int] = {}
-        calls = _take(reads, model, versions)
-        of_dicts, of_others, tensors = defaultdict(list), defaultdict(list), {}
-        for call in calls:
+        self._calls = _take(reads, model, versions)
+        of_dicts, of_others, tensors, words = defaultdict(list), defaultdict(list), {}, []
+        for call in self._calls:
             function, operands, _ = call
-            if function in OF_DICTS:
+            if is_fixed(function, operands):
+                continue
+            if field := fields.field_of(*call):
+                words.append(field)
+            elif function in OF_DICTS:
                 of_dicts[id(operands[0])].append(call)
             elif function is kinds.layout_of:
                 tensors[id(operands[0])] = call
-            elif not is_fixed(function, operands):
+            else:
                 of_others[function].append(call)
-        # Most dicts are for hooks, and asking whether they are still empty is quicker.
-        empty = {key for key, found in of_dicts.items() if all(map(_finds_nothing, found))}
-        self._empty = [of_dicts[key][0][1][0] for key in empty]
-        self._of_dicts = [found for key, found in of_dicts.items() if key not in empty]
-        self._dicts = [found[0][1][0] for found in self._of_dicts]
-        self._versions = [versions[id(each)] for each in self._dicts]
+        self._words_now = fields.reader([field.address for field in words])
+        self._words = fields.packed([field.word for field in words])
+        self._of_dicts = list(of_dicts.values())
+        self._versions_now = fields.versions_reader([c[0].operands[0] for c in self._of_dicts])
+        self._versions = fields.packed([versions[key] for key in of_dicts])
         self._columns: list[Any] = [
-            (f, *zip(*(c[1] for c in found), strict=True)) for f, found in of_others.items()
+            (function, *zip(*(call.operands for call in calls), strict=True))
+            for function, calls in of_others.items()
         ]
-        self._results = [result for found in of_others.values() for _, _, result in found]
-        self._tensors = [operands[0] for _, operands, _ in tensors.values()]
+        self._results = [call.result for calls in of_others.values() for call in calls]
+        self._tensors = [call.operands[0] for call in tensors.values()]
         self._layouts_hold = guards.layouts_check(self._tensors)
         if not _are_as_before(tensors.values()):
             raise Changed
 
     def is_current(self) -> bool:
-        with contextlib.suppress(Exception):  # A read may be any property.
-            versions = list(map(guards.dict_version, self._dicts))
-            if versions != (before := self._versions):
-                changed = map(operator.ne, versions, before)
-                if not all(
-                    _are_as_before(c)
-                    for c, is_new in zip(self._of_dicts, changed, strict=True)
-                    if is_new
-                ):
-                    return False
-                self._versions = versions  # They were read before the values.
-            results = chain.from_iterable([map(*column) for column in self._columns])
-            if all(map(operator.is_, results, self._results)) and not any(self._empty):
-                return self._layouts_hold(*self._tensors)
-        return False
+        try:
+            if self._words_now() != self._words:
+                return False
+            if (versions := self._versions_now()) != self._versions and not self._accept(versions):
+                return False
+            results = chain.from_iterable(starmap(map, self._columns))
+            is_same = all(map(operator.is_, results, self._results))
+            return is_same and self._layouts_hold(*self._tensors)
+        except Exception:  # A read may be any property.
+            return False
+
+    def _accept(self, versions: bytes) -> bool:
+        """Whether the dicts with new `versions`, which were read first, have changed elsewhere."""
+        now, before = (np.frombuffer(each, np.uint64) for each in (versions, self._versions))
+        if not all(_are_as_before(self._of_dicts[i]) for i in np.flatnonzero(now != before)):
+            return False
+        self._versions = versions
+        return True
 
 
 def _take(reads: Reads, model: Any, versions: dict[int, int]) -> list[_Call]:
@@ -86,18 +97,13 @@ def _take(reads: Reads, model: Any, versions: dict[int, int]) -> list[_Call]:
             if (key := (function, *map(id, given))) not in calls:
                 if function in OF_DICTS and id(given[0]) not in versions:
                     versions[id(given[0])] = guards.dict_version(given[0])
-                calls[key] = function, given, function(*given)
-            values.append(calls[key][2])
+                calls[key] = _Call(function, given, function(*given))
+            values.append(calls[key].result)
     except Exception as error:  # As in `is_current`.
         raise Changed from error
     if not all(same(values[place], value) for place, value in reads.observed.items()):
         raise Changed
     return list(calls.values())
-
-
-def _finds_nothing(call: _Call) -> bool:
-    function, operands, result = call
-    return function is dict.__len__ and result == 0 and type(operands[0]) in (dict, OrderedDict)
 
 
 def _are_as_before(calls: Iterable[_Call]) -> bool:

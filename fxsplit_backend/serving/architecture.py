@@ -45,7 +45,7 @@ def code_of(model: Module) -> dict[str, str]:
     found = {}
     for kind in _classes(model):
         package = kind.__module__.partition(".")[0]
-        if version := vars(sys.modules.get(package, sys)).get("__version__"):
+        if version := getattr(sys.modules.get(package), "__version__", None):
             found[package] = str(version)
         for name, member in vars(kind).items() if package != "torch" else ():
             method = getattr(member, "__func__", getattr(member, "fget", member))

@@ -159,9 +159,8 @@ class _Entrance:
             if not frames.is_switched_off():
                 arguments = {"self": self.module, "args": args, "kwargs": kwargs}
                 for trace in self.accelerator.traces.get(self._key, ()):
-                    if (shortcut := trace.shortcut) is not None and shortcut[0].fits(
-                        arguments, self._watches
-                    ):
+                    shortcut = trace.shortcut
+                    if shortcut is not None and shortcut[0].fits(arguments, self._watches):
                         return shortcut[1](self.module, args, kwargs)
             with self.accelerator.history.call(self._path, self.module, args, kwargs):
                 if self._has_run or frames.is_switched_off():
