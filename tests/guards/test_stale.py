@@ -2,9 +2,12 @@
 
 import copy
 import gc
+import os
 import pickle
+import signal
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import FunctionType, SimpleNamespace
@@ -271,3 +274,36 @@ def test_an_unchanged_model_is_spared_most_guards(monkeypatch):
     model.a.weight = nn.Parameter(torch.eye(8))
     assert_right(model)
     assert len(checked) == 2
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+@pytest.mark.filterwarnings("ignore")
+def test_a_child_that_is_forked_during_a_check_of_guards_is_served():
+    is_inside, is_slow = threading.Event(), []
+
+    model = Model(lambda m, y, setting: y * setting.factor)
+    setting = Config()
+    setting.factor = 2
+    warm(model, setting, targets=["eager"])
+
+    def pause(frame, event, argument):
+        if frame.f_code is Config.__getattribute__.__code__ and not is_slow:
+            is_slow.append(is_inside.set())
+            time.sleep(0.3)
+
+    @torch.no_grad()
+    def request():
+        sys.setprofile(pause)
+        model(X, setting)
+
+    (thread := threading.Thread(target=request)).start()
+    assert is_inside.wait(20)
+    if not (child := os.fork()):
+        signal.alarm(20)
+        try:
+            model(X, setting)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
