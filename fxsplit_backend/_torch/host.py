@@ -1,8 +1,8 @@
 """What the host calls in the place of operators that do not serve as a graph has them."""
 
 import copy
-import functools
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,25 +17,34 @@ from fxsplit_backend._torch.symbolic import expression, hint, is_dense
 aten = torch.ops.aten
 
 
-def on_the_host(node: Node, is_dense: Callable[[Tensor], bool] = is_dense) -> Any:
+def on_the_host(node: Node) -> Any:
     """The target that the host calls for this node."""
     target = _STAND_INS.get(node.target, node.target)
-    return _laid_out_as(node.meta["val"], target) if _layout_matters(node, is_dense) else target
+    return _laid_out_as(node.meta["val"], target) if _layout_matters(node) else target
+
+
+#: None for a module that serves as it is, which as a value would keep itself alive.
+_made = weakref.WeakKeyDictionary[GraphModule, GraphModule | None]()
 
 
 def for_the_host(module: GraphModule) -> GraphModule:
-    """The same nodes, each with the target that the host calls."""
-    is_dense_once = functools.cache(is_dense)  # A loaded graph's like values are one object.
-    targets = [on_the_host(node, is_dense_once) for node in module.graph.nodes]
+    """The same nodes, each with the target that the host calls. It is made once for a module."""
+    if module not in _made:
+        _made[module] = _with_the_hosts_targets(module)
+    return _made[module] or module
+
+
+def _with_the_hosts_targets(module: GraphModule) -> GraphModule | None:
+    targets = list(map(on_the_host, module.graph.nodes))
     if targets == [node.target for node in module.graph.nodes]:
-        return module
+        return None
     graph = copy.deepcopy(module.graph)
     for node, target in zip(graph.nodes, targets, strict=True):
         node.target = target
     return GraphModule(module, graph)
 
 
-def _layout_matters(node: Node, is_dense: Callable[[Tensor], bool]) -> bool:
+def _layout_matters(node: Node) -> bool:
     """Whether it makes a new tensor, of several possible layouts, whose users may care which."""
     maker: Any = node.args[0] if node.target is operator.getitem else node
     op, traced = getattr(maker, "target", None), node.meta.get("val")

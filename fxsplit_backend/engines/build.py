@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch import state
+from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend._torch.symbolic import with_sizes
 from fxsplit_backend.errors import Declined, Unsuited
 from fxsplit_backend.graph.sizes import ChangingSizes
@@ -42,6 +43,10 @@ class Example:
     def weights(self) -> dict[str, torch.Tensor]:
         """By their names in a region."""
         return {f"weight_{position}": weight for position, weight in self.frozen.items()}
+
+    def on_host(self) -> Any:
+        """PyTorch's results."""
+        return for_the_host(self.module).forward(*self.args)
 
     def region(self) -> Region:
         """A new copy each time: a target may edit it, and the host needs the original."""

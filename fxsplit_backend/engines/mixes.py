@@ -61,7 +61,7 @@ class Search:
         assert isinstance(spec.target, IrTarget) and spec.precision is not None
         self._spec, self._kernels = spec, spec.target.integer_kernels()
         self._precision, self._tolerance, self._measure = spec.precision, tolerance, measure
-        self._calls, self._wanted = calls, [call.module.forward(*call.args) for call in calls]
+        self._calls, self._wanted = calls, [call.on_host() for call in calls]
         #: The positions of the calls that did not calibrate.
         self._held_out = list(range(len(calls)))
         self._hardest_first, self._surveyed_calls = list(self._held_out), set[int]()

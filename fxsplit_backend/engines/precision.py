@@ -66,7 +66,7 @@ def choose_precision(
 def _search(
     example: Example, spec: Spec, layers: list[int], total: float, share: float, measure: Measure
 ) -> Choice | Fault:
-    want, tolerance = example.module.forward(*example.args), total * share
+    want, tolerance = example.on_host(), total * share
 
     def attempt(parts: frozenset[int], keep: bool = True) -> tuple[Any, float]:
         """An engine and its error, or why there are no results and an infinite error."""

@@ -72,7 +72,7 @@ def _halves(call: Example) -> Sequence[Example]:
     halves = [part(0, count // 2), part(count // 2, count)]
     try:
         for half in halves:
-            call.module.forward(*half.args)
+            half.on_host()
     except (RuntimeError, IndexError):  # The graph needs the batch whole.
         return [call]
     return halves

@@ -98,7 +98,7 @@ class AccPiece:
         self.stored: dict[Hashable, StoredSlot] = {}
         self._target = piece.target
         self._boundary = Boundary(module, piece.target, free_of_strides(piece.nodes))
-        self._core, self._for_the_host = self._boundary.core, for_the_host(module)
+        self._core = self._boundary.core
         self.sizes = ChangingSizes(self._core.graph)
         #: An engine takes microseconds for each operator whose shapes may change, which is much of
         #: a language model's step. So that is built for one chat, until a batch comes.
@@ -157,7 +157,7 @@ class AccPiece:
         return self.run(args)
 
     def on_host(self, *args: Any) -> Any:
-        return self._for_the_host.forward(*args)  # Its first call replaces `forward`.
+        return for_the_host(self.module).forward(*args)
 
     def milestones(self) -> tuple[Any, ...]:
         """The first changes when the host serves a call, and the others with a check or a build."""
@@ -503,7 +503,7 @@ class AccPiece:
         is_often = self._trips >= _TRIPS and self._trips * _TRIPS >= self._calls
         # At powers of two, since other guards than those on integers may go on tripping.
         if is_often and self._trips.bit_count() == 1 and not self.options.require_full:
-            return results, reason, move_large_integers(self.piece, self._for_the_host, args)
+            return results, reason, move_large_integers(self.piece, for_the_host(self.module), args)
         return results, reason, None
 
 

@@ -89,7 +89,7 @@ class Quantizer:
 
     def error_of(self, call: Example, results: Results) -> float:
         start = time.perf_counter()
-        wanted = call.module.forward(*call.args)
+        wanted = call.on_host()
         self.host_seconds = time.perf_counter() - start
         error = max(map(precision_error, results, wanted), default=0)
         if error <= self.tolerance and "error" in (note := self._notes.get("precision", {})):

@@ -52,7 +52,7 @@ def schedule_of(plan: Plan, runner_for: Callable[[Piece, GraphModule], Runner]) 
     calls = root.graph.find_nodes(op="call_module")
     values = [*root.graph.find_nodes(op="placeholder"), *(n for call in calls for n in call.users)]
     position = {node: index for index, node in enumerate(values)}
-    last_user = {node: max(node.users) for call in calls for node in call.args}
+    last_user = {node: max(node.users) for node in {n for call in calls for n in call.args}}
     beside_engines = any(piece.has_own_threads for piece in plan.pieces)
     steps = []
     for piece, call in zip(plan.pieces, calls, strict=True):

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import torch
 
-from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend._torch.state import RandomState
 from fxsplit_backend.engines.build import Engine, Example, Fault, Results
 from fxsplit_backend.errors import Declined, is_out_of_memory
@@ -31,7 +30,7 @@ def enough_memory() -> Iterator[None]:
 def run_on_host(example: Example) -> Results:
     """PyTorch's results or PyTorch's error, with the random state left where it was."""
     with RandomState(generators_of(example.module)):
-        results: Results = for_the_host(example.module).forward(*example.args)
+        results: Results = example.on_host()
     return results
 
 

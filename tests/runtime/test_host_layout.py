@@ -83,3 +83,16 @@ def test_a_call_that_the_engine_declines(x, dynamic):
 def test_a_preview(x, trial):
     (graph,) = fxsplit.preview(product, (x,), trial=trial).to_dict()["graphs"]
     assert [piece["target"] for piece in graph["pieces"]] == ["openvino"]
+
+
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+@pytest.mark.filterwarnings("ignore::fxsplit_backend.FxsplitWarning")  # The CPU may lack it.
+def test_the_search_for_a_precision(run, x, precision):
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(product(x).flatten(1).tile(1, 32).tanh())
+
+    model = Model(320, 256)
+    got, (piece,) = run(model, x, targets=["openvino"], precision=precision)
+    torch.testing.assert_close(got, model(x), rtol=0.1, atol=0.1)
+    assert piece["calls"]["engine"] == 1 and "view size" not in str(piece["notes"])
