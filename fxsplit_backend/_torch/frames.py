@@ -96,11 +96,6 @@ def skipping(answer: Answer) -> tuple[int, int] | None:
     return actions if is_skipped and answer.apply_to_code else None
 
 
-def is_at_the_limit(answer: Answer) -> bool:
-    """Whether Dynamo has decided to trace this code no more."""
-    return answer.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY
-
-
 def skipped(actions: tuple[int, int]) -> Answer:
     return Answer(FrameExecStrategy(*map(FrameAction, actions)))
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -28,19 +29,22 @@ class Recording:
     """What Dynamo went by in one trace.
 
     `constants` are as the tracer read them, which another thread may have changed since.
+    `environment` names the variables that it looked up, since it has no guard on one that is unset.
     `added` names the globals that it put beside the frame's own.
     """
 
     guards: GuardSet | None = None
     inlined: dict[FunctionType, CodeType] = field(default_factory=dict)
     constants: dict[Source, Any] = field(default_factory=dict)
+    environment: set[str] = field(default_factory=set)
     added: frozenset[str] = frozenset()
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[Recording]:
-    """Goes round one trace, under Dynamo's lock. The manager that Dynamo returns for it has only
-    the guards on sizes, so it must never serve."""
+def recording(traced: CodeType) -> Iterator[Recording]:
+    """Goes round one trace of this code, under Dynamo's lock. The manager that Dynamo returns for
+    it has only the guards on sizes, so it must never serve."""
+    usual_manager = convert_frame.CheckFunctionManager
     final, attempts = Recording(), defaultdict[Any, Recording](Recording)
     inline, wrap = InliningInstructionTranslator.build_inline_tracer, VariableBuilder.__call__
 
@@ -50,6 +54,8 @@ def recording() -> Iterator[Recording]:
     def inlining(parent: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(real := vars(vars(function).get("vt", function)).get("fn"), FunctionType):
             of(parent.output).inlined.setdefault(real, real.__code__)
+            if real is type(os.environ).__getitem__ and args[0][1].is_python_constant():
+                of(parent.output).environment.add(args[0][1].as_python_constant())
         return inline(parent, function, *args, **kwargs)
 
     def wrapping(builder: Any, value: Any) -> Any:
@@ -59,7 +65,10 @@ def recording() -> Iterator[Recording]:
             builder.install_guards(guards.GuardBuilder.ID_MATCH)
         return wrap(builder, value)
 
-    def manager_for(code: CodeType, output: Any, *_args: Any, **_kwargs: Any) -> Any:
+    def manager_for(code: CodeType, output: Any, *args: Any, **kwargs: Any) -> Any:
+        if code is not traced:  # A function that runs while tracing may be compiled itself.
+            return usual_manager(code, output, *args, **kwargs)
+        final.environment = of(output).environment
         final.guards, manager = _take_guards(code, output)
         final.inlined, final.constants = of(output).inlined, of(output).constants
         final.added = frozenset({*output.installed_globals, *output.import_sources})

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -269,11 +270,16 @@ def _denied(question: Any) -> contextlib.AbstractContextManager[Any]:
 _DEFAULT_LIMIT = 8
 
 
-def recompile_limit(limit: int) -> contextlib.AbstractContextManager[None]:
-    """Unless the user has set one."""
-    config: Any = torch._dynamo.config
-    is_default = config.recompile_limit == _DEFAULT_LIMIT
-    return config.patch(recompile_limit=limit) if is_default else contextlib.nullcontext()
+def recompile_limit(default: int) -> int:
+    """The user's, if they have set one."""
+    limit: int = torch._dynamo.config.recompile_limit
+    return default if limit == _DEFAULT_LIMIT else limit
+
+
+def without_recompile_limits() -> contextlib.AbstractContextManager[None]:
+    """They count the graphs of all models of a class, also of those that are gone."""
+    limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), sys.maxsize)
+    return torch._dynamo.config.patch(limits)
 
 
 def trace_again_with_sizes_from_two() -> NoReturn:

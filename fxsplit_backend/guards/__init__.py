@@ -69,7 +69,7 @@ class Guards:
         whole = with_registries_by_key(recording.guards, values, code)
         whole = _with_named_functions_by_identity(whole, values, recording.inlined)
         observer = Observer(whole, values)
-        facts = facts_of(observer, frame.f_code, recording.inlined)
+        facts = facts_of(observer, frame.f_code, recording)
         made = Guards(StoredGuards(whole, facts), frame.f_globals)
         made._build(frame, observer, recording.inlined)
         return made
@@ -114,9 +114,9 @@ class Guards:
         if found := self._difference(*self._reading(frame)):
             return found
         if self._built is None:
-            return "another thread changed the model while it was traced"
+            return "something that it reads changed while it was traced"
         if not self._built.has_its_code():
-            return "the code of a method has changed"
+            return "the code or a default of a method has changed"
         return checking(self._built.whole.complaint, frame.f_locals)
 
     def _reading(self, frame: Frame) -> tuple[Observer, Describer]:

@@ -4,13 +4,13 @@ import functools
 import hashlib
 import sys
 from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, DynamicClassAttribute, FunctionType, MethodType, ModuleType
 from typing import Any
 
 #: The attributes by which a wrapper of each type leads to its functions.
 _WRAPPERS: dict[Any, tuple[str, ...]] = {
     staticmethod | classmethod | MethodType: ("__func__",),
-    property: ("fget", "fset", "fdel"),
+    property | DynamicClassAttribute: ("fget", "fset", "fdel"),
     functools.partial | functools.partialmethod | functools.cached_property: ("func",),
     type(functools.cache(len)): ("__wrapped__",),
 }

@@ -118,6 +118,8 @@ class Describer:
             if getattr(sys.modules.get(name := imported_as(value)), "__dict__", None) is value:
                 return "globals", self._module(name)
             return "dict", *map(self._describe, value.items())
+        if kind is type(torch.ops.aten):
+            return "operators", value.name
         if issubclass(kind, ModuleType):
             if sys.modules.get(name := imported_as(vars(value))) is not value:
                 raise Incomparable(f"the module {name}, which cannot be imported")
@@ -140,23 +142,29 @@ class Describer:
 
     def _class(self, kind: type) -> str:
         if id(kind) not in self._classes:
-            is_fixed = _goes_with_versions(kind)
+            own, is_fixed = vars(kind).copy(), goes_with_versions(kind.__module__)
             # Dynamo gives some classes a `__setattr__` of its own.
-            members = {
-                name: self._inlined_in(m) if is_fixed or name == "__setattr__" else self.meet(m)
-                for name, m in vars(kind).copy().items()
-            }
-            methods = sorted((name, found) for name, found in members.items() if found)
-            mentioned = () if is_fixed else sorted(self._attributes & members.keys())
-            settings = [(k, type(v := vars(kind)[k]) in PLAIN and repr(v)) for k in mentioned]
-            bases = [self._class(base) for base in kind.__bases__]
-            parts = self._module(kind.__module__), kind.__qualname__, methods, settings, bases
-            meta = None if type(kind) is type else self._class(type(kind))
-            self._classes[id(kind)] = kind, _hashed((parts, meta))
+            methods = [
+                (k, self._inlined_in(k, m) if is_fixed or k == "__setattr__" else self.meet(m))
+                for k, m in sorted(own.items())
+            ]
+            mentioned = () if is_fixed else sorted(self._attributes & own.keys())
+            settings = [(k, type(own[k]) in PLAIN and repr(own[k])) for k in mentioned]
+            members = own.get("_member_map_", {}) if issubclass(kind, enum.Enum) else {}
+            settings += [(k, self._describe(member.value)) for k, member in members.items()]
+            ancestors = [*kind.__bases__, *{type(kind)} - {type, kind}]
+            parts = self._module(kind.__module__), kind.__qualname__, settings
+            found = [*(each for each in methods if each[1]), *map(self._class, ancestors)]
+            self._classes[id(kind)] = kind, _hashed((parts, found))
         return self._classes[id(kind)][1]
 
-    def _inlined_in(self, member: Any) -> list[Signature]:
-        likely = [f for f in functions_in(member) if f.__code__.co_qualname in self._inlined_names]
+    def _inlined_in(self, name: str, member: Any) -> list[Signature]:
+        """A method that someone has added to `Tensor` is traced, but not inlined."""
+        functions = functions_in(member)
+        is_added = not all(goes_with_versions(function.__module__) for function in functions)
+        if is_added and name in self._attributes:
+            return self.meet(member)
+        likely = [f for f in functions if f.__code__.co_qualname in self._inlined_names]
         return [found for function in likely if (found := self.meet(function)[0]) in self.inlined]
 
     def _function(self, function: FunctionType) -> Any:
@@ -184,8 +192,9 @@ class Describer:
         return self._class(kind), self._describe((*parts[:3], *items))
 
 
-def _goes_with_versions(kind: type) -> bool:
-    package = str(kind.__module__).partition(".")[0]
+def goes_with_versions(module: Any) -> bool:
+    """Whether the module of this name is torch's or Python's."""
+    package = str(module).partition(".")[0]
     return package == "torch" or package in sys.stdlib_module_names
 
 

@@ -1,6 +1,9 @@
 """What a trace's guards saw, in a form that another process can compare with its own frames."""
 
 import contextlib
+import os
+import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
@@ -8,6 +11,7 @@ from typing import Any, NamedTuple
 
 from fxsplit_backend._torch import guards
 from fxsplit_backend._torch.guards import Guard, GuardSet
+from fxsplit_backend._torch.recording import Recording
 from fxsplit_backend._torch.sources import LocalSource, Source, root_of
 from fxsplit_backend.guards.code import named, names_in
 from fxsplit_backend.guards.describe import Describer, Incomparable, Signature
@@ -28,7 +32,8 @@ class Facts:
 
     `identities` tells which of the objects that are guarded by identity are one and the same.
     `inlined` has each function that the trace ran, and whether its module has it by its name.
-    `names` are those that their code mentions.
+    `names` are those that their code mentions, and `defaults` describes those of their defaults
+    that have no guard. `environment` says of each variable that they looked up whether it was set.
     `obstacle` says why another process could not prove the trace, if it could not.
     """
 
@@ -36,6 +41,8 @@ class Facts:
     identities: Sequence[int]
     inlined: Mapping[Signature, bool]
     names: frozenset[str]
+    defaults: Mapping[Signature, frozenset[str]]
+    environment: Mapping[str, bool]
     modules: Mapping[str, ModuleType]
     obstacle: str | None
 
@@ -56,8 +63,9 @@ def _is_named(signature: Signature, describe: Describer) -> bool:
     return module is not None and signature in describe.meet(named(module, signature.name))
 
 
-def facts_of(frame: Observer, own: CodeType, inlined: Mapping[FunctionType, CodeType]) -> Facts:
+def facts_of(frame: Observer, own: CodeType, recording: Recording) -> Facts:
     """For the frame that was traced, whose code is `own`."""
+    inlined = recording.inlined
     namer = Describer({}, (), frozenset())
     signatures = (namer.signature(function, code) for function, code in inlined.items())
     # Dynamo's own stand-ins for built-in functions go with torch's version.
@@ -74,11 +82,25 @@ def facts_of(frame: Observer, own: CodeType, inlined: Mapping[FunctionType, Code
             obstacles.append(f"it depends on {plainly(guard.source.name)}, which is {what}")
             seen.append(None)
     found = {signature: _is_named(signature, describe) for signature in describe.inlined}
-    for signature in found.keys() - describe.functions.values():
-        obstacles.append(f"it ran {signature.name}, which another process could not find")
+    lost = _lost(found, describe)
+    obstacles += [f"it ran {each.name}, which another process could not find" for each in lost]
     return Facts(
-        seen, reading.identities(), found, names, describe.modules, next(iter(obstacles), None)
+        seen=seen,
+        identities=reading.identities(),
+        inlined=found,
+        names=names,
+        defaults=reading.defaults(),
+        environment={name: name in os.environ for name in recording.environment},
+        modules=describe.modules,
+        obstacle=next(iter(obstacles), None),
     )
+
+
+def _lost(inlined: Mapping[Signature, bool], describe: Describer) -> list[Signature]:
+    """Those that no name or guarded value leads to, nor Python's version stands for."""
+    met = set(describe.functions.values())
+    unmet = (s for s in inlined if s not in met and not _is_named(s, describe))
+    return [s for s in unmet if inlined[s] or s.module.split(".")[0] not in sys.stdlib_module_names]
 
 
 class _Reading:
@@ -87,6 +109,7 @@ class _Reading:
     def __init__(self, frame: Observer, describe: Describer) -> None:
         self._frame, self._describe = frame, describe
         self._objects: dict[int, list[Any]] = {}
+        self._guarded: set[FunctionType] = set()
 
     def facts(self, guard: Guard) -> Iterator[tuple[Observation, Fact]]:
         """Raises Incomparable, or whatever reading a source raises."""
@@ -96,14 +119,31 @@ class _Reading:
         for observation in observations + self._implied(guard):
             value = observation.of(self._frame.values)
             objects += [value] * observation.by_identity
-            if type(value) is FunctionType or observation.steps == ((getattr, "__code__"),):
-                self._describe.meet(self._frame.values[observation.source])
+            if observation.steps == ((getattr, "__code__"),):
+                self._guarded.add(function := self._frame.values[observation.source])
+                self._describe.meet(function)
             yield observation, Fact(self._describe(value), in_words(value))
 
     def _implied(self, guard: Guard) -> list[Observation]:
         """A dict whose entries are guarded by position has to keep its length too."""
         is_ordered = guard.kind == "TYPE_MATCH" and guard.source in self._frame.whole.ordered
         return [Observation("the length of {}", guard.source, ((len,),))] * is_ordered
+
+    def defaults(self) -> dict[Signature, frozenset[str]]:
+        """Dynamo guards no default of a function that it reaches through a new object."""
+        found = defaultdict(set)
+        for function, signature in list(self._describe.functions.items()):
+            if signature in self._describe.inlined and function not in self._guarded:
+                values = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()
+                found[signature].add(repr(list(map(self._default, values))))
+        return {signature: frozenset(each) for signature, each in found.items()}
+
+    def _default(self, value: Any) -> str:
+        """Dynamo makes no constant of one that has no description."""
+        try:
+            return self._describe(value)
+        except Incomparable:
+            return self._describe(type(value))
 
     def identities(self) -> list[int]:
         numbers: dict[int, int] = {}
@@ -135,11 +175,20 @@ class Comparison:
             if found := self._of_guard(index, reading):
                 self._of_model = list(dict.fromkeys([index, *self._of_model]))
                 return found
-        if self._facts.obstacle is None and reading.identities() != self._facts.identities:
+        return self._beyond_guards(reading, describe) if self._facts.obstacle is None else None
+
+    def _beyond_guards(self, reading: _Reading, describe: Describer) -> str | None:
+        facts = self._facts
+        if reading.identities() != facts.identities:
             return "two objects that were one are not, or the reverse"
-        for signature in self._facts.inlined.keys() - describe.functions.values():
-            if self._facts.obstacle is None and not _is_named(signature, describe):
-                return f"the code of {signature.name} has changed"
+        if lost := _lost(facts.inlined, describe):
+            return f"the code of {lost[0].name} has changed"
+        for signature, defaults in reading.defaults().items():
+            if defaults != facts.defaults.get(signature, defaults):
+                return f"a default of {signature.name} has changed"
+        for name, was_set in facts.environment.items():
+            if (name in os.environ) != was_set:
+                return f"the environment variable {name} is {'no longer ' * was_set}set"
         return None
 
     def _of_guard(self, index: int, reading: _Reading) -> str | None:

@@ -4,6 +4,7 @@ import contextlib
 import operator
 import weakref
 from collections.abc import Mapping
+from itertools import chain
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -15,7 +16,7 @@ from fxsplit_backend.guards.watch import Changed, Watch
 
 #: The locals of the frames that `Watches` can be used for. The first is the model.
 _WATCHED_LOCALS = ("self", "args", "kwargs")
-_code_of = operator.attrgetter("__code__")
+_parts_of = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
 
 
 class Managers:
@@ -39,10 +40,11 @@ class Managers:
         by_code = [g.source for g in chosen if g.kind in ("CLOSURE_MATCH", "CONSTANT_MATCH")]
         guarded = {id(values[source]) for source in by_code}
         self._methods = [f for f in inlined if guarded.isdisjoint((id(f), id(inlined[f])))]
-        self._codes = [inlined[method] for method in self._methods]
+        self._parts = [p for f in self._methods for p in (inlined[f], *_parts_of(f)[1:])]
 
     def has_its_code(self) -> bool:
-        return all(map(operator.is_, map(_code_of, self._methods), self._codes))
+        parts = chain.from_iterable(map(_parts_of, self._methods))
+        return all(map(operator.is_, parts, self._parts))
 
     def check(self, arguments: dict[str, Any], watches: "Watches | None") -> bool:
         if watches is None or self._others is None:

@@ -85,11 +85,13 @@ class Accelerator:
             self._tell([known.why_not(frame) for known in earlier], frame)
             if on_miss == "eager":
                 return frames.in_eager()
+        if earlier and len(earlier) >= state.recompile_limit(_MOST_GRAPHS):
+            return self._at_the_limit(earlier, frame)
         causes = [known.why_not(frame) for known in earlier]
         self._backend.graph = None
         with (
-            recording() as recorded,
-            state.recompile_limit(_MOST_GRAPHS),
+            recording(frame.f_code) as recorded,
+            state.without_recompile_limits(),
             state.dropping_weak_references(),
         ):
             answer = trace_for_all_shapes(frame, trace)
@@ -100,15 +102,19 @@ class Accelerator:
         if (code := frames.code_of(answer)) is not None:
             self.traces[key].append(new := NewTrace(code, recorded, frame, graph))
             return new.answer(frame)
-        if frames.is_at_the_limit(answer):
-            warn(
-                f"{self.name} has {len(earlier)} graphs of {frame.f_code.co_qualname}. From now "
-                f"on a call that fits none runs in eager, as this one: {'; '.join(causes[-1:])}. "
-                "torch._dynamo.config.recompile_limit sets that number."
-            )
         if (actions := frames.skipping(answer)) is not None:
             self.skipped[key] = actions
         return answer
+
+    def _at_the_limit(self, earlier: list[Trace], frame: frames.Frame) -> frames.Answer:
+        if (where := frame.f_code.co_qualname) not in self._kinds_of_miss:
+            self._kinds_of_miss.add(where)
+            warn(
+                f"{self.name} has {len(earlier)} graphs of {where}. From now on a call that fits "
+                f"none runs in eager, as this one: {earlier[-1].why_not(frame)}. "
+                "torch._dynamo.config.recompile_limit sets that number."
+            )
+        return frames.in_eager()
 
     def _tell(self, reasons: list[str], frame: frames.Frame) -> None:
         """Misses of one kind differ only in their numbers."""

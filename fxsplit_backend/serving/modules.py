@@ -89,7 +89,7 @@ def _own_the_forward(twin: Module) -> None:
     """A shallow copy starts with the `forward` of its original."""
     forward = vars(twin).get("forward")
     if isinstance(forward, _Forward) and forward.module is not twin:
-        vars(twin)["forward"] = _Forward(twin, forward.accelerator.for_a_copy(), forward.own)
+        vars(twin)["forward"] = _Forward(twin, forward.accelerator, forward.own)
 
 
 def _is_pickled(attribute: Any) -> bool:

@@ -150,6 +150,8 @@ def _portable(name: str, value: Any) -> Any:
     if name.startswith(_CONTINUATION):
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         return _Continuation(next((c for c in cells if isinstance(c, CodeType)), value.__code__))
+    if type(value) is dict and str(value.get("__name__")).startswith("namedtuple_"):
+        return value  # The globals of its `__new__`, which nothing else can reach.
     portable = pickling.Namespace.of(value)
     if pickling.Namespace.resolve(pickling.loads(pickling.dumps(portable))) is not value:
         raise pickle.PicklingError(f"it refers to a {type(value).__name__} that has no name")

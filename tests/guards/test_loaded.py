@@ -22,7 +22,15 @@ from fxsplit_backend.guards.describe import Describer, Incomparable
 from tests.guards.models import Model, X, assert_right
 
 _SOURCE = """
-import dataclasses, functools, torch
+import collections, dataclasses, enum, functools, os, torch
+
+Point = collections.namedtuple("Point", "x y")
+Level = enum.Enum("Level", {"LOW": 9, "HIGH": 10})
+torch.Tensor.added_by_a_test = lambda self: self * 11
+
+class Made:
+    def __init__(self, factor=12, *, dtype=torch.float32):
+        self.factor, self.dtype = factor, dtype
 
 def total(y): return y.sum(-1, keepdim=True)
 
@@ -57,6 +65,8 @@ class Net(torch.nn.Linear):
     def forward(self, x):
         y = self.helper.reduce(super().forward(x))
         y = self.helper(self.helper.wrapped(y)) * self.helper.factor + total(y)
+        y = Point(y, -y).x.added_by_a_test() * Level["LOW"].value * Made().factor
+        y = y.to(Made().dtype).float() + (os.getenv("SET_BY_A_TEST") is None)
         return y * Pair(y).second * abs(-2) + self.weight_of_class
 """
 
@@ -65,6 +75,7 @@ class Net(torch.nn.Linear):
 def edition(tmp_path, monkeypatch):
     """Imports a source as a module of a new name, and returns its model."""
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.Tensor, "added_by_a_test", None, raising=False)
     names = (f"{re.sub('[^a-z0-9]', '_', tmp_path.name)}_{n}" for n in itertools.count())
 
     def make(source):
@@ -87,6 +98,11 @@ def edition(tmp_path, monkeypatch):
         ("y * 6", "y * 7"),
         ("int = 7", "int = 8"),
         ("weight = 3", "weight = 4"),
+        ('"x y"', '"y x"'),
+        ('"LOW": 9', '"LOW": 8'),
+        ("self * 11", "self * 12"),
+        ("factor=12", "factor=13"),
+        ("torch.float32", "torch.int64"),
         ("Helper(Base):", "Helper(Base):\n    weight = 4"),
         ("Helper(Base):", "Helper(Base):\n    def shift(self, y): return y"),
         ("class Base:", "def abs(n): return n\nclass Base:"),
@@ -96,6 +112,13 @@ def test_an_edit_between_save_and_load_is_told_of_and_runs(saved, edition, old, 
     file = saved(edition(_SOURCE), lambda model: model(X))
     with pytest.warns(fxsplit.FxsplitWarning, match="changed|No graph of"):
         assert_right(fxsplit.load(edition(_SOURCE.replace(old, new)), file))
+
+
+def test_an_environment_variable_that_was_unset_is_seen(saved, edition, monkeypatch):
+    file = saved(edition(_SOURCE), lambda model: model(X))
+    monkeypatch.setenv("SET_BY_A_TEST", "1")
+    with pytest.warns(fxsplit.FxsplitWarning, match="SET_BY_A_TEST"):
+        assert_right(fxsplit.load(edition(_SOURCE), file))
 
 
 def test_an_edited_helper_is_compiled_before_load_returns(saved, edition, work):
@@ -170,6 +193,7 @@ def test_values_that_differ_have_different_descriptions():
             *(torch.sin, torch.cos, torch.Tensor.sin, F.relu, F.gelu, np.sin, len, abs),
             *(_times(2), _times(3), slice(1), slice(2), range(1), list[int], list[str], Mode.ADD),
             *([torch.zeros(2)], [torch.ones(2)], nn.ReLU(), nn.ReLU(inplace=True), nn.ReLU, F),
+            *(torch.ops.aten, torch.ops.prims, torch.ops.aten.sin, torch.ops.aten.sin.default),
         ]
 
     first, again = (list(map(Describer({}, (), set()), values())) for _ in range(2))

@@ -307,3 +307,36 @@ def test_a_child_that_is_forked_during_a_check_of_guards_is_served():
             os._exit(1)
     thread.join()
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_default_of_a_new_objects_method_is_seen():
+    class Made:
+        def __init__(self, factor=2):
+            self.factor = factor
+
+    model = warm(Model(lambda m, y: y * Made().factor))
+    Made.__init__.__defaults__ = (3,)
+    assert_right(model)
+
+
+def test_a_function_that_is_compiled_during_a_trace_keeps_its_guards():
+    inner = torch.compile(lambda y, factor: y * factor, backend="eager", dynamic=False)
+
+    @torch.compiler.assume_constant_result
+    def constant():
+        return float(inner(torch.ones(()), 2))
+
+    warm(Model(lambda m, y: y * constant()))
+    assert inner(torch.ones(()), 3) == 3
+
+
+def test_models_that_are_gone_use_up_no_limit():
+    def finish(model, y):
+        torch._dynamo.graph_break()
+        return y.tanh()
+
+    with torch._dynamo.config.patch(recompile_limit=2):
+        model = warm(Model(finish))
+        for _ in range(3):
+            copy.deepcopy(model)(X)
+        assert_right(fxsplit.accelerate(Model(finish)))
