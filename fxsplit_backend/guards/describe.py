@@ -171,7 +171,19 @@ class Describer:
         closure = () if is_named(function) else tuple(closure_of(function))
         bound = closure, function.__defaults__, function.__kwdefaults__
         names = function.__qualname__, function.__name__
-        return names, self.meet(function), self._describe(bound)
+        return names, self.meet(function), self._describe(bound), self._globals_of(function)
+
+    def _globals_of(self, function: FunctionType) -> list[Any]:
+        """The constants and functions of its own module that it leads to. Dynamo may run it without
+        looking inside, as for `allow_in_graph`."""
+        scope, found = function.__globals__, dict[str, Any]()
+        pending = [] if goes_with_versions(function.__module__) else [function]
+        for each in pending:
+            for name in sorted(scope.keys() & set(names_in(each.__code__)) - found.keys()):
+                value = scope[name]
+                found[name] = repr(value) if type(value) in PLAIN else self.meet(value)
+                pending += [f for f in functions_in(value) if f.__globals__ is scope]
+        return [item for item in found.items() if not item[0].startswith("__")]
 
     def _as_pickle_would(self, value: Any, kind: type) -> Any:
         unknown = Incomparable(f"one very {kind.__name__}, which another process cannot have")

@@ -28,6 +28,12 @@ Point = collections.namedtuple("Point", "x y")
 Level = enum.Enum("Level", {"LOW": 9, "HIGH": 10})
 torch.Tensor.added_by_a_test = lambda self: self * 11
 
+STEP = 14
+def stepped(y): return y + STEP
+
+@torch.compiler.allow_in_graph
+def opaque(y): return stepped(y)
+
 class Made:
     def __init__(self, factor=12, *, dtype=torch.float32):
         self.factor, self.dtype = factor, dtype
@@ -66,7 +72,7 @@ class Net(torch.nn.Linear):
         y = self.helper.reduce(super().forward(x))
         y = self.helper(self.helper.wrapped(y)) * self.helper.factor + total(y)
         y = Point(y, -y).x.added_by_a_test() * Level["LOW"].value * Made().factor
-        y = y.to(Made().dtype).float() + (os.getenv("SET_BY_A_TEST") is None)
+        y = opaque(y).to(Made().dtype).float() + (os.getenv("SET_BY_A_TEST") is None)
         return y * Pair(y).second * abs(-2) + self.weight_of_class
 """
 
@@ -101,6 +107,7 @@ def edition(tmp_path, monkeypatch):
         ('"x y"', '"y x"'),
         ('"LOW": 9', '"LOW": 8'),
         ("self * 11", "self * 12"),
+        ("STEP = 14", "STEP = 15"),
         ("factor=12", "factor=13"),
         ("torch.float32", "torch.int64"),
         ("Helper(Base):", "Helper(Base):\n    weight = 4"),
