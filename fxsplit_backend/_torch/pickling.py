@@ -13,7 +13,7 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -81,10 +81,18 @@ class _Pickler(pickle.Pickler):
             return sources.assemble, (type(thing), sources.fields_of(thing))
         if isinstance(thing, ModuleType):
             return _module, (imported_as(vars(thing)),)
+        if _is_a_lambda_of_dynamos(thing):
+            return _function, (thing.__code__, sys.modules[thing.__module__])
         if isinstance(thing, CodeType):  # Dynamo's constants need not be ones that marshal takes.
             constants = tuple(Namespace.of(constant) for constant in thing.co_consts)
             return _code, (marshal.dumps(thing.replace(co_consts=())), constants)
         return NotImplemented
+
+
+def _is_a_lambda_of_dynamos(thing: Any) -> bool:
+    """Its bytecode has one as a constant, for a graph break in a comprehension."""
+    is_lambda = type(thing) is FunctionType and thing.__name__ == "<lambda>"
+    return is_lambda and thing.__module__ == "torch._dynamo.codegen" and not thing.__closure__
 
 
 def imported_as(scope: Mapping[str, Any]) -> Any:
@@ -126,6 +134,10 @@ class _Unpickler(pickle.Unpickler):
 
 def _module(name: str) -> ModuleType:
     return sys.modules.get(name) or importlib.import_module(name)
+
+
+def _function(code: CodeType, module: ModuleType) -> FunctionType:
+    return FunctionType(code, vars(module))
 
 
 def _code(bare: bytes, constants: tuple[Any, ...]) -> CodeType:

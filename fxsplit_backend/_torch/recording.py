@@ -52,7 +52,7 @@ def recording(traced: CodeType) -> Iterator[Recording]:
         return attempts[output.tracing_context]
 
     def inlining(parent: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(real := vars(vars(function).get("vt", function)).get("fn"), FunctionType):
+        if isinstance(real := _function_of(function), FunctionType):
             of(parent.output).inlined.setdefault(real, real.__code__)
             if real is type(os.environ).__getitem__ and args[0][1].is_python_constant():
                 of(parent.output).environment.add(args[0][1].as_python_constant())
@@ -86,6 +86,13 @@ def recording(traced: CodeType) -> Iterator[Recording]:
             yield final
         finally:
             attempts.clear()
+
+
+def _function_of(variable: Any) -> Any:
+    """None for one that the traced code has defined, whose code is a constant of another's."""
+    fields = vars(variable)
+    inner = fields.get("vt", fields.get("im_func"))  # A generator's; from torch 2.16, a method's.
+    return fields.get("fn") if inner is None else _function_of(inner)
 
 
 class _SizesOnly(guards.CheckFunctionManager):

@@ -20,7 +20,8 @@ from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.storage.graphs import Shelve, as_dynamo_calls_it, dump_graph
 
 #: How the names of some of Dynamo's globals begin.
-_GRAPH, _CONTINUATION, _MODULE = "__compiled_fn", "__resume_at", "__import_"
+_GRAPH, _MODULE = "__compiled_fn", "__import_"
+_CONTINUATION = "__resume_at", "__comprehension"
 
 FrameKey = tuple[str, str]
 

@@ -52,7 +52,7 @@ class Base:
 class Helper(Base):
     def reduce(self, y): return y.sum(0) + self.shift(y) * self.weight
     @scaled
-    def wrapped(self, y): return y - 4
+    def wrapped(self, y): return y + 4
     @property
     def factor(self): return 5
     def __call__(self, y): return y * 6
@@ -69,7 +69,7 @@ class Net(torch.nn.Linear):
         super().__init__(8, 8)
         self.helper = Helper()
     def forward(self, x):
-        y = self.helper.reduce(super().forward(x))
+        y = self.helper.reduce(super().forward(x).abs())
         y = self.helper(self.helper.wrapped(y)) * self.helper.factor + total(y)
         y = Point(y, -y).x.added_by_a_test() * Level["LOW"].value * Made().factor
         y = opaque(y).to(Made().dtype).float() + (os.getenv("SET_BY_A_TEST") is None)
@@ -99,7 +99,7 @@ def edition(tmp_path, monkeypatch):
         ("y.sum(-1", "y.amax(-1"),
         ("(*args) * 2", "(*args) * 3"),
         ("y + 1", "y + 2"),
-        ("y - 4", "y - 5"),
+        ("y + 4", "y + 5"),
         ("return 5", "return 6"),
         ("y * 6", "y * 7"),
         ("int = 7", "int = 8"),
@@ -168,7 +168,10 @@ def _times(factor):
 @pytest.mark.parametrize(
     ("finish", "then", "now"),
     [
-        (lambda m, y: m.value(y, -1), torch.Tensor.amax, torch.Tensor.mean),
+        pytest.param(
+            *(lambda m, y: m.value(y, -1), torch.Tensor.amax, torch.Tensor.mean),
+            marks=pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo breaks there"),
+        ),
         (lambda m, y: m.value[0](y, -1), [torch.Tensor.amax], [torch.Tensor.mean]),
         (lambda m, y: m.value(y), torch.ops.aten.sin.default, torch.ops.aten.cos.default),
         (lambda m, y: m.value(y[None], 2), F.max_pool1d, F.max_pool2d),
@@ -213,6 +216,7 @@ def test_an_object_with_no_state_to_compare_has_no_description(value):
         Describer({}, (), set())(value)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo takes no object there")
 def test_a_trace_that_cannot_be_compared_is_not_saved(saved):
     class Source:
         def __init__(self, factor):

@@ -21,6 +21,7 @@ import fxsplit_backend as fxsplit
 from fxsplit_backend._torch import guards
 from fxsplit_backend.serving import accelerator
 from tests.guards.models import Model, X, assert_right, in_eager, warm
+from tests.guards.oracle.changes import tf32
 from tests.spies import served
 
 
@@ -154,12 +155,9 @@ def test_another_default_device_is_seen():
 
 
 def test_turning_tf32_off_is_a_miss():
-    torch.set_float32_matmul_precision("high")
-    try:
+    with tf32():
         model = warm(Model(), on_miss="raise")
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    with pytest.raises(fxsplit.FxsplitError, match="allow_tf32"):
+    with pytest.raises(fxsplit.FxsplitError, match=r"allow_tf32|matmul_precision"):
         model(X)
 
 
@@ -281,27 +279,24 @@ def test_an_unchanged_model_is_spared_most_guards(monkeypatch):
 def test_a_child_that_is_forked_during_a_check_of_guards_is_served():
     is_inside, is_slow = threading.Event(), []
 
-    model = Model(lambda m, y, setting: y * setting.factor)
-    setting = Config()
-    setting.factor = 2
-    warm(model, setting, targets=["eager"])
+    model = warm(Model(), targets=["eager"])
 
     def pause(frame, event, argument):
-        if frame.f_code is Config.__getattribute__.__code__ and not is_slow:
+        if frame.f_code.co_name == "guard" and "L" in frame.f_locals and not is_slow:  # On sizes.
             is_slow.append(is_inside.set())
             time.sleep(0.3)
 
     @torch.no_grad()
     def request():
         sys.setprofile(pause)
-        model(X, setting)
+        model(X)
 
     (thread := threading.Thread(target=request)).start()
     assert is_inside.wait(20)
     if not (child := os.fork()):
         signal.alarm(20)
         try:
-            model(X, setting)
+            model(X)
             os._exit(0)
         finally:
             os._exit(1)

@@ -425,6 +425,7 @@ def test_attentions_mask_may_be_for_each_row_or_for_all(first):
     assert served(report) == (6, 0)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo cannot trace an empty split")
 @pytest.mark.parametrize("batches", [(4, 0), (0, 4), (1, 0, 3)])
 @pytest.mark.parametrize(
     "function", [lambda y: y.split(2)[0], lambda y: y.chunk(2)[-1], lambda y: y.split(2, 1)[0]]

@@ -114,6 +114,6 @@ def test_lora_weights_are_swapped_in_place_with_no_new_trace(saved, work, tmp_pa
         peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(make(9)))
         call(model)
     assert not done
-    flag = "_disable_adapters is True" if torch.__version__ < "2.12" else "adapters_disabled"
+    flag = "_adapters_disabled is True"
     with model.disable_adapter(), pytest.raises(fxsplit.FxsplitError, match=flag):
         call(model)

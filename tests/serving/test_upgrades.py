@@ -79,7 +79,8 @@ def test_the_calls_are_compiled_inside_load_and_on_miss_holds(saved, upgraded, w
         with torch.inference_mode():
             assert_same(fast, Net(), torch.randn(4, 8, 5).mT)
     assert not done
-    assert not any("weights compared on each call" in piece["notes"] for piece in pieces(report))
+    is_compared = any("weights compared on each call" in p["notes"] for p in pieces(report))
+    assert is_compared == (torch.__version__ < "2.13")
     assert [piece["notes"]["checks"] for piece in pieces(report)] == [{"new values": 1}] * 3
 
 

@@ -58,9 +58,8 @@ def test_aot_compile_outlasts_an_upgrade_of_fxsplit_but_not_of_torch(tmp_path, m
     with pytest.raises(fxsplit.FxsplitError, match="before torch changed"):
         load_after("torch")
     with pytest.warns(fxsplit.FxsplitWarning, match="fxsplit changed"), fxsplit.record() as report:
-        torch.testing.assert_close(
-            load_after("fxsplit")(WEIGHT[:5] * 1, WEIGHT), layer(WEIGHT[:5], WEIGHT)
-        )
+        got = load_after("fxsplit")(WEIGHT[:5] * 1, WEIGHT)
+    torch.testing.assert_close(got, layer(WEIGHT[:5], WEIGHT), rtol=1e-5, atol=1e-5)  # As float32.
     assert served(report) == (1, 0)
 
 

@@ -166,6 +166,17 @@ class _Doubling(torch.overrides.TorchFunctionMode):
 
 
 @contextlib.contextmanager
+def tf32():
+    """`set_float32_matmul_precision` could not put back the default, which is none."""
+    settings = torch.backends.cuda.matmul
+    before, settings.fp32_precision = settings.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
+@contextlib.contextmanager
 def _more_threads():
     before = torch.get_num_threads()
     torch.set_num_threads(before + 1)
@@ -268,9 +279,7 @@ CHANGES = {
         lambda scene: torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
     ),
     "the default dtype": _setting(torch.get_default_dtype, torch.set_default_dtype, torch.float64),
-    "TF32": _setting(
-        torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "high"
-    ),
+    "TF32": lambda scene: scene.enter_context(tf32()),
     "determinism": _setting(
         torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, True
     ),

@@ -89,8 +89,6 @@ def run(seed, file, *, new, loaded):
 
     Returns the counts of (which of the two, whether the trace was reused).
     """
-    # From torch 2.16 on, the default differs from the same precision once that has been set.
-    torch.set_float32_matmul_precision(torch.get_float32_matmul_precision())
     chance, counts = random.Random(seed), Counter()
     steps = chance.sample(STEPS, _STEPS_IN_A_MODEL)
 
