@@ -205,7 +205,7 @@ CHANGES = {
             ("model.nothing", "0", "None"),
             ("model.dtype", "torch.int64", "torch.float16", "torch.float32"),
             ("model.colour", "Colour.BLUE", "Colour.RED"),
-            ("model.pair", "(1, 3)", "(1, 2, 0)", "[1, 2]", "tuple([1, 2])", "(True, 2)"),
+            ("model.pair", "(1, 3)", "(1, 2, 0)", "[1, 2]", "tuple([1, 2])"),
             ("model.items", "[2, 3]", "(2, 3)", "[3, 3]"),
             ("model.table", "{'a': 2, 'b': 3}", "{'b': 3, 'a': 2}", "{'a': 3}"),
             ("model.point", "Point(2, 4)", "Point(3, 3)"),
@@ -264,6 +264,7 @@ CHANGES = {
     "a static method's code": _reload("Model.static", "halved"),
     "a helper's code": _reload("Helper.apply", "negated"),
     "a wrapped function's code": _reload("decorated.__wrapped__", "halved"),
+    "an equal item of another type": _set("model.pair", "(True, 2)", "(1.0, 2)"),
     "a hook": _hook,
     "a weight's data": _data,
     "an instance's dict": _new_dict,
@@ -293,4 +294,5 @@ CHANGES = {
 OVERLOOKED = {"model.marker", "MISSING", "abs", "Model.of_base", "Helper.inherited"}
 CAUGHT_BY_US_ALONE = {"a method's code", "a helper's code", "model.pools"}
 #: A file's traces hold only for the classes that it was saved with, whatever of them they read.
-EDITS = {"Model.optional", "Box.extra", "a static method's code"}
+#: And they compare values exactly, where Dynamo asks only for equal tuples.
+EDITS = {"Model.optional", "Box.extra", "a static method's code", "an equal item of another type"}
