@@ -377,7 +377,7 @@ def _leave_discarded_entries_uncounted() -> None:
 def _keep_graphs_at_exit() -> None:
     """A later exit hook, `weakref`'s, would have Dynamo free every graph's guards. That crashes a
     thread that is checking them, and makes any call after it trace again."""
-    for finalizer, info in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
+    for finalizer, info in weakref.finalize._registry.copy().items():  # type: ignore[attr-defined]
         owner = getattr(getattr(info.func, "func", None), "__self__", None)
         if isinstance(owner, guards.CheckFunctionManager):
             finalizer.atexit = False
