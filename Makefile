@@ -39,7 +39,7 @@ hunt: $(READY)
 	$(PYTHON) -m tests.hunt onnxruntime --start $$(date +%s)000 --count 1000 --jobs 2
 
 oracle: $(READY)
-	$(PYTHON) -m tests.guards.oracle --start $$(date +%s)000 --models 50
+	$(PYTHON) -m tests.frontend.guards.oracle --start $$(date +%s)000 --models 50
 
 sweep: $(READY)
 	$(PYTHON) -m fxsplit_backend.testing.sweep openvino onnxruntime \

@@ -22,7 +22,7 @@ from benchmarks.agreement import error_of, figures_of, passing
 from benchmarks.deep_models import KINDS, build
 from benchmarks.timing import interleave
 from fxsplit_backend.assembly import assemble
-from fxsplit_backend.capture import CapturedGraph, for_each_aten_graph
+from fxsplit_backend.frontend.aten import CapturedGraph, for_each_aten_graph
 from fxsplit_backend.option_parser import parse_options
 
 DEPTHS = 3, 30

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fxsplit_backend.capture import CapturedGraph
+from fxsplit_backend.frontend.aten import CapturedGraph
 from fxsplit_backend.profiling import sessions
 from fxsplit_backend.profiling.ranges import PieceRanges
 from fxsplit_backend.report.file import report_file

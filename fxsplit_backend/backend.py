@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from fxsplit_backend._torch.precompile import is_precompiling, without_inductors_cache
 from fxsplit_backend._torch.state import keep_device_guard_alive
 from fxsplit_backend.assembly import assemble
-from fxsplit_backend.capture import for_each_aten_graph
+from fxsplit_backend.frontend.aten import for_each_aten_graph
 from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.profiling import sessions
 from fxsplit_backend.runtime.graph import CompiledGraph
@@ -41,11 +41,11 @@ def backend(
     compiled = for_each_aten_graph(graph, inputs, settings, assemble, graphs.append)
     if not graphs or not _stands_for(graph, graphs[0].captured.graph):
         return compiled
-    has_nothing_to_add = graphs[0].has_nothing_to_add
+    is_all_host = graphs[0].is_all_host
 
     def run(*args: Any) -> Any:
         # Dynamo's own graph has eager's calls, which are fewer and quicker than ATen's.
-        return graph.forward(*args) if has_nothing_to_add(args) else compiled(*args)
+        return graph.forward(*args) if is_all_host(args) else compiled(*args)
 
     return run
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch.fx import GraphModule, Node
 
-from fxsplit_backend.cache import Cache
+from fxsplit_backend.files.cache import Cache
 
 Precision = Literal["bf16", "f16", "int8", "int4"]
 INTEGER_BITS = {"int8": 8, "int4": 4}

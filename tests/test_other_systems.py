@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend.cache import Cache
 from fxsplit_backend.cli import main
+from fxsplit_backend.files.cache import Cache
 from fxsplit_backend.targets import OnnxRuntime
 from fxsplit_backend.targets.onnxruntime.engine import ort
 from fxsplit_backend.targets.openvino import engine as openvino

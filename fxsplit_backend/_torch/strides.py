@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import TrackedFake
 
 
-def hold_for_any_room(graph: GraphModule, positions: Sequence[int]) -> None:
+def drop_stride_guards(graph: GraphModule, positions: Sequence[int]) -> None:
     """Has the trace under way serve these arguments whatever their offsets and outer two strides.
 
     Otherwise a KV cache with spare room would need other graphs than a dense one.

@@ -22,8 +22,8 @@ from fxsplit_backend.cli.timing import take_turns
 from fxsplit_backend.cli.trade import show_trade
 from fxsplit_backend.option_parser import TOLERANCES
 from fxsplit_backend.report import record
-from fxsplit_backend.runtime.saved_state import SavedState
 from fxsplit_backend.verify.measures import peak_error
+from fxsplit_backend.weights.saved_state import SavedState
 
 
 def add_parser(subparsers: Any) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from fxsplit_backend.cache import Cache, default_folder
+from fxsplit_backend.files.cache import Cache, default_folder
 
 
 def add_parser(subparsers: Any) -> None:

@@ -17,9 +17,9 @@ from fxsplit_backend.cli.errors import blamed_on
 from fxsplit_backend.cli.samples import Arguments
 from fxsplit_backend.cli.timing import take_turns
 from fxsplit_backend.errors import FxsplitWarning
+from fxsplit_backend.files.whole import write_whole
 from fxsplit_backend.option_parser import TOLERANCES
 from fxsplit_backend.report import record, words
-from fxsplit_backend.saving import write_whole
 from fxsplit_backend.serving import accelerate, warm_up
 from fxsplit_backend.verify.measures import precision_error
 

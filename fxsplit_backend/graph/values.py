@@ -14,6 +14,9 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 #: The key in `meta` that marks a placeholder as a weight.
 WEIGHT = "fxsplit_weight"
 
+#: The key in `meta` that marks a placeholder as a KV cache, whose memory its extension may share.
+CACHE = "fxsplit_cache"
+
 #: The key in `meta` that marks a placeholder of a backward graph. It is True if no one else holds
 #: the tensor, and False for an input of the forward graph, or a view of one.
 SAVED = "fxsplit_saved"

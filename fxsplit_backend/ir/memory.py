@@ -40,3 +40,9 @@ def strided_view(tensor: torch.Tensor) -> np.ndarray:
         return np.empty(tensor.shape, dtype)
     strides = [stride * dtype.itemsize for stride in tensor.stride()]
     return np.ndarray(tensor.shape, dtype, _MEMORY, _torch.address(tensor) - 1, strides)
+
+
+def trim_heap() -> None:
+    """Gives freed memory, such as a compiler's copies of the weights, back to the system."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -10,8 +10,14 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from fxsplit_backend import _torch
-from fxsplit_backend.graph.caches import CACHE
-from fxsplit_backend.graph.values import SYMBOLIC, memory_order, op_name, tensors_of, value_of
+from fxsplit_backend.graph.values import (
+    CACHE,
+    SYMBOLIC,
+    memory_order,
+    op_name,
+    tensors_of,
+    value_of,
+)
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.context import require_fitting_context
 from fxsplit_backend.ir.definitions import definition_of

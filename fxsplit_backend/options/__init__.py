@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch.fx.passes.operator_support import OperatorSupportBase
 
-from fxsplit_backend.cache import DEFAULT_MAX_BYTES, Cache, default_folder
+from fxsplit_backend.files.cache import DEFAULT_MAX_BYTES, Cache, default_folder
 from fxsplit_backend.options.profiler import ProfilerSettings
 from fxsplit_backend.target import Precision, Target
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from fxsplit_backend.files.whole import write_whole
 from fxsplit_backend.placement import stored, views
 from fxsplit_backend.placement.cost import CostModel, Layout
 from fxsplit_backend.placement.errors import PlacementError
@@ -16,7 +17,6 @@ from fxsplit_backend.placement.partitions import partitions_of
 from fxsplit_backend.placement.prediction import Prediction, predict
 from fxsplit_backend.placement.stored import Settings
 from fxsplit_backend.placement.subject import Subject
-from fxsplit_backend.saving import write_whole
 
 if TYPE_CHECKING:
     from fxsplit_backend.placement.pipeline import Pipeline

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxsplit_backend import capture
 from fxsplit_backend._torch.eager_layers import forbidding_eager_layers
 from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend._torch.isolated_compile import isolated_compile
 from fxsplit_backend._torch.state import meta_constants
-from fxsplit_backend.capture import CapturedGraph
+from fxsplit_backend.frontend import aten
+from fxsplit_backend.frontend.aten import CapturedGraph
 from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan import make_plan
@@ -23,8 +23,8 @@ from fxsplit_backend.report import DEFAULT_BANDWIDTH, Report
 from fxsplit_backend.report.recording import Recording
 from fxsplit_backend.report.report import reporting
 from fxsplit_backend.runtime.events import GraphNotes
-from fxsplit_backend.runtime.saved_state import SavedState
 from fxsplit_backend.targets.registry import targets_for
+from fxsplit_backend.weights.saved_state import SavedState
 
 __all__ = ["preview"]
 
@@ -78,7 +78,7 @@ def preview(
         return run
 
     def backend(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        compiled = capture.for_each_aten_graph(graph, inputs, settings, plan_only)
+        compiled = aten.for_each_aten_graph(graph, inputs, settings, plan_only)
 
         def run(*inputs: Any) -> Any:
             state.add_tensors(inputs)  # Whatever the graph reaches by ways that a search cannot.

@@ -9,7 +9,6 @@ from torch.fx import GraphModule
 
 from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend._torch.state import without_modes
-from fxsplit_backend.engines.build import Example, Fault, build
 from fxsplit_backend.errors import Declined
 from fxsplit_backend.graph.values import acts_on_the_world, is_weight, tensors_of, value_of
 from fxsplit_backend.options import Options
@@ -17,6 +16,7 @@ from fxsplit_backend.plan import Piece, Plan
 from fxsplit_backend.plan.cut import cut
 from fxsplit_backend.runtime.boundary import Boundary
 from fxsplit_backend.target import Spec, Target
+from fxsplit_backend.targets.build import Example, Fault, build
 from fxsplit_backend.verify.check import try_out
 
 Trial = dict[str, Any]

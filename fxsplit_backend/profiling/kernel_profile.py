@@ -10,9 +10,8 @@ from torch.fx import GraphModule
 
 from fxsplit_backend._torch.isolated_compile import isolated_compile
 from fxsplit_backend._torch.profiler import is_recording
-from fxsplit_backend.capture import CapturedGraph, for_each_aten_graph
-from fxsplit_backend.engines.build import Example, for_target
 from fxsplit_backend.errors import FxsplitError
+from fxsplit_backend.frontend.aten import CapturedGraph, for_each_aten_graph
 from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.plan import Piece, Plan
 from fxsplit_backend.plan.cut import ORIGINAL
@@ -29,6 +28,7 @@ from fxsplit_backend.runtime.events import GraphNotes, Listener, Span, listening
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.runtime.piece import AccPiece
 from fxsplit_backend.runtime.steps import Step
+from fxsplit_backend.targets.build import Example, for_target
 from fxsplit_backend.targets.kernels import KernelTime, TimesKernels
 from fxsplit_backend.targets.registry import targets_for
 

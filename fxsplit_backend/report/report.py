@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from fxsplit_backend._torch.breaks import BreakLog, given_up
+from fxsplit_backend.files.whole import write_whole
 from fxsplit_backend.options import REPORT_SUFFIXES
 from fxsplit_backend.report import data, stored
 from fxsplit_backend.report.nodes import Json
 from fxsplit_backend.report.page import Table
 from fxsplit_backend.report.recording import Recording
 from fxsplit_backend.runtime.events import listening_to_all_graphs
-from fxsplit_backend.saving import write_whole
 
 #: Bytes a second between the host and an engine.
 DEFAULT_BANDWIDTH = 100 * 2**30

@@ -15,11 +15,11 @@ from torch.fx import Graph, GraphModule, Node
 from fxsplit_backend.graph.arguments import picker
 from fxsplit_backend.graph.sizes import find_sizes, through_sizes
 from fxsplit_backend.graph.values import is_call, is_view, unpacked_from, value_of
+from fxsplit_backend.kv_cache.buffers import have_room
 from fxsplit_backend.plan.cut import ORIGINAL, Excerpt, function_between, reachable
 from fxsplit_backend.plan.support import ask
 from fxsplit_backend.runtime.layout import layout_restorer
 from fxsplit_backend.target import Target
-from fxsplit_backend.targets.ir_target.caches import have_room
 
 
 class Boundary:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fxsplit_backend._torch.breaks import Break, Tracing, breaks_on_the_way
-from fxsplit_backend.capture import CapturedGraph
+from fxsplit_backend.frontend.aten import CapturedGraph
 from fxsplit_backend.plan import Plan
 from fxsplit_backend.runtime.steps import Step
 

@@ -13,19 +13,18 @@ from torch.fx import GraphModule
 
 from fxsplit_backend._torch.breaks import Tracing
 from fxsplit_backend._torch.state import RandomState
-from fxsplit_backend.capture import CapturedGraph
-from fxsplit_backend.engines import autotune
-from fxsplit_backend.engines.graph_calibration import (
+from fxsplit_backend.errors import WarnOnce, warn
+from fxsplit_backend.frontend.aten import CapturedGraph
+from fxsplit_backend.graph.values import acts_on_the_world, is_opaque, is_tensor, value_of
+from fxsplit_backend.locks import ForkSafeLock
+from fxsplit_backend.plan import Piece, Plan
+from fxsplit_backend.precision.graph_calibration import (
     GraphCalibration,
     by_place,
     inputs_of,
     places_in,
 )
-from fxsplit_backend.engines.precision import shares_of_tolerance
-from fxsplit_backend.errors import WarnOnce, warn
-from fxsplit_backend.graph.values import acts_on_the_world, is_opaque, is_tensor, value_of
-from fxsplit_backend.locks import ForkSafeLock
-from fxsplit_backend.plan import Piece, Plan
+from fxsplit_backend.precision.halves import shares_of_tolerance
 from fxsplit_backend.runtime.events import GraphNotes, Listener, audience, inside
 from fxsplit_backend.runtime.moves import Move, plan_after
 from fxsplit_backend.runtime.piece import PLANNED_FOR_HOST, AccPiece, HostPiece, StoredSlot
@@ -33,6 +32,7 @@ from fxsplit_backend.runtime.steps import Runner, Schedule, schedule_of
 from fxsplit_backend.runtime.tuning import Tuner
 from fxsplit_backend.target import Target
 from fxsplit_backend.targets.gpu import check_machine
+from fxsplit_backend.tuning import autotune
 from fxsplit_backend.verify.side_by_side import generators_of
 
 #: A call can bring out a fault, whose move makes new pieces, and so on.
@@ -145,7 +145,7 @@ class CompiledGraph:
     def target_names(self) -> set[str]:
         return {target.name for target in self._schedule.plan.targets}
 
-    def has_nothing_to_add(self, args: Sequence[Any]) -> bool:
+    def is_all_host(self, args: Sequence[Any]) -> bool:
         """Whether all of it is plain host code for this call, and nobody would hear of it."""
         if not self._schedule.is_plain or audience(self._listeners):
             return False

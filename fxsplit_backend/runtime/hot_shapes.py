@@ -4,9 +4,9 @@ import dataclasses
 import statistics
 import time
 
-from fxsplit_backend.engines.build import Engine, Example, Fault, build
 from fxsplit_backend.errors import Declined
 from fxsplit_backend.runtime.quantizer import Quantizer
+from fxsplit_backend.targets.build import Engine, Example, Fault, build
 from fxsplit_backend.verify.check import try_out
 
 #: It costs memory, so it has to take less than this share of the general engine's time.

@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fxsplit_backend.capture import CapturedGraph
-from fxsplit_backend.engines.autotune import Timings
+from fxsplit_backend.frontend.aten import CapturedGraph
 from fxsplit_backend.plan import Piece, Plan, Refusal, make_plan
 from fxsplit_backend.target import Target
+from fxsplit_backend.tuning.autotune import Timings
 
 
 @dataclass(frozen=True, eq=False)

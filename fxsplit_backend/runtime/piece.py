@@ -15,26 +15,26 @@ from fxsplit_backend import _torch
 from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend._torch.memory import version
 from fxsplit_backend._torch.state import RandomState, without_modes
-from fxsplit_backend.engines.build import Engine, Example, Fault, Results, build
-from fxsplit_backend.engines.precision import choose_precision
-from fxsplit_backend.engines.stored import StoredEngine
-from fxsplit_backend.engines.table import EngineTable, Footprint, Slot, State, make_room
 from fxsplit_backend.errors import Declined, FxsplitError, Unsuited, is_out_of_memory
-from fxsplit_backend.graph.caches import free_of_strides, is_a_step
 from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.graph.values import acts_on_the_world, is_weight, value_of
+from fxsplit_backend.kv_cache.nodes import free_of_strides, is_a_step
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Piece
+from fxsplit_backend.precision.halves import choose_precision
 from fxsplit_backend.runtime.boundary import Boundary
 from fxsplit_backend.runtime.hot_shapes import faster_engine
 from fxsplit_backend.runtime.large_integers import move_large_integers
 from fxsplit_backend.runtime.moves import Move
 from fxsplit_backend.runtime.quantizer import Quantizer
+from fxsplit_backend.runtime.table import EngineTable, Footprint, Slot, State, make_room
 from fxsplit_backend.target import INTEGER_BITS, Spec
+from fxsplit_backend.targets.build import Engine, Example, Fault, Results, build
 from fxsplit_backend.targets.extras import BorrowsWeights, Lowered, StoresEngines
+from fxsplit_backend.targets.stored import StoredEngine
 from fxsplit_backend.verify.check import check, differs, enough_memory, run_on_host
 from fxsplit_backend.verify.measures import precision_error
-from fxsplit_backend.verify.occasions import DOUBT, SHAPE, Occasions, fingerprint
+from fxsplit_backend.verify.schedule import DOUBT, SHAPE, CheckSchedule, fingerprint
 from fxsplit_backend.verify.side_by_side import generators_of
 from fxsplit_backend.verify.verdict import judge
 from fxsplit_backend.weights.binding import WeightBinding
@@ -72,7 +72,7 @@ class StoredSlot:
     """The general engine comes first. The piece's `notes` are as they were."""
 
     engines: list[StoredEngine]
-    occasions: Occasions | None
+    occasions: CheckSchedule | None
     notes: dict[str, Any]
     is_provisional: bool
 
@@ -218,7 +218,7 @@ class AccPiece:
                 return
             slot.engine, slot.state = engine, State.CHECKING
             if self._verifies and self.quantizer and self.quantizer.resume(slot, example):
-                slot.occasions = Occasions(self._core, routine=not self._generators)
+                slot.occasions = CheckSchedule(self._core, routine=not self._generators)
                 slot.occasions.watch_magnitudes([])
                 slot.state = State.SERVING
             if binding.was_touched(inputs, stamps):
@@ -439,7 +439,9 @@ class AccPiece:
             return results
         if self._verifies:
             why = None if slot.occasions is None else DOUBT
-            slot.occasions = slot.occasions or Occasions(self._core, routine=not self._generators)
+            slot.occasions = slot.occasions or CheckSchedule(
+                self._core, routine=not self._generators
+            )
             if compare:
                 self._passed(why, slot, inputs, results, 0, skipped)
         slot.state, self._has_served = State.SERVING, True

@@ -11,17 +11,17 @@ import torch
 from torch.fx import GraphModule
 
 from fxsplit_backend._torch.state import without_modes
-from fxsplit_backend.engines.build import Example, Fault, Results
-from fxsplit_backend.engines.calibration import Calibration
-from fxsplit_backend.engines.integers import choose_mix, with_saved_mix
-from fxsplit_backend.engines.precision import Choice, stays
-from fxsplit_backend.engines.samples import Samples
-from fxsplit_backend.engines.table import EngineTable, Slot
 from fxsplit_backend.errors import Declined
 from fxsplit_backend.options import Options
+from fxsplit_backend.precision.calibration import Calibration
+from fxsplit_backend.precision.halves import Choice, stays
+from fxsplit_backend.precision.integers import choose_mix, with_saved_mix
+from fxsplit_backend.precision.samples import Samples
+from fxsplit_backend.runtime.table import EngineTable, Slot
 from fxsplit_backend.target import Spec
+from fxsplit_backend.targets.build import Example, Fault, Results
 from fxsplit_backend.verify.measures import precision_error
-from fxsplit_backend.verify.occasions import fingerprint
+from fxsplit_backend.verify.schedule import fingerprint
 from fxsplit_backend.weights.binding import WeightBinding
 
 

@@ -10,13 +10,13 @@ import torch
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.state import RandomState, without_modes
-from fxsplit_backend.engines import autotune
 from fxsplit_backend.errors import FxsplitError
 from fxsplit_backend.plan import Plan
 from fxsplit_backend.runtime.moves import Move
 from fxsplit_backend.runtime.piece import AccPiece, HostPiece, Outcome
 from fxsplit_backend.runtime.threads import with_threads
 from fxsplit_backend.target import Target
+from fxsplit_backend.tuning import autotune
 from fxsplit_backend.verify.side_by_side import generators_of
 
 _log = logging.getLogger(__name__)

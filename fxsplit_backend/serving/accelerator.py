@@ -13,8 +13,8 @@ from fxsplit_backend._torch.breaks import BreakLog
 from fxsplit_backend._torch.eager_layers import forbidding_eager_layers
 from fxsplit_backend._torch.recording import recording
 from fxsplit_backend.assembly import assemble
-from fxsplit_backend.capture import CapturedGraph, for_each_aten_graph
 from fxsplit_backend.errors import FxsplitError, warn
+from fxsplit_backend.frontend.aten import CapturedGraph, for_each_aten_graph
 from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.options import Options
 from fxsplit_backend.report.breaks import in_plain_words

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from fxsplit_backend.guards.code import digest
+from fxsplit_backend.frontend.guards.code import digest
 
 
 def architecture_of(model: Module) -> list[list[Any]]:

@@ -16,8 +16,8 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from fxsplit_backend.cache import Cache, digest, key_of
-from fxsplit_backend.saving import writing_whole
+from fxsplit_backend.files.cache import Cache, digest, key_of
+from fxsplit_backend.files.whole import writing_whole
 
 FORMAT = 2
 _MAGIC = b"\x89fxsplit"

@@ -12,8 +12,8 @@ import numpy as np
 from torch.nn import Module
 
 from fxsplit_backend._torch import pickling
-from fxsplit_backend.engines.graph_calibration import GraphCalibration
 from fxsplit_backend.errors import FxsplitError, warn
+from fxsplit_backend.precision.graph_calibration import GraphCalibration
 from fxsplit_backend.serving import architecture, archive
 from fxsplit_backend.serving.accelerator import Accelerator
 from fxsplit_backend.serving.history import FORWARD, LATER, Record, start_of

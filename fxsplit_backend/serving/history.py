@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from torch.nn import Module
 
-from fxsplit_backend.engines.graph_calibration import GraphCalibration, inputs_of, places_in
 from fxsplit_backend.errors import warn
+from fxsplit_backend.precision.graph_calibration import GraphCalibration, inputs_of, places_in
 from fxsplit_backend.runtime.graph import CompiledGraph, is_rehearsing
 from fxsplit_backend.serving.calls import describe
 

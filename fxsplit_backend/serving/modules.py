@@ -17,7 +17,7 @@ from torch.nn import Module
 from fxsplit_backend import _torch
 from fxsplit_backend._torch import frames, hooks
 from fxsplit_backend.errors import warn
-from fxsplit_backend.guards import Watches
+from fxsplit_backend.frontend.guards import Watches
 from fxsplit_backend.serving.accelerator import Accelerator
 from fxsplit_backend.serving.copies import Follower
 from fxsplit_backend.serving.generation import is_a_decoder, usual_form

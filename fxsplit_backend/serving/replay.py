@@ -10,10 +10,10 @@ from torch.nn import Module
 from fxsplit_backend._torch.state import dismiss_threads
 from fxsplit_backend.errors import warn
 from fxsplit_backend.runtime.graph import rehearsal
-from fxsplit_backend.runtime.saved_state import SavedState
 from fxsplit_backend.serving.calls import MadeUpCall, versions_of
 from fxsplit_backend.serving.history import FORWARD, LATER, History, Missed, Record
 from fxsplit_backend.serving.warming import progress
+from fxsplit_backend.weights.saved_state import SavedState
 
 _VALUES = "what follows a graph break may depend on values"
 #: Of the parameters, which a call seldom writes, at most so many bytes are copied to be put back.

@@ -14,8 +14,8 @@ from typing import Any
 
 from fxsplit_backend._torch import frames, pickling
 from fxsplit_backend._torch.recording import Recording
-from fxsplit_backend.guards import Guards, StoredGuards
-from fxsplit_backend.guards.code import digest
+from fxsplit_backend.frontend.guards import Guards, StoredGuards
+from fxsplit_backend.frontend.guards.code import digest
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.storage.graphs import Shelve, as_dynamo_calls_it, dump_graph
 

@@ -14,9 +14,12 @@ import torch
 from fxsplit_backend._torch import pickling
 from fxsplit_backend._torch.dynamo import Convention
 from fxsplit_backend._torch.state import without_modes
-from fxsplit_backend.capture import CapturedGraph
-from fxsplit_backend.engines.calibration import Calibration
-from fxsplit_backend.engines.graph_calibration import (
+from fxsplit_backend.frontend.aten import CapturedGraph
+from fxsplit_backend.ir.quantization.recipes import Ranges, Recipe
+from fxsplit_backend.ir.quantization.survey import Option
+from fxsplit_backend.options import Options
+from fxsplit_backend.precision.calibration import Calibration
+from fxsplit_backend.precision.graph_calibration import (
     GraphCalibration,
     LayerCalibration,
     Shape,
@@ -24,9 +27,6 @@ from fxsplit_backend.engines.graph_calibration import (
     by_place,
     places_of,
 )
-from fxsplit_backend.ir.quantization.recipes import Ranges, Recipe
-from fxsplit_backend.ir.quantization.survey import Option
-from fxsplit_backend.options import Options
 
 _NUMPY = {
     ("numpy", "dtype"),

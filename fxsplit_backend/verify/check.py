@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import torch
 
 from fxsplit_backend._torch.state import RandomState
-from fxsplit_backend.engines.build import Engine, Example, Fault, Results
 from fxsplit_backend.errors import Declined, is_out_of_memory
 from fxsplit_backend.graph.values import SAVED, is_weight
+from fxsplit_backend.targets.build import Engine, Example, Fault, Results
 from fxsplit_backend.verify.compare import difference
 from fxsplit_backend.verify.measures import relative_error
 from fxsplit_backend.verify.side_by_side import generators_of, side_by_side

@@ -11,11 +11,11 @@ from torch.fx import Interpreter, Node
 
 from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend._torch.state import RandomState
-from fxsplit_backend.engines.build import Example, Fault, build
 from fxsplit_backend.graph.sizes import find_sizes
 from fxsplit_backend.graph.values import is_call, is_view, unpacked_from, value_of
 from fxsplit_backend.plan.cut import ORIGINAL, Excerpt
 from fxsplit_backend.target import Spec, Target
+from fxsplit_backend.targets.build import Example, Fault, build
 from fxsplit_backend.verify.check import try_out
 from fxsplit_backend.verify.side_by_side import generators_of
 

@@ -8,10 +8,10 @@ from typing import Any
 from torch.fx import Node
 
 from fxsplit_backend import _torch
-from fxsplit_backend.engines.build import Example, Fault
 from fxsplit_backend.graph.values import is_view, op_name
 from fxsplit_backend.plan import Piece, Refusal
 from fxsplit_backend.target import Target
+from fxsplit_backend.targets.build import Example, Fault
 from fxsplit_backend.verify.check import enough_memory
 from fxsplit_backend.verify.culprit import Culprit, Failure, find_culprits
 from fxsplit_backend.verify.repro import write_repro

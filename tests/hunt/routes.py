@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from fxsplit_backend import _torch
-from fxsplit_backend.capture import CapturedGraph
+from fxsplit_backend.frontend.aten import CapturedGraph
 from fxsplit_backend.graph.values import WEIGHT
 from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.runtime.graph import CompiledGraph

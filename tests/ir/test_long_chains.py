@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from fxsplit_backend.ir import shapes
-from fxsplit_backend.ir.passes.caches import fills_a_cache
 from fxsplit_backend.ir.passes.recognise import recognise
 from fxsplit_backend.ir.program import Program
-from fxsplit_backend.ir.quantization import given
+from fxsplit_backend.ir.quantization import prequantized
 from fxsplit_backend.ir.quantization.recipes import Kernels
 from fxsplit_backend.ir.rules.layers import matmul
 from fxsplit_backend.ir.value import FLOAT, Value, constant, credit, elementwise
+from fxsplit_backend.kv_cache.passes import fills_a_cache
 from tests.visits import Visits
 
 
@@ -46,7 +46,7 @@ def run_passes(program, codes=()):
     kernels = Kernels(
         frozenset({"linear"}), has_groups=False, has_weights_only=True, saturates=False
     )
-    for run in given.passes_around({"recognise": recognise}, codes, kernels).values():
+    for run in prequantized.passes_around({"recognise": recognise}, codes, kernels).values():
         run(program)
     fills_a_cache(program)
 

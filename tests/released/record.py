@@ -146,7 +146,7 @@ def tuned(cache_dir):
     options = {"targets": ["openvino", "onnxruntime"], "require_full": True, "autotune": True}
     fast = torch.compile(model(), backend="fxsplit", options={**options, "cache_dir": cache_dir})
     with (
-        mock.patch("fxsplit_backend.cache._machine", lambda: "a machine"),
+        mock.patch("fxsplit_backend.files.cache._machine", lambda: "a machine"),
         mock.patch("torch.__version__", torch.torch_version.TorchVersion("2.13.0")),
         mock.patch.object(OpenVINO, "describe", lambda self: "a version"),
         mock.patch.object(OnnxRuntime, "describe", lambda self: "a version"),

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend.cache import Cache
-from fxsplit_backend.engines import calibration
+from fxsplit_backend.files.cache import Cache
 from fxsplit_backend.placement import Placement
+from fxsplit_backend.precision import calibration
 from fxsplit_backend.serving.modules import accelerator_of
 from fxsplit_backend.storage import migration
 from tests.released import record

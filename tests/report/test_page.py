@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.fx import Graph, GraphModule
 
-from fxsplit_backend.capture import CapturedGraph
+from fxsplit_backend.frontend.aten import CapturedGraph
 from fxsplit_backend.options import Options
 from fxsplit_backend.placement import Device, place
 from fxsplit_backend.plan import make_plan

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend.cache import Cache
+from fxsplit_backend.files.cache import Cache
 from fxsplit_backend.serving import archive
 from tests.spies import pieces
 

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from fxsplit_backend.ir.eligibility import require_eligible
+from fxsplit_backend.ir.memory import trim_heap
 from fxsplit_backend.ir.passes import Pass, run_passes
 from fxsplit_backend.ir.passes.accuracy import keep_tails, spell_long_log_softmax, sum_in_stages
 from fxsplit_backend.ir.passes.guards import place_guards
@@ -16,7 +17,7 @@ from fxsplit_backend.ir.passes.nans import keep_nans
 from fxsplit_backend.ir.passes.precision import keep_bfloat16, part_of_each_layer, reduce_parts
 from fxsplit_backend.ir.passes.rewrites import merge_duplicates, simplify
 from fxsplit_backend.ir.program import Port, Program
-from fxsplit_backend.ir.quantization import given
+from fxsplit_backend.ir.quantization import prequantized
 from fxsplit_backend.ir.quantization.recipes import Kernels
 from fxsplit_backend.ir.quantization.rewrite import apply_mix
 from fxsplit_backend.ir.translate import translate, translate_alone
@@ -25,7 +26,6 @@ from fxsplit_backend.target import Precision, Region, Spec, Target
 from fxsplit_backend.targets.extras import BorrowsWeights
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Call, Session
-from fxsplit_backend.targets.ir_target.process import trim_heap
 from fxsplit_backend.targets.ir_target.stored import OwnEntry, StoredProgram, outline_of
 
 #: An engine is not worth freeing if its own weights are below this share of its shared ones.
@@ -107,7 +107,7 @@ class IrTarget(Target, BorrowsWeights):
         program.result_ports = [ports[index] for index in kept]
         passes: dict[str, Pass] = {"simplify": simplify}
         if codes := [tensor for tensor in region.module.buffers() if tensor.dtype is torch.int8]:
-            passes = given.passes_around(passes, codes, self.integer_kernels())
+            passes = prequantized.passes_around(passes, codes, self.integer_kernels())
         passes |= {
             "spell_long_log_softmax": spell_long_log_softmax,
             "keep_nans": partial(keep_nans, losing=self.loses_nans),

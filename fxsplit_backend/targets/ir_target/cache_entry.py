@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fxsplit_backend.cache import Cache, digest, key_of
+from fxsplit_backend.files.cache import Cache, digest, key_of
 from fxsplit_backend.ir.program import Program
 
 Compiled = TypeVar("Compiled")
@@ -95,5 +95,6 @@ def _fingerprint(program: Program) -> Iterator[Any]:
 def code_version() -> str:
     """The code that makes models and packs weights, which a version number tracks less well."""
     package = Path(__file__).parents[2]
-    sources = sorted([*package.glob("targets/*/*.py"), *package.glob("ir/**/*.py")])
+    patterns = "targets/*/*.py", "ir/**/*.py", "kv_cache/*.py"
+    sources = sorted(path for pattern in patterns for path in package.glob(pattern))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

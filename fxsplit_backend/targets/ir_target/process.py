@@ -5,7 +5,6 @@ import contextlib
 import ctypes
 import functools
 import os
-import sys
 import threading
 import time
 import weakref
@@ -111,12 +110,6 @@ def default_in_environment(variable: str, value: str) -> Iterator[None]:
     finally:
         if is_unset:
             del os.environ[variable]
-
-
-def trim_heap() -> None:
-    """Gives freed memory, such as a compiler's copies of the weights, back to the system."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 @functools.cache

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from fxsplit_backend import _torch
+from fxsplit_backend.files.whole import scratch_folder
 from fxsplit_backend.ir.memory import dense_view
 from fxsplit_backend.ir.program import Port, Program
 from fxsplit_backend.ir.value import Value
-from fxsplit_backend.saving import scratch_folder
 from fxsplit_backend.targets.ir_target.cache_entry import Compiled, Entry
 
 

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from fxsplit_backend.ir.passes import Pass, run_passes
-from fxsplit_backend.ir.passes.caches import (
-    fills_a_cache,
-    read_caches_in_place,
-    spell_single_queries,
-)
 from fxsplit_backend.ir.passes.rewrites import merge_duplicates
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.quantization.layers import LayerKind
 from fxsplit_backend.ir.quantization.recipes import Kernels
+from fxsplit_backend.kv_cache.passes import (
+    fills_a_cache,
+    read_caches_in_place,
+    spell_single_queries,
+)
 from fxsplit_backend.target import INTEGER_BITS, Precision, Region, Spec
 from fxsplit_backend.targets.ir_target import IrTarget
 from fxsplit_backend.targets.ir_target.cache_entry import Entry

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from fxsplit_backend.ir import shapes
-from fxsplit_backend.ir.passes.caches import fills_a_cache
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.value import FLOAT, Value
+from fxsplit_backend.kv_cache.passes import fills_a_cache
 
 #: The engine widens so many weights at a time, into memory that it keeps.
 _BLOCK = 1 << 22

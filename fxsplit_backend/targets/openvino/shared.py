@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from fxsplit_backend.cache import Cache, digest, key_of
+from fxsplit_backend.files.cache import Cache, digest, key_of
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.value import FLOAT, Value, array_of
 from fxsplit_backend.targets.ir_target.cache_entry import code_version

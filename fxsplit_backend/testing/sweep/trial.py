@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from fxsplit_backend import FxsplitError, Region, Target, _torch
 from fxsplit_backend._torch.samples import Sample, other_shapes, through_aot
-from fxsplit_backend.capture import CapturedGraph
+from fxsplit_backend.frontend.aten import CapturedGraph
 from fxsplit_backend.graph.values import WEIGHT, is_call, is_view, tensors_of, value_of
 from fxsplit_backend.ir.verified_ops import entry_of
 from fxsplit_backend.option_parser import parse_options

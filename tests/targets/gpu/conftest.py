@@ -1,6 +1,6 @@
 import pytest
 
-from fxsplit_backend.engines.build import Engine
+from fxsplit_backend.targets.build import Engine
 from fxsplit_backend.testing import Conformance
 
 

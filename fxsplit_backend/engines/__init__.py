@@ -1,1 +1,0 @@
-"""Builds engines, holds them, and chooses the `Spec` to build: its precision, or its target."""

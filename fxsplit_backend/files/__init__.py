@@ -1,0 +1,1 @@
+"""The cache on disk, and writing a file whole."""

@@ -1,0 +1,1 @@
+"""Chooses which layers of a piece compute in a lower precision."""

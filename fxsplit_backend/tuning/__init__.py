@@ -1,0 +1,1 @@
+"""Finds a faster way to run a piece, by timing."""
