@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from fxsplit_backend._torch.cuda import keep_device_guard_alive
 from fxsplit_backend._torch.precompile import is_precompiling, without_inductors_cache
-from fxsplit_backend._torch.state import keep_device_guard_alive
 from fxsplit_backend.assembly import assemble
 from fxsplit_backend.frontend.aten import for_each_aten_graph
 from fxsplit_backend.option_parser import parse_options

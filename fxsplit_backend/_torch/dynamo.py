@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule
 
 from fxsplit_backend._torch.shared_sizes import arithmetic_once
-from fxsplit_backend._torch.state import tracing, without_modes
+from fxsplit_backend._torch.tracing import tracing, without_modes
 
 
 def through_aot_autograd(

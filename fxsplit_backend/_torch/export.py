@@ -1,14 +1,16 @@
 """What tracing a model without its weights takes."""
 
+import contextlib
 import warnings
 from collections.abc import Sequence
+from typing import Any
+from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 
 from fxsplit_backend._torch import mutates
-from fxsplit_backend._torch.state import restoring_buffer_hooks
 
 __all__ = ["FakeTensorMode", "functional_export"]
 
@@ -18,7 +20,7 @@ _REGIONS = ("wrap_with_autocast", "wrap_with_set_grad_enabled")
 
 def functional_export(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> ExportedProgram:
     """An inference graph with no in-place operator and no autocast or grad-mode region."""
-    hooks = restoring_buffer_hooks()
+    hooks = _restoring_buffer_hooks()
     with hooks, torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it.
         warnings.filterwarnings("ignore", ".*_flat_weights", UserWarning)  # Every RNN gives it.
@@ -32,3 +34,8 @@ def functional_export(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -
         if any(mutates(t) or getattr(t, "__name__", "") in _REGIONS for t in targets):
             program = program.run_decompositions({})
     return program
+
+
+def _restoring_buffer_hooks() -> contextlib.AbstractContextManager[Any]:
+    """Up to torch 2.12, a failed export leaves behind a hook that breaks Dynamo's later graphs."""
+    return mock.patch.dict(torch.nn.modules.module._global_buffer_registration_hooks)

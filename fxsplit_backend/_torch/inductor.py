@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._guards import TracingContext, tracing
+from torch._guards import TracingContext
+from torch._guards import tracing as in_context
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import (
@@ -15,8 +16,9 @@ from torch.fx.experimental.symbolic_shapes import (
     free_symbols,
 )
 
-from fxsplit_backend._torch import state
+from fxsplit_backend._torch.random import RandomState
 from fxsplit_backend._torch.symbolic import expression
+from fxsplit_backend._torch.tracing import tracing, without_modes
 
 
 def inductor_compile(
@@ -51,13 +53,13 @@ def inductor_compile(
     placeholders = module.graph.find_nodes(op="placeholder")
     # On a GPU, Inductor draws inputs to time its kernels with.
     tensors = (x for x in args if isinstance(x, torch.Tensor))
-    gpus = state.RandomState({x.device for x in tensors if not (x.is_cpu or x.is_meta)})
-    with state.tracing(), state.without_modes(), gpus, torch.inference_mode(False), torch.no_grad():
+    gpus = RandomState({x.device for x in tensors if not (x.is_cpu or x.is_meta)})
+    with tracing(), without_modes(), gpus, torch.inference_mode(False), torch.no_grad():
         fakes = list(map(fake, placeholders, args))
         # Inductor's cache keeps its assumptions only about sizes that are arguments themselves.
         places = _places_of_symbols(fakes)
         own = _with_more_arguments(module, len(places))
-        with tracing(TracingContext(mode)):
+        with in_context(TracingContext(mode)):
             inner: Any = compile_fx(own, [*fakes, *_read(fakes, places)], config_patches=config)
     compiled = (lambda *call: inner(*call, *_read(call, places))) if places else inner
     # Dynamo still guards what was traced as fixed. Of the rest, a size of 0 or 1 is fixed here.

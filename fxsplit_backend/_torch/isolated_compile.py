@@ -10,8 +10,12 @@ import torch
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.exc import BackendCompilerFailed
 
-from fxsplit_backend._torch import state
 from fxsplit_backend._torch.breaks import BreakLog
+from fxsplit_backend._torch.dynamo_cache import (
+    discard_graphs,
+    dropping_weak_references,
+    without_history,
+)
 
 _lock = threading.RLock()
 _CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
@@ -27,7 +31,7 @@ def isolated_compile(
     settings: dict[str, Any] = {"backend": backend, "dynamic": dynamic}
     if _CAN_ISOLATE:
         settings["isolate_recompiles"] = True
-    with _lock, state.without_history(), state.dropping_weak_references():
+    with _lock, without_history(), dropping_weak_references():
         log = BreakLog()
         try:
             yield torch.compile(model, **settings)
@@ -35,4 +39,4 @@ def isolated_compile(
             raise failure.inner_exception from failure.inner_exception.__cause__
         finally:
             tried = {(entry.co_filename, entry.co_firstlineno) for entry in log.compilations()}
-            state.discard_graphs(backend, lambda c: (c.co_filename, c.co_firstlineno) in tried)
+            discard_graphs(backend, lambda c: (c.co_filename, c.co_firstlineno) in tried)

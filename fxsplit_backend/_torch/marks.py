@@ -9,12 +9,12 @@ import functools
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fxsplit_backend._torch import state
 from fxsplit_backend.locks import ForkSafeLock
 
 #: A C function that ignores its argument, has no effect, needs no GIL and is never unloaded.
@@ -73,7 +73,7 @@ def mark_of(storage: UntypedStorage) -> Mark | None:
     with _lock():
         if storage not in _marks:
             _marks[storage] = Mark(storage, *fields)
-            state.wrap_lazy_clone(_lazy_clone)
+            _wrap_lazy_clone(_lazy_clone)
         return _marks[storage]
 
 
@@ -145,3 +145,20 @@ def hook_fields() -> tuple[int, int] | None:
     survives_reading = bool(probe.sum() == 1) and mark.is_on()
     probe.add_(1)
     return found[0] if survives_reading and list(words) == before else None
+
+
+_libraries: list[torch.library.Library] = []
+
+
+@functools.cache
+def _wrap_lazy_clone(wrapper: Callable[[Callable[[], Any], torch.Tensor], Any]) -> None:
+    """From now on `torch._lazy_clone(tensor)` is `wrapper(clone, tensor)`. It uses the same hook as
+    a mark does, and would fail an assertion on finding one there."""
+
+    def wrapped(kernel: Any, keys: Any, tensor: torch.Tensor) -> Any:
+        return wrapper(lambda: kernel.call_boxed(keys, tensor), tensor)
+
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    for device in ("CPU", "CUDA"):
+        kernel = torch.library.get_kernel("aten::_lazy_clone", device)
+        library.impl("_lazy_clone", functools.partial(wrapped, kernel), device, with_keyset=True)

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fxsplit_backend._torch.state import tracing, without_modes
+from fxsplit_backend._torch.tracing import tracing, without_modes
 
 
 def operator_name(operator: Any) -> str | None:

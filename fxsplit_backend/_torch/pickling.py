@@ -24,8 +24,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fxsplit_backend._torch import sources
 from fxsplit_backend._torch.fx import DeferredModule
-from fxsplit_backend._torch.state import without_modes
 from fxsplit_backend._torch.symbolic import expression, fake_tensor
+from fxsplit_backend._torch.tracing import without_modes
 
 _SYMBOLIC = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
 

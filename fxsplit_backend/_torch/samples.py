@@ -1,8 +1,9 @@
 """The operator and module samples that ship in torch, and AOTAutograd without Dynamo."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from functorch.compile import aot_function, min_cut_rematerialization_partition
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from fxsplit_backend._torch.state import importing_torchs_tests
+from fxsplit_backend._torch.random import RandomState
 from fxsplit_backend._torch.symbolic import expression, hint
 
 #: A few operators have thousands of samples, which take long to make.
@@ -47,7 +48,7 @@ def sample_of(function: Callable[..., Any], *arguments: Any, weights: int = 0) -
 
 @functools.cache
 def _databases() -> tuple[dict[str, Any], dict[str, Any]]:
-    with importing_torchs_tests():
+    with _importing_torchs_tests():
         from torch.testing._internal.common_methods_invocations import op_db
         from torch.testing._internal.common_modules import module_db
     return {op.full_name: op for op in op_db}, {module.name: module for module in module_db}
@@ -139,3 +140,13 @@ def other_shapes(traced: Sequence[torch.Tensor]) -> list[list[int]] | None:
     known = {**env.backed_var_to_val, **chosen}
     terms = [list(map(expression, tensor.shape)) for tensor in traced]
     return [[n if isinstance(n, int) else int(n.subs(known)) for n in shape] for shape in terms]
+
+
+@contextlib.contextmanager
+def _importing_torchs_tests() -> Iterator[None]:
+    """That import seeds torch's generator, and forbids setting the flags of `torch.backends`."""
+    flag, settings = "__allow_nonbracketed_mutation_flag", torch.backends.flags_frozen.__globals__
+    allowed = settings[flag]
+    with RandomState.of_all_devices():
+        yield
+    settings[flag] = allowed

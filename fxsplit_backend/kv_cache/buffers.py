@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from fxsplit_backend._torch import cells, memory, sharing
-from fxsplit_backend._torch.state import on_one_thread
+from fxsplit_backend._torch.threads import on_one_thread
 from fxsplit_backend.errors import Declined, Unsuited
 from fxsplit_backend.ir.memory import dense_view, trim_heap
 from fxsplit_backend.ir.program import Caches

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fxsplit_backend._torch.state import RandomState
+from fxsplit_backend._torch.random import RandomState
 from fxsplit_backend.errors import nearest
 from fxsplit_backend.placement.errors import PlacementError
 from fxsplit_backend.placement.skeleton import Skeleton, without_weights

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from fxsplit_backend._torch.state import RandomState
+from fxsplit_backend._torch.random import RandomState
 from fxsplit_backend.placement.cost import CostModel, NodeLatency
 from fxsplit_backend.placement.packing import Shape
 from fxsplit_backend.placement.ranks import device_for

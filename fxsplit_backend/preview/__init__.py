@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from fxsplit_backend._torch.eager_layers import forbidding_eager_layers
 from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend._torch.isolated_compile import isolated_compile
-from fxsplit_backend._torch.state import meta_constants
+from fxsplit_backend._torch.tracing import meta_constants
 from fxsplit_backend.frontend import aten
 from fxsplit_backend.frontend.aten import CapturedGraph
 from fxsplit_backend.option_parser import parse_options

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from fxsplit_backend._torch.host import for_the_host
-from fxsplit_backend._torch.state import without_modes
+from fxsplit_backend._torch.tracing import without_modes
 from fxsplit_backend.errors import Declined
 from fxsplit_backend.graph.values import acts_on_the_world, is_weight, tensors_of, value_of
 from fxsplit_backend.options import Options

@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from fxsplit_backend._torch.breaks import Tracing
-from fxsplit_backend._torch.state import RandomState
+from fxsplit_backend._torch.random import RandomState
 from fxsplit_backend.errors import WarnOnce, warn
 from fxsplit_backend.frontend.aten import CapturedGraph
 from fxsplit_backend.graph.values import acts_on_the_world, is_opaque, is_tensor, value_of

@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from fxsplit_backend import _torch
-from fxsplit_backend._torch.state import without_modes
+from fxsplit_backend._torch.tracing import without_modes
 from fxsplit_backend.plan import Piece, Refusal
 from fxsplit_backend.plan.cut import ORIGINAL
 from fxsplit_backend.runtime.moves import Move

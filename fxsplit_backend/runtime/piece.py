@@ -14,7 +14,8 @@ from torch.fx import GraphModule
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend._torch.memory import version
-from fxsplit_backend._torch.state import RandomState, without_modes
+from fxsplit_backend._torch.random import RandomState
+from fxsplit_backend._torch.tracing import without_modes
 from fxsplit_backend.errors import Declined, FxsplitError, Unsuited, is_out_of_memory
 from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.graph.values import acts_on_the_world, is_weight, value_of

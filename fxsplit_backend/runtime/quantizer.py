@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxsplit_backend._torch.state import without_modes
+from fxsplit_backend._torch.tracing import without_modes
 from fxsplit_backend.errors import Declined
 from fxsplit_backend.options import Options
 from fxsplit_backend.precision.calibration import Calibration

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from fxsplit_backend import _torch
-from fxsplit_backend._torch.state import dismiss_threads, without_modes
+from fxsplit_backend._torch.threads import dismiss_threads
+from fxsplit_backend._torch.tracing import without_modes
 from fxsplit_backend.graph.values import (
     acts_on_the_world,
     is_opaque,

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fxsplit_backend import _torch
-from fxsplit_backend._torch.state import dismiss_threads, on_one_thread
+from fxsplit_backend._torch.threads import dismiss_threads, on_one_thread
 from fxsplit_backend.graph.values import is_opaque, is_view, is_weight, tensors_of
 from fxsplit_backend.graph.work import flops, result_bytes
 from fxsplit_backend.plan import Piece

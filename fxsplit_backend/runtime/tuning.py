@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from fxsplit_backend import _torch
-from fxsplit_backend._torch.state import RandomState, without_modes
+from fxsplit_backend._torch.random import RandomState
+from fxsplit_backend._torch.tracing import without_modes
 from fxsplit_backend.errors import FxsplitError
 from fxsplit_backend.plan import Plan
 from fxsplit_backend.runtime.moves import Move

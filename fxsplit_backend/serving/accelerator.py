@@ -8,8 +8,13 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fxsplit_backend._torch import frames, state
+from fxsplit_backend._torch import frames
 from fxsplit_backend._torch.breaks import BreakLog
+from fxsplit_backend._torch.dynamo_cache import (
+    dropping_weak_references,
+    recompile_limit,
+    without_recompile_limits,
+)
 from fxsplit_backend._torch.eager_layers import forbidding_eager_layers
 from fxsplit_backend._torch.recording import recording
 from fxsplit_backend.assembly import assemble
@@ -85,14 +90,14 @@ class Accelerator:
             self._tell([known.why_not(frame) for known in earlier], frame)
             if on_miss == "eager":
                 return frames.in_eager()
-        if earlier and len(earlier) >= state.recompile_limit(_MOST_GRAPHS):
+        if earlier and len(earlier) >= recompile_limit(_MOST_GRAPHS):
             return self._at_the_limit(earlier, frame)
         causes = [known.why_not(frame) for known in earlier]
         self._backend.graph = None
         with (
             recording(frame.f_code) as recorded,
-            state.without_recompile_limits(),
-            state.dropping_weak_references(),
+            without_recompile_limits(),
+            dropping_weak_references(),
         ):
             answer = trace_for_all_shapes(frame, trace)
         graph, self._backend.graph = self._backend.graph, None

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from fxsplit_backend._torch.state import dismiss_threads
+from fxsplit_backend._torch.threads import dismiss_threads
 from fxsplit_backend.errors import warn
 from fxsplit_backend.runtime.graph import rehearsal
 from fxsplit_backend.serving.calls import MadeUpCall, versions_of

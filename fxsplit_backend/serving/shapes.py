@@ -7,7 +7,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxsplit_backend._torch import frames, shared_sizes, state
+from fxsplit_backend._torch import frames, shared_sizes
+from fxsplit_backend._torch.sizes_from_one import (
+    has_sizes_from_one,
+    sizes_from_one,
+    trace_again_with_sizes_from_two,
+)
 from fxsplit_backend._torch.symbolic import may_be
 from fxsplit_backend.errors import FxsplitError
 from fxsplit_backend.graph.values import is_tensor, value_of
@@ -23,7 +28,7 @@ def trace_for_all_shapes(frame: frames.Frame, trace: Callable[[], frames.Answer]
     try:
         with (
             frames.changing(_axes_in(frame.f_locals, _DEPTH, set())),
-            state.sizes_from_one(),
+            sizes_from_one(),
             shared_sizes.arithmetic_once(),
             shared_sizes.symbols_by_group(axis_of_a_cache),
         ):
@@ -57,14 +62,14 @@ def _axes_in(
 
 def settle_small_sizes(graph: GraphModule) -> None:
     """A trace for sizes from 1 takes it that `squeeze` meets no 1, and that nothing is empty."""
-    if not state.has_sizes_from_one():
+    if not has_sizes_from_one():
         return
     for node in graph.graph.nodes:
         if "squeeze" in str(node.target).split(".") and is_tensor(node.all_input_nodes[0]):
             shape = value_of(node.all_input_nodes[0]).shape
             dims = node.args[1] if node.args[1:] else range(len(shape))
             if shape and any(may_be(shape[i], 1) for i in ([dims] if type(dims) is int else dims)):
-                state.trace_again_with_sizes_from_two()
+                trace_again_with_sizes_from_two()
     for node in graph.graph.find_nodes(op="placeholder"):
         for size in value_of(node).shape if is_tensor(node) else ():
             if may_be(size, 0):

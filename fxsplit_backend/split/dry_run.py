@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule, Interpreter
 
 from fxsplit_backend._torch.fx import FakeTensor
-from fxsplit_backend._torch.state import RandomState
+from fxsplit_backend._torch.random import RandomState
 
 
 class Copier:

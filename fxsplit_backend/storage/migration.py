@@ -13,7 +13,7 @@ import torch
 
 from fxsplit_backend._torch import pickling
 from fxsplit_backend._torch.dynamo import Convention
-from fxsplit_backend._torch.state import without_modes
+from fxsplit_backend._torch.tracing import without_modes
 from fxsplit_backend.frontend.aten import CapturedGraph
 from fxsplit_backend.ir.quantization.recipes import Ranges, Recipe
 from fxsplit_backend.ir.quantization.survey import Option

@@ -11,9 +11,9 @@ import torch
 from torch.fx import GraphModule
 
 from fxsplit_backend import _torch
-from fxsplit_backend._torch import state
 from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend._torch.symbolic import with_sizes
+from fxsplit_backend._torch.tracing import lowering
 from fxsplit_backend.errors import Declined, Unsuited
 from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.graph.values import value_of
@@ -132,7 +132,7 @@ def _fix_sizes(module: GraphModule, spec: Spec) -> None:
 def build(region: Region, spec: Spec) -> Engine | Fault:
     try:
         region = for_spec(region, spec)
-        with state.lowering():
+        with lowering():
             return Engine(spec, spec.target.lower(region))
     except Exception as error:
         return Fault.raised("lower", error)

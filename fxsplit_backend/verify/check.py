@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from fxsplit_backend._torch.state import RandomState
+from fxsplit_backend._torch.random import RandomState
 from fxsplit_backend.errors import Declined, is_out_of_memory
 from fxsplit_backend.graph.values import SAVED, is_weight
 from fxsplit_backend.targets.build import Engine, Example, Fault, Results

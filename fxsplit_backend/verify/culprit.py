@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import Interpreter, Node
 
 from fxsplit_backend._torch.host import for_the_host
-from fxsplit_backend._torch.state import RandomState
+from fxsplit_backend._torch.random import RandomState
 from fxsplit_backend.graph.sizes import find_sizes
 from fxsplit_backend.graph.values import is_call, is_view, unpacked_from, value_of
 from fxsplit_backend.plan.cut import ORIGINAL, Excerpt

@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from fxsplit_backend import _torch
-from fxsplit_backend._torch.state import RandomState
+from fxsplit_backend._torch.random import RandomState
 from fxsplit_backend.graph.values import SYMBOLIC, is_opaque, op_name, tensors_of, value_of
 from fxsplit_backend.plan import Refusal
 from fxsplit_backend.target import Target

@@ -12,7 +12,7 @@ import xxhash
 from torch.fx import GraphModule, Node
 
 from fxsplit_backend import _torch
-from fxsplit_backend._torch.state import on_one_thread
+from fxsplit_backend._torch.threads import on_one_thread
 from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.graph.values import CACHE, is_tensor, is_weight, value_of
 from fxsplit_backend.ir.memory import dense_view

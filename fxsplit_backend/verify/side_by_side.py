@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.host import on_the_host
-from fxsplit_backend._torch.state import RandomState
+from fxsplit_backend._torch.random import RandomState
 from fxsplit_backend.errors import is_out_of_memory
 from fxsplit_backend.graph.values import is_opaque, is_random, is_view, op_name, tensors_of
 

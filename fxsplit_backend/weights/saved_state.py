@@ -13,7 +13,7 @@ import numpy
 import torch
 
 from fxsplit_backend._torch.memory import set_version, version
-from fxsplit_backend._torch.state import RandomState
+from fxsplit_backend._torch.random import RandomState
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 #: `types` has SimpleNamespace.

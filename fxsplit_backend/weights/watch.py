@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fxsplit_backend._torch.state import without_modes
+from fxsplit_backend._torch.tracing import without_modes
 from fxsplit_backend.locks import ForkSafeLock
 from fxsplit_backend.weights.binding import WeightBinding
 from fxsplit_backend.weights.notes import WeightNotes

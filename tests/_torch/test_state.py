@@ -1,4 +1,4 @@
-"""Three files change torch's state, and docs/process.md lists their changes."""
+"""Only a few files in `_torch/` change torch's state, and docs/process.md lists their changes."""
 
 import re
 from pathlib import Path
@@ -21,7 +21,8 @@ def test_no_other_file_of_the_library_changes_torchs_state():
         name: path for name, path in files.items() if not name.startswith(("cli", "testing"))
     }
     writers = {name for name, path in library.items() if WRITES.search(path.read_text())}
-    assert writers == {"_torch/state.py", "_torch/shared_sizes.py", "_torch/recording.py"}
+    subjects = "dynamo_cache export random recording shared_sizes sizes_from_one tracing"
+    assert writers == {f"_torch/{subject}.py" for subject in subjects.split()}
 
 
 def test_each_test_that_the_page_names_exists():

@@ -10,7 +10,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend._torch.state import tracing
+from fxsplit_backend._torch.tracing import tracing
 from fxsplit_backend.targets import Eager, OnnxRuntime, OpenVINO
 from tests.spies import assert_equals_eager, compiled, perceptron, served
 

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend._torch.state import tracing
+from fxsplit_backend._torch.tracing import tracing
 from fxsplit_backend.targets import OpenVINO
 from tests.spies import Spy, assert_equals_eager, compiled, perceptron, served
 

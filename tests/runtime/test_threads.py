@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from fxsplit_backend._torch.state import dismiss_threads, on_one_thread
+from fxsplit_backend._torch.threads import dismiss_threads, on_one_thread
 from fxsplit_backend.runtime import threads
 from fxsplit_backend.runtime.piece import HostPiece
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend._torch import state
+from fxsplit_backend._torch.sizes_from_one import has_sizes_from_one
 from fxsplit_backend.serving import accelerator
 from tests.spies import Spy, perceptron, pieces, served
 
@@ -442,7 +442,7 @@ def test_a_batch_of_zero_gives_an_empty_result(batches, function):
 @pytest.mark.parametrize("error", [AssertionError, RuntimeError, KeyError])
 def test_the_ordinary_trace_is_tried_where_that_for_all_shapes_fails(monkeypatch, work, error):
     def failing(graph):
-        if state.has_sizes_from_one():
+        if has_sizes_from_one():
             raise error
 
     monkeypatch.setattr(accelerator, "settle_small_sizes", failing)

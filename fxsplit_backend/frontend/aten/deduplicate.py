@@ -17,7 +17,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxsplit_backend import _torch
-from fxsplit_backend._torch import state
+from fxsplit_backend._torch.dynamo_cache import spare_one_recompile
+from fxsplit_backend._torch.tracing import without_modes
 from fxsplit_backend.graph.origin import modules_of
 from fxsplit_backend.graph.values import is_weight, value_of
 
@@ -49,7 +50,7 @@ def compile_once(graph: GraphModule, compile_graph: Callable[[], Compiled]) -> C
         if rival and _description(origin.graph) == _description(graph):
             if thread in origin.racers:
                 origin.racers.remove(thread)
-                state.spare_one_recompile()
+                spare_one_recompile()
             return compiled
     compiled = compile_graph()
     _origins[compiled] = _Origin(thread, set(sys._current_frames()), circumstances, graph)
@@ -77,7 +78,7 @@ def _data(graph: GraphModule, node: Node) -> Any:
         return _description(attribute)
     if type(attribute) is not torch.Tensor:
         return id(attribute)
-    with state.without_modes():  # The backend runs under a fake mode.
+    with without_modes():  # The backend runs under a fake mode.
         return _traits(attribute), str(attribute.tolist())
 
 

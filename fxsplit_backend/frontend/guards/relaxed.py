@@ -21,7 +21,7 @@ class Relaxation(NamedTuple):
 RELAXATIONS = (
     Relaxation(
         "a symbolic size may be 1",
-        "_torch.state.sizes_from_one",
+        "_torch.sizes_from_one.sizes_from_one",
         "test_a_size_of_one_keeps_its_meaning",
     ),
     Relaxation(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fxsplit_backend._torch import cuda
-from fxsplit_backend._torch.state import tracing, without_modes
+from fxsplit_backend._torch.tracing import tracing, without_modes
 from fxsplit_backend.errors import Declined, warn
 from fxsplit_backend.graph.arguments import picker
 

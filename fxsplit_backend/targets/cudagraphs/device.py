@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from fxsplit_backend._torch import cuda
-from fxsplit_backend._torch.state import RandomState, fresh_cublas_workspaces, stop_allocating_to
+from fxsplit_backend._torch.cuda import fresh_cublas_workspaces, stop_allocating_to
+from fxsplit_backend._torch.random import RandomState
 from fxsplit_backend.targets.cudagraphs.staging import Staging, owned
 
 

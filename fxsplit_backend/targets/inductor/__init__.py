@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxsplit_backend import _torch
-from fxsplit_backend._torch.state import tracing
+from fxsplit_backend._torch.tracing import tracing
 from fxsplit_backend.errors import Declined
 from fxsplit_backend.graph.values import is_opaque, op_name, tensors_of, why_opaque
 from fxsplit_backend.target import Region, Target

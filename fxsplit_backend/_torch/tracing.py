@@ -1,0 +1,137 @@
+"""Lets a thread trace or lower a graph while other threads serve calls."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dynamo.convert_frame import compile_lock
+from torch._subclasses.fake_tensor import fake_tensor_tls
+from torch.fx.experimental import proxy_tensor
+from torch.utils import _python_dispatch as dispatch
+
+from fxsplit_backend._torch.random import RandomState
+from fxsplit_backend.locks import ForkSafeLock
+
+#: Sets this thread's dispatch modes aside. AOTAutograd runs a graph's first call under one that no
+#: tracer can work beneath.
+without_modes = dispatch._disable_current_modes
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """Dynamo's lock, and `is_compiling()` for all threads, as while Dynamo itself traces.
+
+    Tracing in one thread breaks tracing in another, and without the flag every compiled function
+    that runs meanwhile takes it for a mistake.
+    """
+    if hasattr(torch.compiler, "_compile_session_context"):
+        flag = torch.compiler._compile_session_context()
+    else:  # Up to torch 2.12.
+        flag = mock.patch.object(torch.compiler, "_is_compiling_flag", True)  # type: ignore[assignment]
+    with compile_lock, flag:
+        yield
+
+
+def _unlock_in_child() -> None:
+    """The thread that was tracing does not exist in a forked child."""
+    if compile_lock.acquire(blocking=False):
+        compile_lock.release()
+    else:
+        compile_lock._at_fork_reinit()  # type: ignore[attr-defined]
+        torch.compiler._is_compiling_flag = False  # From torch 2.16 on, each thread has its own.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)
+
+
+@contextlib.contextmanager
+def lowering() -> Iterator[None]:
+    """Goes round `Target.lower`, which may be anyone's code. Other threads notice nothing, unless
+    it traces, which then happens inside `tracing`, or draws random numbers, which is undone."""
+    before, draws = RandomState.of_all_devices(), _NoticeDraws()
+    with without_modes(), _TRACES.watched():
+        dispatch._push_mode(draws)  # Entering it would set flags for all threads.
+        try:
+            yield
+        finally:
+            dispatch._pop_mode()
+            if draws.has_drawn:
+                before.restore()
+
+
+class _NoticeDraws(dispatch.TorchDispatchMode):
+    supports_higher_order_operators = True
+    has_drawn = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_drawn |= torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        return op(*args, **(kwargs or {}))
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+class _Traces:
+    """Wraps the ways into torch's tracers while any thread is watched."""
+
+    def __init__(self) -> None:
+        self._lock = ForkSafeLock()
+        self._patch = contextlib.ExitStack()
+        self._threads: list[int] = []
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        with self._lock():
+            if not self._threads:
+                for owner, name in _tracers():
+                    wrapped = self._wrapped(getattr(owner, name))
+                    self._patch.enter_context(mock.patch.object(owner, name, wrapped))
+            self._threads.append(threading.get_ident())
+        try:
+            yield
+        finally:
+            with self._lock():
+                self._threads.remove(threading.get_ident())
+                if not self._threads:
+                    self._patch.close()
+
+    def _wrapped(self, trace: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(trace)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with tracing() if threading.get_ident() in self._threads else contextlib.nullcontext():
+                return trace(*args, **kwargs)
+
+        return wrapper
+
+
+def _tracers() -> tuple[tuple[Any, str], ...]:
+    """All end in the first. The others change state of the whole process on their way there."""
+    from torch.export import _trace  # Slow to import, and a loaded model lowers nothing.
+
+    return (
+        (torch.fx.Tracer, "trace"),
+        (proxy_tensor._MakefxTracer, "trace"),
+        (_trace, "_export"),
+        (torch.export.ExportedProgram, "run_decompositions"),
+    )
+
+
+_TRACES = _Traces()
+
+
+@contextlib.contextmanager
+def meta_constants(allowed: bool) -> Iterator[None]:
+    """`torch.tensor(..., device="meta")` slips past the fake mode, which then rejects it."""
+    before = fake_tensor_tls.allow_non_fake_inputs_override
+    fake_tensor_tls.allow_non_fake_inputs_override = allowed or before
+    try:
+        yield
+    finally:
+        fake_tensor_tls.allow_non_fake_inputs_override = before
