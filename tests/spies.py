@@ -1,14 +1,23 @@
 """Real targets that note what they are asked to lower, and what tests ask of a report."""
 
+import dataclasses
+
 import torch
 from torch import nn
 
 from fxsplit_backend import _torch
 from fxsplit_backend.targets import OpenVINO
-from fxsplit_backend.targets.extras import BorrowsWeights
 
 
-class Spy(OpenVINO, BorrowsWeights):
+class Borrowing(OpenVINO):
+    """A base for a target that gets the model's own weights, though it has a `lower` of its own."""
+
+    @property
+    def abilities(self):
+        return dataclasses.replace(super().abilities, borrows_weights=True)
+
+
+class Spy(Borrowing):
     """`lowered` has, for each lowering, the addresses of its frozen weights."""
 
     def __init__(self):

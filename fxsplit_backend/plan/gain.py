@@ -19,7 +19,7 @@ def drop_islands(runs: list[Run], assignment: Assignment) -> bool:
     """Returns whether any run moved."""
     total, moved = sum(flops(node) for _, nodes in runs for node in nodes), False
     for target, nodes in runs if len(runs) > 1 else ():
-        if target is None or not target.has_own_threads:
+        if target is None or not target.abilities.is_timed_on_cpu:
             continue
         gain = sum(map(_gain, nodes))
         if gain < _CUTS and sum(map(flops, nodes)) < _MAIN_SHARE * total:

@@ -12,7 +12,6 @@ from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Plan
 from fxsplit_backend.target import INTEGER_BITS, Precision, Spec
 from fxsplit_backend.targets.build import Engine, Example, Fault, build, for_target
-from fxsplit_backend.targets.extras import ReducesPrecision
 
 #: Half precision costs more than this, unless the call's results hide it.
 _LEAST_ERROR = 1e-6
@@ -47,13 +46,13 @@ def choose_precision(
     """The acc pieces of a graph share the tolerance, and this one has `share` of it."""
     target, precision = spec.target, options.precision
     assert precision is not None
-    if not isinstance(target, ReducesPrecision):
+    if (ability := target.abilities.low_precision) is None:
         return unused(precision, f"the {target.name} target cannot lower its precision")
     try:
-        if obstacle := target.precision_obstacle(precision):
+        if obstacle := ability.precision_obstacle(precision):
             return unused(precision, obstacle)
         region = for_target(example.region(), spec.target)
-        layers = target.parts_of_layers(region)  # The part that each belongs to.
+        layers = ability.parts_of_layers(region)  # The part that each belongs to.
     except Exception as error:
         return Fault.raised("lower", error)
     if not layers:

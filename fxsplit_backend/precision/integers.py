@@ -14,9 +14,8 @@ from fxsplit_backend.precision import calibration as calibrations
 from fxsplit_backend.precision.calibration import Calibration
 from fxsplit_backend.precision.halves import Choice, Measure, stays, unused
 from fxsplit_backend.precision.mixes import Search, Trial
-from fxsplit_backend.target import Spec
+from fxsplit_backend.target import LowPrecision, Spec
 from fxsplit_backend.targets.build import Example, Fault, build
-from fxsplit_backend.targets.ir_target import IrTarget
 from fxsplit_backend.targets.ir_target.cache_entry import code_version
 
 _NO_VNNI = (
@@ -37,9 +36,9 @@ def choose_mix(
     """`contents` stands for the weights' values and those of a warm-up's calls, in the cache."""
     target, precision, cache = spec.target, spec.precision, spec.cache
     assert precision is not None
-    if not isinstance(target, IrTarget):
+    if (ability := target.abilities.low_precision) is None:
         return unused(precision, f"the {target.name} target cannot lower its precision"), None
-    if obstacle := target.precision_obstacle(precision):
+    if obstacle := ability.precision_obstacle(precision):
         return unused(precision, obstacle), None
     search = Search(spec, calls, tolerance, measure)
     if search.has_exact_layers:
@@ -60,21 +59,21 @@ def choose_mix(
     if cache is not None and trial.calibration is not earlier:
         calibrations.store(cache, key, trial.calibration)
     on_tokens = search.on_tokens(trial.engine) if trial.engine else {}
-    return _described(trial, search.layers, calls[0], target, on_tokens), trial.calibration
+    return _described(trial, search.layers, calls[0], ability, on_tokens), trial.calibration
 
 
 def with_saved_mix(spec: Spec, call: Example, saved: Calibration) -> Choice | None:
     """Only the shapes of `call` count. None if the mix gives no engine."""
-    target = spec.target
-    if not isinstance(target, IrTarget) or target.precision_obstacle(spec.precision or "int8"):
+    ability = spec.target.abilities.low_precision
+    if ability is None or ability.precision_obstacle(spec.precision or "int8"):
         return None
-    layers = layers_of(target.program_for(call.region())[0])
+    layers = layers_of(ability.program_for(call.region())[0])
     if not (saved := _for_layers(saved, layers)).chosen:
         return None
     engine = build(call.region(), dataclasses.replace(spec, mix=saved.mix))
     if isinstance(engine, Fault):
         return None
-    return _described(Trial(saved, engine, [0.0]), layers, call, target, {})
+    return _described(Trial(saved, engine, [0.0]), layers, call, ability, {})
 
 
 def _for_layers(earlier: Calibration, layers: Mapping[str, Layer]) -> Calibration:
@@ -107,11 +106,11 @@ def _described(
     trial: Trial,
     layers: Mapping[str, Layer],
     call: Example,
-    target: IrTarget,
+    ability: LowPrecision,
     on_tokens: Mapping[str, float],
 ) -> Choice:
     found = trial.calibration
-    saturates = target.integer_kernels().saturates and found.precision == "int8"
+    saturates = ability.integer_kernels().saturates and found.precision == "int8"
     waiting = not found.calls and any(layer.kind == "convolution" for layer in layers.values())
     if trial.engine is None:
         too_tight = f"no layer gains in {found.precision} within an error of {found.tolerance:.2e}"

@@ -22,7 +22,6 @@ from fxsplit_backend.precision.calibration import Calibration
 from fxsplit_backend.precision.halves import Measure
 from fxsplit_backend.target import INTEGER_BITS, Spec
 from fxsplit_backend.targets.build import Engine, Example, Fault, build
-from fxsplit_backend.targets.ir_target import IrTarget
 
 Chosen = Mapping[str, Option]
 
@@ -58,14 +57,15 @@ class Search:
     def __init__(
         self, spec: Spec, calls: Sequence[Example], tolerance: float, measure: Measure
     ) -> None:
-        assert isinstance(spec.target, IrTarget) and spec.precision is not None
-        self._spec, self._kernels = spec, spec.target.integer_kernels()
+        ability = spec.target.abilities.low_precision
+        assert ability is not None and spec.precision is not None
+        self._spec, self._kernels = spec, ability.integer_kernels()
         self._precision, self._tolerance, self._measure = spec.precision, tolerance, measure
         self._calls, self._wanted = calls, [call.on_host() for call in calls]
         #: The positions of the calls that did not calibrate.
         self._held_out = list(range(len(calls)))
         self._hardest_first, self._surveyed_calls = list(self._held_out), set[int]()
-        self._program = spec.target.program_for(calls[0].region())[0]
+        self._program = ability.program_for(calls[0].region())[0]
         self.layers: dict[str, Layer] = layers_of(self._program)
         self.has_exact_layers = any(map(is_product, self._program.values())) and not self.layers
 

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import flop_registry
 from fxsplit_backend.graph.origin import modules_of, source_of
 from fxsplit_backend.graph.work import flops
 from fxsplit_backend.plan.cut import ORIGINAL
-from fxsplit_backend.targets.kernels import KernelTime
+from fxsplit_backend.target import KernelTime
 
 #: What stands for the outermost module, whose path is empty.
 ROOT = "(model)"

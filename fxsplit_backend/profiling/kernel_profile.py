@@ -28,8 +28,8 @@ from fxsplit_backend.runtime.events import GraphNotes, Listener, Span, listening
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.runtime.piece import AccPiece
 from fxsplit_backend.runtime.steps import Step
+from fxsplit_backend.target import KernelTime, Region, Target
 from fxsplit_backend.targets.build import Example, for_target
-from fxsplit_backend.targets.kernels import KernelTime, TimesKernels
 from fxsplit_backend.targets.registry import targets_for
 
 #: The first call compiles and checks; the second warms the engine's caches.
@@ -91,7 +91,8 @@ class _Run:
     """A call of a piece whose target has counters. `graph` is set if its engine served it."""
 
     piece: Piece
-    target: TimesKernels
+    target: Target
+    kernel_times: Callable[[Region, int], list[KernelTime]]
     example: Example
     graph: GraphNotes | None = None
 
@@ -108,9 +109,10 @@ class _EngineRuns(Listener):
 
     def piece_runs(self, step: Step, args: Sequence[Any]) -> Span:
         runner, target = step.runner, step.piece.target
-        if not (isinstance(runner, AccPiece) and isinstance(target, TimesKernels)):
+        kernel_times = target.abilities.kernel_times if target else None
+        if not (isinstance(runner, AccPiece) and target and kernel_times):
             return super().piece_runs(step, args)
-        self.seen.append(_Run(step.piece, target, runner.example(args)))
+        self.seen.append(_Run(step.piece, target, kernel_times, runner.example(args)))
         return profiler_range(f"{ENGINE_RANGE} {len(self.seen) - 1}")
 
     def graph_ran(self, graph: GraphNotes, plan: Plan, reasons: Sequence[str | None]) -> None:
@@ -137,8 +139,6 @@ def _kernels(runs: list[_Run], recording: Recording, calls: int) -> list[list[Ke
             continue
         key = module, *(getattr(value, "shape", value) for value in run.example.inputs)
         if key not in timed:
-            timed[key] = run.target.kernel_times(
-                for_target(run.example.region(), run.target), calls
-            )
+            timed[key] = run.kernel_times(for_target(run.example.region(), run.target), calls)
         kernels.append(attribute(timed[key], nodes, positions[run.graph], run.piece.name))
     return kernels

@@ -17,7 +17,7 @@ from fxsplit_backend.report import breaks
 from fxsplit_backend.report.nodes import Json
 from fxsplit_backend.report.split import OWN_RULES
 from fxsplit_backend.report.words import block_pattern, count_of, listed, percent
-from fxsplit_backend.target import Region, Target
+from fxsplit_backend.target import Abilities, Region, Target
 
 #: A graph is planned again for as many obstacles as make up this many nodes, or for the fewest.
 _NODE_BUDGET = 40_000
@@ -39,7 +39,11 @@ class _StandIn(Target):
 
     def __init__(self, target: Target, refused: Container[str]) -> None:
         self.name, self.has_own_threads = target.name, target.has_own_threads
-        self._refused = refused
+        self._refused, self._abilities = refused, target.abilities
+
+    @property
+    def abilities(self) -> Abilities:
+        return self._abilities
 
     def refusal(self, node: Node) -> str | None:
         return "as before" if node.name in self._refused else None

@@ -15,7 +15,6 @@ from fxsplit_backend.report.nodes import Json, describe_nodes, dtype_name
 OWN_RULES = ("target", "exclude_ops", "exclude_modules", "operator_support", "culprit")
 
 _LONGEST_CHAIN = 16
-_BESIDE_TORCH = ("inductor", "eager", "cudagraphs", "cudnn")
 
 
 def describe_plan(plan: Plan) -> Json:
@@ -39,7 +38,7 @@ def describe_plan(plan: Plan) -> Json:
 
 def _has_link(plan: Plan) -> bool:
     """Whether tensors may leave the host's memory at a cut, as for any vendor's device."""
-    return any(getattr(t, "has_link", t.name not in _BESIDE_TORCH) for t in plan.targets)
+    return not all(target.abilities.computes_on_host_device for target in plan.targets)
 
 
 def _pieces(pieces: Sequence[Piece], plan: Plan, work: dict[str, int]) -> list[Json]:

@@ -16,7 +16,7 @@ from fxsplit_backend.runtime.moves import Move
 @without_modes()
 def move_large_integers(piece: Piece, module: GraphModule, args: Sequence[Any]) -> Move | None:
     """All that reads or makes one on this call goes to the host, and the rest stays."""
-    if piece.target is None or not (bits := getattr(piece.target, "int_bits", 0)):
+    if piece.target is None or not (bits := piece.target.abilities.int_bits):
         return None
     large: set[Node] = set()
 

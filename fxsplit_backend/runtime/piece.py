@@ -31,7 +31,6 @@ from fxsplit_backend.runtime.quantizer import Quantizer
 from fxsplit_backend.runtime.table import EngineTable, Footprint, Slot, State, make_room
 from fxsplit_backend.target import INTEGER_BITS, Spec
 from fxsplit_backend.targets.build import Engine, Example, Fault, Results, build
-from fxsplit_backend.targets.extras import BorrowsWeights, Lowered, StoresEngines
 from fxsplit_backend.targets.stored import StoredEngine
 from fxsplit_backend.verify.check import check, differs, enough_memory, run_on_host
 from fxsplit_backend.verify.measures import precision_error
@@ -104,14 +103,14 @@ class AccPiece:
         #: An engine takes microseconds for each operator whose shapes may change, which is much of
         #: a language model's step. So that is built for one chat, until a batch comes.
         self._starts_single = bool(self.sizes.batches) and is_a_step(self._core.graph)
-        self._starts_single &= isinstance(piece.target, StoresEngines)
+        self._starts_single &= piece.target.abilities.gains_from_fixed_sizes
         self._is_repeatable = not any(map(acts_on_the_world, self._core.graph.nodes))
         self._verifies = options.verify and self._is_repeatable
         self._generators = generators_of(self._core)
         placeholders = self._core.graph.find_nodes(op="placeholder")
         self._weights = [i for i, node in enumerate(placeholders) if is_weight(node)]
         freezes = options.freeze_weights and piece.target.freezes_weights
-        in_place = isinstance(piece.target, BorrowsWeights) and piece.target.reads_inputs_in_place
+        in_place = piece.target.abilities.reads_inputs_in_place
         self._table = EngineTable()
         self.quantizer: Quantizer | None = None
         if options.precision in INTEGER_BITS:
@@ -131,7 +130,7 @@ class AccPiece:
             options.targets == "auto"
             and not (options.require_full or options.precision)
             and self._verifies
-            and self._target.has_own_threads
+            and self._target.abilities.is_timed_on_cpu
         )
 
     def __str__(self) -> str:
@@ -186,7 +185,7 @@ class AccPiece:
         slot = self._table.serving(binding)
         if slot is None or slot.engine is None or sizes in slot.fixed or self._generators:
             return
-        if not slot.engine.spec.reduced and isinstance(self._target, StoresEngines):
+        if not slot.engine.spec.reduced and self._target.abilities.gains_from_fixed_sizes:
             stamps = binding.stamps(inputs)
             engine = faster_engine(
                 slot.engine, self._example(binding, inputs), sizes, self.quantizer
@@ -360,7 +359,7 @@ class AccPiece:
 
     def _timed(self, why: str, on_host: float) -> None:
         """On a new shape both sides make kernels, and a GPU's work is not waited for."""
-        if on_host and why != SHAPE and self._target.has_own_threads:
+        if on_host and why != SHAPE and self._target.abilities.is_timed_on_cpu:
             sums: Any = Counter(self.notes.get("timed checks"))
             sums.update({"calls": 1, "engine": self.engine_seconds, "host": on_host})
             self.notes["timed checks"] = dict(sums)
@@ -470,7 +469,7 @@ class AccPiece:
                 self.warn(choice.warning)
         engine = engine or build(example.region(), spec)
         if isinstance(engine, Engine):
-            self.notes.update(engine.function.notes if isinstance(engine.function, Lowered) else {})
+            self.notes.update(engine.notes)
             self.notes["lowering_seconds"] = round(time.perf_counter() - start, 3)
         return engine
 

@@ -18,7 +18,6 @@ from fxsplit_backend.graph.values import SYMBOLIC, tensors_of, value_of
 from fxsplit_backend.locks import ForkSafeLock
 from fxsplit_backend.target import Spec, Target
 from fxsplit_backend.targets.build import Engine, Example
-from fxsplit_backend.targets.extras import Lowered
 
 
 class State(enum.Enum):
@@ -121,7 +120,7 @@ class EngineTable:
             if engine is None or old is None or old.model != new.model:
                 continue
             replaced = old.ranks == new.ranks and old.has_fixed_shapes and not new.has_fixed_shapes
-            notable = isinstance(engine.function, Lowered) and engine.function.copies_weights
+            notable = engine.copies_weights
             if replaced and notable and slot.freed is None:
                 self._slots[key] = Slot(freed=engine.spec)  # A call under way keeps the old slot.
             else:

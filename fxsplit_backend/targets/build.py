@@ -17,8 +17,7 @@ from fxsplit_backend._torch.tracing import lowering
 from fxsplit_backend.errors import Declined, Unsuited
 from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.graph.values import value_of
-from fxsplit_backend.target import Region, Spec
-from fxsplit_backend.targets.extras import borrows_weights
+from fxsplit_backend.target import Lowered, Region, Spec, Target
 
 Results = Sequence[Any]
 
@@ -93,6 +92,16 @@ class Engine:
     spec: Spec
     function: Callable[..., Results]
 
+    @property
+    def notes(self) -> dict[str, Any]:
+        """Facts for the report, such as whether the cache had the engine."""
+        return self.function.notes if isinstance(self.function, Lowered) else {}
+
+    @property
+    def copies_weights(self) -> bool:
+        """Whether it holds enough weights of its own to be worth freeing."""
+        return isinstance(self.function, Lowered) and self.function.copies_weights
+
     def run(self, inputs: Sequence[Any]) -> Results | Declined | Fault:
         try:
             return self.function(*inputs)
@@ -103,9 +112,9 @@ class Engine:
             return Fault.raised("run", error)
 
 
-def for_target(region: Region, target: object) -> Region:
+def for_target(region: Region, target: Target) -> Region:
     """A region's weights are the model's own memory, so a target that may edit them gets copies."""
-    if not borrows_weights(target):
+    if not target.abilities.borrows_weights:
         for name, buffer in list(region.module.named_buffers(recurse=False)):
             region.module.register_buffer(name, buffer.clone())
     return region

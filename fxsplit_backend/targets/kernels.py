@@ -1,21 +1,9 @@
-"""What an engine's own counters say about the inside of a piece."""
+"""For a target whose engine can time its kernels, which `profile_modules` then shows.
 
-from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+Such a target has a method `kernel_times(region, calls) -> list[KernelTime]`. It runs the region
+`calls` times on its example inputs, and returns the kernels in running order.
+"""
 
-from fxsplit_backend.target import Region
+from fxsplit_backend.target import KernelTime
 
-
-@dataclass(frozen=True)
-class KernelTime:
-    """One kernel's mean time in a call. `nodes` names those of `Region.module` fused into it."""
-
-    kernel: str
-    nodes: tuple[str, ...]
-    seconds: float
-
-
-@runtime_checkable
-class TimesKernels(Protocol):
-    def kernel_times(self, region: Region, calls: int) -> list[KernelTime]:
-        """Run the region on its example inputs, and return its kernels in running order."""
+__all__ = ["KernelTime"]

@@ -7,7 +7,6 @@ from typing import Any
 
 from fxsplit_backend.target import Spec
 from fxsplit_backend.targets.build import Engine, Example, Fault, build, for_spec
-from fxsplit_backend.targets.extras import StoresEngines
 
 
 @dataclass(frozen=True)
@@ -21,17 +20,17 @@ class StoredEngine:
     def of(spec: Spec, example: Example) -> "StoredEngine":
         """This lowers it once more, since not every engine can export what it has compiled."""
         spec, contents = dataclasses.replace(spec, cache=None), None
-        if isinstance(spec.target, StoresEngines):
-            contents = spec.target.store(for_spec(example.region(), spec))
+        if storage := spec.target.abilities.storage:
+            contents = storage.store(for_spec(example.region(), spec))
         return StoredEngine(spec, contents)
 
     def engine(self, example: Example, *, is_due: bool) -> Engine | Fault:
         """Unless it `is_due`, an export stays in the file until its first call."""
-        target = self.spec.target
-        if self.contents is None or not isinstance(target, StoresEngines):
+        storage = self.spec.target.abilities.storage
+        if self.contents is None or storage is None:
             return build(example.region(), self.spec)
         restored = functools.cache(
-            functools.partial(target.restore, self.contents, example.weights)
+            functools.partial(storage.restore, self.contents, example.weights)
         )
         try:
             return Engine(self.spec, restored() if is_due else lambda *inputs: restored()(*inputs))

@@ -7,7 +7,7 @@ import torch
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.report import file
-from fxsplit_backend.targets.extras import Lowered
+from fxsplit_backend.target import Lowered
 from tests.report.samples import Picky, Stack, pieces_of
 
 X = torch.ones(4, 8)

@@ -11,11 +11,9 @@ import torch
 from torch import nn
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend.targets import OpenVINO
-from fxsplit_backend.targets.extras import BorrowsWeights
 from fxsplit_backend.targets.openvino import panels, session
 from fxsplit_backend.weights import snapshot
-from tests.spies import assert_equals_eager, compiled, perceptron, served
+from tests.spies import Borrowing, assert_equals_eager, compiled, perceptron, served
 from tests.weights import programs
 from tests.weights.marks import needs_marks
 
@@ -93,7 +91,7 @@ def test_beside_other_threads_a_new_mark_is_not_trusted(monkeypatch):
 def test_an_engine_that_was_lowered_during_a_write_serves_no_call(undone, verify):
     model, writes = nn.Linear(512, 512), [1.0]
 
-    class Raced(OpenVINO, BorrowsWeights):
+    class Raced(Borrowing):
         def lower(self, region):
             step = writes.pop() if writes else None
             if step:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.fx import Node
 
 from fxsplit_backend.errors import FxsplitError
 from fxsplit_backend.graph.values import is_random, tensors_of
-from fxsplit_backend.target import Region
+from fxsplit_backend.target import Abilities, Region
 from fxsplit_backend.targets.cudagraphs import support
 from fxsplit_backend.targets.cudagraphs.captures import Captures
 from fxsplit_backend.targets.cudagraphs.device import Replay
@@ -28,6 +29,10 @@ class CudaGraphs(GpuTarget):
 
     name = "cudagraphs"
     freezes_weights = False
+
+    @property
+    def abilities(self) -> Abilities:
+        return replace(super().abilities, computes_on_host_device=True, builds_in_background=False)
 
     def __init__(
         self,

@@ -8,6 +8,7 @@ import functools
 import importlib.metadata
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,14 +16,13 @@ from torch.fx import Graph, Node
 
 from fxsplit_backend.errors import Declined, FxsplitError, nearest, warn
 from fxsplit_backend.graph.values import value_of
-from fxsplit_backend.target import Region
+from fxsplit_backend.target import Abilities, Region
 from fxsplit_backend.targets.cudnn import device, frontend
 from fxsplit_backend.targets.cudnn.fuse import as_traced, fuse
 from fxsplit_backend.targets.cudnn.graph import Dtypes
 from fxsplit_backend.targets.cudnn.match import refusals
 from fxsplit_backend.targets.cudnn.pattern import Pattern, Unfit
 from fxsplit_backend.targets.cudnn.tails import DTYPES
-from fxsplit_backend.targets.extras import BorrowsWeights
 from fxsplit_backend.targets.gpu import GpuTarget, at_least_one, data_dependent, off_gpu
 
 _HEURISTICS = ("A", "B", "FALLBACK")
@@ -31,7 +31,7 @@ _HEURISTICS = ("A", "B", "FALLBACK")
 _refusals: weakref.WeakKeyDictionary[Graph, dict[Any, dict[str, str]]] = weakref.WeakKeyDictionary()
 
 
-class CuDNN(GpuTarget, BorrowsWeights):
+class CuDNN(GpuTarget):
     """Runs each convolution, matrix product, norm or attention, with its tail, as one cuDNN graph.
 
     `io_dtype` is what a graph reads and writes; by default, the model's own dtype. `heuristics`
@@ -57,6 +57,15 @@ class CuDNN(GpuTarget, BorrowsWeights):
         )
         self._heuristics = _heuristics(heuristics)
         self._max_shapes = at_least_one("max_shapes", max_shapes)
+
+    @property
+    def abilities(self) -> Abilities:
+        return replace(
+            super().abilities,
+            borrows_weights=type(self).lower is CuDNN.lower,  # A subclass's own may edit them.
+            computes_on_host_device=True,
+            builds_in_background=False,
+        )
 
     def refusal(self, node: Node) -> str | None:
         known = _refusals.setdefault(node.graph, {})

@@ -1,6 +1,7 @@
 """torch's own compiler as a target. It trains, and it runs on CUDA."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from fxsplit_backend import _torch
 from fxsplit_backend._torch.tracing import tracing
 from fxsplit_backend.errors import Declined
 from fxsplit_backend.graph.values import is_opaque, op_name, tensors_of, why_opaque
-from fxsplit_backend.target import Region, Target
+from fxsplit_backend.target import Abilities, Region, Target
 from fxsplit_backend.targets.inductor.bounds import guard_indices, unguarded_index
 
 _MAX_COMPILES = 8
@@ -30,6 +31,10 @@ class Inductor(Target):
 
     name = "inductor"
     freezes_weights = False
+
+    @property
+    def abilities(self) -> Abilities:
+        return replace(super().abilities, computes_on_host_device=True, builds_in_background=False)
 
     def __init__(self, config: Mapping[str, Any] | None = None) -> None:
         self._config = {**_AS_IN_EAGER, **(config or {})}

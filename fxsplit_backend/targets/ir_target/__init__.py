@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -22,8 +23,7 @@ from fxsplit_backend.ir.quantization.recipes import Kernels
 from fxsplit_backend.ir.quantization.rewrite import apply_mix
 from fxsplit_backend.ir.translate import translate, translate_alone
 from fxsplit_backend.ir.value import Unsupported
-from fxsplit_backend.target import Precision, Region, Spec, Target
-from fxsplit_backend.targets.extras import BorrowsWeights
+from fxsplit_backend.target import Abilities, Precision, Region, Spec, Target
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Call, Session
 from fxsplit_backend.targets.ir_target.stored import OwnEntry, StoredProgram, outline_of
@@ -33,7 +33,7 @@ _NOTABLE = 1 / 8
 _WORTH_TRIMMING = 16 << 20
 
 
-class IrTarget(Target, BorrowsWeights):
+class IrTarget(Target):
     """A subclass states how its engine differs from PyTorch, and compiles programs."""
 
     has_own_threads = True
@@ -44,6 +44,26 @@ class IrTarget(Target, BorrowsWeights):
     loses_nans: ClassVar[frozenset[str]]
     #: The functions whose small results it computes with a large relative error.
     loses_tails: ClassVar[frozenset[str]]
+
+    @property
+    def abilities(self) -> Abilities:
+        # A subclass's own `lower` may edit the weights, and we cannot store what it returns.
+        has_our_lower = type(self).lower is IrTarget.lower
+        return replace(
+            super().abilities,
+            borrows_weights=has_our_lower,
+            reads_inputs_in_place=self.is_on_cpu,
+            computes_on_host_device=self.is_on_cpu,
+            is_timed_on_cpu=self.is_on_cpu,
+            int_bits=self.int_bits,
+            gains_from_fixed_sizes=True,
+            low_precision=self,
+            storage=self if has_our_lower else None,
+        )
+
+    @property
+    @abstractmethod
+    def is_on_cpu(self) -> bool: ...
 
     @abstractmethod
     def compile(self, program: Program, entry: Entry) -> Session: ...
@@ -84,8 +104,6 @@ class IrTarget(Target, BorrowsWeights):
         return call, program
 
     def store(self, region: Region) -> StoredProgram | None:
-        if type(self).lower is not IrTarget.lower:  # A subclass's function is not ours to make.
-            return None
         call, program = self._lower(region, entry := OwnEntry())
         if not entry.contents:
             return None

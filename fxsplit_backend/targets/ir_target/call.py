@@ -13,7 +13,7 @@ from fxsplit_backend.graph.arguments import picker
 from fxsplit_backend.ir.memory import dense_view
 from fxsplit_backend.ir.program import EntryCheck, Port, Program
 from fxsplit_backend.kv_cache.buffers import Step
-from fxsplit_backend.targets.extras import Lowered
+from fxsplit_backend.target import Lowered
 
 #: Gives the memory for the result at an index, once its shape is known.
 Allocate = Callable[[int, Sequence[int]], np.ndarray]

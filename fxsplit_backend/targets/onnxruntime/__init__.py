@@ -6,12 +6,11 @@ from typing import Any
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.quantization.layers import LayerKind
 from fxsplit_backend.ir.quantization.recipes import Kernels
-from fxsplit_backend.target import INTEGER_BITS, Precision, Region
+from fxsplit_backend.target import INTEGER_BITS, KernelTime, Precision, Region
 from fxsplit_backend.targets.ir_target import IrTarget
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Call, Session
 from fxsplit_backend.targets.ir_target.process import has_vnni
-from fxsplit_backend.targets.kernels import KernelTime
 
 
 class OnnxRuntime(IrTarget):
@@ -36,9 +35,11 @@ class OnnxRuntime(IrTarget):
 
         self._providers = [providers] if isinstance(providers, str) else list(providers)
         self._config = dict(config or {})
-        self.reads_inputs_in_place = self._providers == ["CPUExecutionProvider"]
-        self.has_link = not self.reads_inputs_in_place
         engine.check_settings(self._providers, self._config)
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self._providers == ["CPUExecutionProvider"]
 
     def describe(self) -> str:
         from fxsplit_backend.targets.onnxruntime import engine
@@ -48,7 +49,7 @@ class OnnxRuntime(IrTarget):
     def precision_obstacle(self, precision: Precision) -> str | None:
         if precision not in INTEGER_BITS:
             return super().precision_obstacle(precision)
-        return None if self.reads_inputs_in_place else f"{precision} is for the CPU provider alone"
+        return None if self.is_on_cpu else f"{precision} is for the CPU provider alone"
 
     def integer_kernels(self) -> Kernels:
         kinds = frozenset[LayerKind](["linear"])

@@ -12,9 +12,9 @@ import numpy as np
 
 from fxsplit_backend.errors import FxsplitError
 from fxsplit_backend.ir.program import Program
+from fxsplit_backend.target import KernelTime
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Allocate
-from fxsplit_backend.targets.kernels import KernelTime
 from fxsplit_backend.targets.onnxruntime import storage
 from fxsplit_backend.targets.onnxruntime.emit import OnnxModel
 from fxsplit_backend.targets.onnxruntime.engine import PROCESS, onnx, ort, session_options

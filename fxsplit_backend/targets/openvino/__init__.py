@@ -16,12 +16,11 @@ from fxsplit_backend.kv_cache.passes import (
     read_caches_in_place,
     spell_single_queries,
 )
-from fxsplit_backend.target import INTEGER_BITS, Precision, Region, Spec
+from fxsplit_backend.target import INTEGER_BITS, KernelTime, Precision, Region, Spec
 from fxsplit_backend.targets.ir_target import IrTarget
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Call, Session
 from fxsplit_backend.targets.ir_target.process import has_vnni
-from fxsplit_backend.targets.kernels import KernelTime
 from fxsplit_backend.targets.openvino import (
     fusion_barriers,
     halves,
@@ -63,8 +62,11 @@ class OpenVINO(IrTarget):
 
         self._device, self._config = device, dict(config or {})
         self._share_weights = share_weights
-        self.reads_inputs_in_place, self.has_link = device == "CPU", device != "CPU"
         engine.check_settings(device, self._config)
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self._device == "CPU"
 
     def describe(self) -> str:
         from fxsplit_backend.targets.openvino import engine
@@ -75,7 +77,7 @@ class OpenVINO(IrTarget):
         from fxsplit_backend.targets.openvino import engine
 
         if precision in INTEGER_BITS:
-            return None if self._device == "CPU" else f"{precision} is for the CPU alone"
+            return None if self.is_on_cpu else f"{precision} is for the CPU alone"
         fast = engine.has_instructions(self._device, precision)
         return None if fast else f"this {self._device} has no {precision} arithmetic"
 
@@ -86,7 +88,7 @@ class OpenVINO(IrTarget):
         )
 
     def adapt(self, program: Program, examples: Sequence[Any], spec: Spec) -> None:
-        if self._device == "CPU":
+        if self.is_on_cpu:
             caches = functools.partial(read_caches_in_place, examples=examples, plain=spec.plain)
             passes: dict[str, Pass] = {
                 "read_caches_in_place": caches,
@@ -101,10 +103,10 @@ class OpenVINO(IrTarget):
             run_passes(program, {"products_as_convolutions": integers.products_as_convolutions})
         run_passes(program, fusion_barriers.BARRIERS)
         # Another device would be sent the shared weights on every call. Arm has not been measured.
-        on_x86 = self._device == "CPU" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        on_x86 = self.is_on_cpu and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         if self._share_weights and on_x86:
             self._share(program, examples, spec)
-        is_of_a_chat = self._device == "CPU" and (program.caches or fills_a_cache(program))
+        is_of_a_chat = self.is_on_cpu and (program.caches or fills_a_cache(program))
         settings = {**integers.settings_for(program), **(_FEW_KERNELS if is_of_a_chat else {})}
         program.settings = tuple(settings.items())
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from fxsplit_backend.ir.program import Port, Program
+from fxsplit_backend.target import KernelTime
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Allocate
-from fxsplit_backend.targets.kernels import KernelTime
 from fxsplit_backend.targets.openvino import halves, shared
 from fxsplit_backend.targets.openvino.emit import OpenVinoModel, stored_type, type_of
 from fxsplit_backend.targets.openvino.engine import (
