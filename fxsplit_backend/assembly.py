@@ -1,7 +1,9 @@
-"""Gives a captured graph its targets and its listeners."""
+"""Makes a callable of a captured graph, whether it was just traced or comes from a file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from fxsplit_backend._torch import frames
 from fxsplit_backend.frontend.aten import CapturedGraph
 from fxsplit_backend.profiling import sessions
 from fxsplit_backend.profiling.ranges import PieceRanges
@@ -15,7 +17,7 @@ from fxsplit_backend.targets.registry import targets_for
 def assemble(
     captured: CapturedGraph, stored: StoredGraph | None = None, targets: Sequence[Target] = ()
 ) -> CompiledGraph:
-    """`targets` are those of the stored plan, if there is one."""
+    """Give a graph its targets and its listeners. `targets` are those of a stored plan."""
     options = captured.options
     listeners: list[Listener] = [sessions.SessionListener(options.profiler)]
     if options.nvtx:
@@ -24,3 +26,9 @@ def assemble(
         listeners.append(report_file(options.report))
     targets = targets or targets_for(captured.graph, captured.kind, options)
     return CompiledGraph(captured, targets, listeners, stored)
+
+
+def as_dynamo_calls_it(graph: CompiledGraph) -> Callable[..., Any]:
+    """An inference graph as a function of Dynamo's arguments, without AOTAutograd's wrapper."""
+    assert graph.captured.convention is not None
+    return frames.unhooked(graph.captured.convention.around(graph))

@@ -7,6 +7,7 @@ first: with code that was stored, with "run it as it is", or with a trace of our
 import contextlib
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any, Protocol
@@ -157,6 +158,18 @@ def changing(axes: Iterable[tuple[torch.Tensor, Sequence[int]]]) -> Iterator[Non
         for tensor, _, before in marked:
             for name in vars(tensor).keys() - before.keys():
                 delattr(tensor, name)
+
+
+def changing_integers(paths: Iterable[str]) -> contextlib.AbstractContextManager[Any]:
+    """A trace inside makes the integers at these paths symbolic, as far as the model allows."""
+    config: Any = torch.compiler.config
+    patterns = [config.dynamic_sources, *(f"{re.escape(path)}$" for path in paths)]
+    return config.patch(dynamic_sources=",".join(filter(None, patterns)))
+
+
+def with_fixed_sizes() -> contextlib.AbstractContextManager[Any]:
+    """A trace inside is as under `torch.compile(dynamic=False)`."""
+    return torch._dynamo.config.patch(automatic_dynamic_shapes=False, assume_static_by_default=True)
 
 
 def code_of(answer: Answer) -> CodeType | None:

@@ -1,12 +1,12 @@
 """`torch.compile` for one model, with a say in what happens when no graph fits a call."""
 
 import contextlib
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
-
-from torch.fx import GraphModule
 
 from fxsplit_backend._torch import frames
 from fxsplit_backend._torch.breaks import BreakLog
@@ -17,18 +17,15 @@ from fxsplit_backend._torch.dynamo_cache import (
 )
 from fxsplit_backend._torch.eager_layers import forbidding_eager_layers
 from fxsplit_backend._torch.recording import recording
-from fxsplit_backend.assembly import assemble
+from fxsplit_backend.backend import backend_for
 from fxsplit_backend.errors import FxsplitError, warn
-from fxsplit_backend.frontend.aten import CapturedGraph, for_each_aten_graph
+from fxsplit_backend.frontend.shapes import trace_with_sizes
 from fxsplit_backend.option_parser import parse_options
-from fxsplit_backend.options import Options
 from fxsplit_backend.report.breaks import in_plain_words
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.serving.history import History
-from fxsplit_backend.serving.shapes import settle_small_sizes, trace_for_all_shapes
 from fxsplit_backend.serving.traces import FrameKey, LoadedTrace, NewTrace, Trace, key_of
 from fxsplit_backend.serving.warming import is_warming_up
-from fxsplit_backend.storage.graphs import as_dynamo_calls_it
 
 #: Of one function. Each way of decoding takes two or three, so Dynamo's eight are soon used up.
 _MOST_GRAPHS = 32
@@ -39,20 +36,40 @@ _CONSEQUENCES = {
 }
 
 
-class Accelerator:
-    """`compile` is its decorator. `skipped` has the frames that Dynamo leaves to eager."""
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `accelerate`, as the user gave them."""
 
-    def __init__(self, name: str, given: Mapping[str, Any]) -> None:
-        self.name, self.options, self.given = name, parse_options(given), dict(given)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    mode: str = "default"
+    dynamic: bool | None = None
+
+
+class Accelerator:
+    """Holds one model's traces. Raises ValueError for bad settings.
+
+    `compile` is its decorator. `skipped` has the frames that Dynamo leaves to eager.
+    """
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        if not isinstance(settings.dynamic, bool | None):
+            raise ValueError(
+                f"fxsplit's dynamic must be True, False or None, not {settings.dynamic!r}"
+            )
+        self.name, self.options = name, parse_options(settings.options, settings.mode)
+        self.settings = replace(settings, options=dict(settings.options))
         self.traces: dict[FrameKey, list[Trace]] = defaultdict(list)
         self.skipped: dict[FrameKey, tuple[int, int]] = {}
         self.history = History(name)
-        self._backend = _Backend(self.options)
+        #: What the backend has compiled in the trace that is under way.
+        self._graphs: list[CompiledGraph | None] = []
         self._kinds_of_miss: set[str] = set()
-        self.compile = frames.intercepted(self._backend, self._on_miss)
+        self.compile = frames.intercepted(
+            backend_for(self.options, self._graphs.append), self._on_miss
+        )
 
     def for_a_copy(self) -> "Accelerator":
-        twin = Accelerator(self.name, self.given)
+        twin = Accelerator(self.name, self.settings)
         twin.traces |= {key: [t.for_a_copy() for t in ts] for key, ts in self.traces.items()}
         twin.skipped |= self.skipped
         twin.history = self.history.for_a_copy()
@@ -60,7 +77,7 @@ class Accelerator:
 
     @contextlib.contextmanager
     def first_call(self) -> Iterator[None]:
-        """Tells of what it runs outside every graph."""
+        """Goes round a model's first call, and warns if no part of it has reached a graph."""
         log = BreakLog()
         with forbidding_eager_layers() if self.options.require_full else contextlib.nullcontext():
             yield
@@ -84,26 +101,30 @@ class Accelerator:
                 return known.answer(frame)
         if not frames.has_work(frame):
             return trace()
+        # Reasons are slow to find, and a frame that is past the limit misses on every call.
+        reasons = functools.cache(lambda: _why_none_fits(earlier, frame))
         on_miss, is_loaded = self.options.on_miss, any(type(t) is LoadedTrace for t in earlier)
         is_expected = self.history.permits(frame.f_code.co_qualname) or is_warming_up()
         if not is_expected and (on_miss != "compile" or is_loaded):
-            self._tell([known.why_not(frame) for known in earlier], frame)
+            self._tell(reasons(), frame)
             if on_miss == "eager":
                 return frames.in_eager()
         if earlier and len(earlier) >= recompile_limit(_MOST_GRAPHS):
             return self._at_the_limit(earlier, frame)
-        causes = [known.why_not(frame) for known in earlier]
-        self._backend.graph = None
-        with (
-            recording(frame.f_code) as recorded,
-            without_recompile_limits(),
-            dropping_weak_references(),
-        ):
-            answer = trace_for_all_shapes(frame, trace)
-        graph, self._backend.graph = self._backend.graph, None
+        cause = reasons()
+        try:
+            with (
+                recording(frame.f_code) as recorded,
+                without_recompile_limits(),
+                dropping_weak_references(),
+            ):
+                answer = trace_with_sizes(frame, trace, self.settings.dynamic)
+            graph = self._graphs[-1] if self._graphs else None
+        finally:
+            self._graphs.clear()  # Dynamo keeps the list for good.
         self.history.traced(frame.f_code.co_qualname, graph)
-        if graph is not None and causes:
-            graph.was_needed_because("; ".join(dict.fromkeys(causes)))
+        if graph is not None and cause:
+            graph.was_needed_because(cause)
         if (code := frames.code_of(answer)) is not None:
             self.traces[key].append(new := NewTrace(code, recorded, frame, graph))
             return new.answer(frame)
@@ -121,10 +142,10 @@ class Accelerator:
             )
         return frames.in_eager()
 
-    def _tell(self, reasons: list[str], frame: frames.Frame) -> None:
-        """Misses of one kind differ only in their numbers."""
+    def _tell(self, reasons: str, frame: frames.Frame) -> None:
+        """Raise, or warn once for each kind of miss. Those of a kind differ only in numbers."""
         where = frame.f_code.co_qualname.removeprefix("torch_dynamo_resume_in_")
-        how = "; ".join(dict.fromkeys(reasons)) or "no warm-up has reached it"
+        how = reasons or "no warm-up has reached it"
         message = f"No graph of {self.name} fits a call of {where}: {how}."
         message += f" {_CONSEQUENCES[self.options.on_miss]}"
         if self.options.on_miss == "raise":
@@ -134,23 +155,5 @@ class Accelerator:
             warn(message)
 
 
-class _Backend:
-    """Dynamo keeps it for good, so it holds a `graph` only until that is fetched."""
-
-    __name__ = "fxsplit"
-
-    def __init__(self, options: Options) -> None:
-        self._options = options
-        self.graph: CompiledGraph | None = None
-
-    def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        def compile_aten(captured: CapturedGraph) -> CompiledGraph:
-            settle_small_sizes(captured.graph)
-            return assemble(captured)
-
-        def keep(compiled: CompiledGraph) -> None:
-            self.graph = compiled
-
-        wrapped = for_each_aten_graph(graph, inputs, self._options, compile_aten, keep)
-        is_simple = self.graph is not None and self.graph.captured.convention is not None
-        return as_dynamo_calls_it(self.graph) if self.graph and is_simple else wrapped
+def _why_none_fits(traces: list[Trace], frame: frames.Frame) -> str:
+    return "; ".join(dict.fromkeys(trace.why_not(frame) for trace in traces))

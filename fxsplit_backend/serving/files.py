@@ -14,13 +14,12 @@ from torch.nn import Module
 from fxsplit_backend._torch import pickling
 from fxsplit_backend.errors import FxsplitError, warn
 from fxsplit_backend.precision.graph_calibration import GraphCalibration
-from fxsplit_backend.serving import architecture, archive
-from fxsplit_backend.serving.accelerator import Accelerator
+from fxsplit_backend.serving.accelerator import Accelerator, Settings
 from fxsplit_backend.serving.history import FORWARD, LATER, Record, start_of
 from fxsplit_backend.serving.modules import accelerator_of, attach, models_in
 from fxsplit_backend.serving.replay import compile_again
 from fxsplit_backend.serving.traces import LoadedTrace
-from fxsplit_backend.storage import migration
+from fxsplit_backend.storage import architecture, archive, migration
 from fxsplit_backend.storage.graphs import Valid, load_graph, still_valid, surroundings
 from fxsplit_backend.storage.options import dump_options, load_options
 from fxsplit_backend.target import INTEGER_BITS
@@ -70,7 +69,9 @@ def _describe(model: Module, accelerator: Accelerator, file: archive.Writer) -> 
     return {
         **accelerator.history.to_json(graphs, file.add),
         "architecture": architecture.architecture_of(model),
-        "options": dump_options(accelerator.given),
+        "options": dump_options(accelerator.settings.options),
+        "mode": accelerator.settings.mode,
+        "dynamic": accelerator.settings.dynamic,
         "homes": architecture.homes_of(model),
         "code": architecture.code_of(model),
         "traces": file.add(body),
@@ -87,7 +88,7 @@ def load(thing: Any, path: str | os.PathLike[str], options: Mapping[str, Any] | 
         with _refusing(path):
             file = archive.Archive(opened)
             sections = _sections_for(models, file)
-            merged = [load_options(section["options"], given) for section in sections]
+            merged = [_settings_in(section, given) for section in sections]
         new = [Accelerator(type(m).__name__, o) for m, o in zip(models, merged, strict=True)]
         valid, changed = still_valid(file.header["surroundings"])
         with _refusing(path):
@@ -127,6 +128,12 @@ def _sections_for(models: list[Module], file: archive.Archive) -> list[dict[str,
         ):
             raise ValueError(f"it was made for another architecture: {found}")
     return sections
+
+
+def _settings_in(section: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
+    """The saved settings, with `given` over the options. Formats 1 and 2 have options alone."""
+    others = {key: section[key] for key in ("mode", "dynamic") if key in section}
+    return Settings(load_options(section["options"], given), **others)
 
 
 class _Loaded:

@@ -1,7 +1,6 @@
 """Gives the calls that transformers' `generate` makes one form, so that few graphs serve them."""
 
 import inspect
-import re
 from typing import Any
 
 import torch
@@ -33,9 +32,3 @@ def usual_form(kwargs: dict[str, Any]) -> dict[str, Any] | None:
         if isinstance(keys := getattr(layer, "keys", None), torch.Tensor) and keys._is_view():
             layer.keys, layer.values = keys.detach(), layer.values.detach()
     return dict(sorted(kwargs.items()))
-
-
-def axis_of_a_cache(path: str) -> str | None:
-    """What a size of a cache's keys or values goes by, whichever layer they belong to."""
-    axis, count = re.subn(r"\.layers\[\d+\]\.(keys|values)(?=\.size\(\)\[\d\]$)", "", path)
-    return axis if count else None

@@ -14,10 +14,11 @@ from typing import Any
 
 from fxsplit_backend._torch import frames, pickling
 from fxsplit_backend._torch.recording import Recording
+from fxsplit_backend.assembly import as_dynamo_calls_it
 from fxsplit_backend.frontend.guards import Guards, StoredGuards
 from fxsplit_backend.frontend.guards.code import digest
 from fxsplit_backend.runtime.graph import CompiledGraph
-from fxsplit_backend.storage.graphs import Shelve, as_dynamo_calls_it, dump_graph
+from fxsplit_backend.storage.graphs import Shelve, dump_graph
 
 #: How the names of some of Dynamo's globals begin.
 _GRAPH, _MODULE = "__compiled_fn", "__import_"

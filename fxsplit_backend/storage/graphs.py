@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fxsplit_backend._torch import frames, pickling
+from fxsplit_backend._torch import pickling
 from fxsplit_backend.assembly import assemble
 from fxsplit_backend.files.cache import key_of
 from fxsplit_backend.options import Options
@@ -118,8 +118,3 @@ def load_graph(
 
 def _nothing(_key: Any) -> None:
     pass
-
-
-def as_dynamo_calls_it(graph: CompiledGraph) -> Callable[..., Any]:
-    assert graph.captured.convention is not None
-    return frames.unhooked(graph.captured.convention.around(graph))

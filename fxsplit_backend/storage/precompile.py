@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fxsplit_backend._torch.precompile import SerializableCallable
-from fxsplit_backend.assembly import assemble
+from fxsplit_backend.assembly import as_dynamo_calls_it, assemble
 from fxsplit_backend.errors import FxsplitError, warn
 from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.runtime.events import GraphNotes
@@ -69,4 +69,4 @@ class Precompiled(SerializableCallable):
                 f"Since this function was saved, {', '.join(changed)} changed, so its first call "
                 "compiles its engines again. Save it anew for a quick start."
             )
-        return cls(graphs.as_dynamo_calls_it(graph), graph, given)
+        return cls(as_dynamo_calls_it(graph), graph, given)

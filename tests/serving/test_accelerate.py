@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend import backend
 from fxsplit_backend._torch.sizes_from_one import has_sizes_from_one
-from fxsplit_backend.serving import accelerator
 from tests.spies import Spy, perceptron, pieces, served
 
 
@@ -445,6 +445,6 @@ def test_the_ordinary_trace_is_tried_where_that_for_all_shapes_fails(monkeypatch
         if has_sizes_from_one():
             raise error
 
-    monkeypatch.setattr(accelerator, "settle_small_sizes", failing)
+    monkeypatch.setattr(backend, "settle_small_sizes", failing)
     with work():
         assert_same(*pair(perceptron()), torch.randn(3, 8))

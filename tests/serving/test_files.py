@@ -17,8 +17,7 @@ from torch.fx.passes.operator_support import create_op_support
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend._torch import pickling
-from fxsplit_backend.serving import archive
-from fxsplit_backend.storage import graphs
+from fxsplit_backend.storage import archive, graphs
 from fxsplit_backend.targets import OpenVINO
 from tests.spies import perceptron, pieces
 
@@ -249,9 +248,9 @@ class TestBadFiles:
 
     def test_one_of_a_later_format(self, saved, monkeypatch):
         with monkeypatch.context() as patch:
-            patch.setattr(archive, "FORMAT", 3)
+            patch.setattr(archive, "FORMAT", 4)
             file = saved(Model(), call)
-        self.assert_refused(Model(), file, "format 3, from a later fxsplit")
+        self.assert_refused(Model(), file, "format 4, from a later fxsplit")
 
     def test_one_for_another_architecture(self, saved):
         file = saved(Model(), call)

@@ -12,7 +12,7 @@ from torch import nn
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.files.cache import Cache
-from fxsplit_backend.serving import archive
+from fxsplit_backend.storage import archive
 from tests.spies import pieces
 
 X = torch.linspace(-1, 1, 4 * 512).view(4, 512)

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend.serving import archive, calls, replay
-from fxsplit_backend.storage import graphs
+from fxsplit_backend.serving import calls, replay
+from fxsplit_backend.storage import archive, graphs
 from tests.spies import pieces, served
 
 

@@ -6,9 +6,9 @@ from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend import backend
 from fxsplit_backend._torch import guards
 from fxsplit_backend.frontend.guards import kinds, reads
-from fxsplit_backend.serving import accelerator
 from tests.frontend.guards.models import Model, X, assert_right, warm
 from tests.frontend.guards.oracle.trial import run
 
@@ -27,7 +27,7 @@ def test_each_kind_of_guard_in_this_torch_has_been_decided_on():
 
 
 def test_a_new_kind_of_guard_is_evaluated_and_its_trace_is_not_saved(monkeypatch, file):
-    verdict, assemble = [True], accelerator.assemble
+    verdict, assemble = [True], backend.assemble
 
     def NEW_MATCH(builder, guard):
         builder.add_python_lambda_leaf_guard_to_root(["holds[0]"], ["new"], {"holds": verdict})
@@ -38,7 +38,7 @@ def test_a_new_kind_of_guard_is_evaluated_and_its_trace_is_not_saved(monkeypatch
         return assemble(captured)
 
     monkeypatch.setattr(GuardBuilder, "NEW_MATCH", NEW_MATCH, raising=False)
-    monkeypatch.setattr(accelerator, "assemble", guarding)
+    monkeypatch.setattr(backend, "assemble", guarding)
     assert_right(model := warm(Model(), on_miss="raise"))
     verdict[0] = False
     with pytest.raises(fxsplit.FxsplitError, match="No graph of Model fits"):

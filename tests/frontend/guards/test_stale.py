@@ -18,6 +18,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend import backend
 from fxsplit_backend._torch import guards
 from fxsplit_backend.serving import accelerator
 from tests.frontend.guards.models import Model, X, assert_right, in_eager, warm
@@ -93,11 +94,9 @@ def test_a_flag_may_be_toggled_while_another_thread_serves(make):
 
 
 def test_a_flag_that_changes_during_the_trace_does_not_label_it(monkeypatch):
-    model, assemble = Model(lambda m, y: -y if m.flag else y, flag=True), accelerator.assemble
+    model, assemble = Model(lambda m, y: -y if m.flag else y, flag=True), backend.assemble
     with monkeypatch.context() as patch:
-        patch.setattr(
-            accelerator, "assemble", lambda c: setattr(model, "flag", False) or assemble(c)
-        )
+        patch.setattr(backend, "assemble", lambda c: setattr(model, "flag", False) or assemble(c))
         fxsplit.accelerate(model)(X)
     assert_right(model)
 

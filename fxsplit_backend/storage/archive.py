@@ -19,7 +19,7 @@ import xxhash
 from fxsplit_backend.files.cache import Cache, digest, key_of
 from fxsplit_backend.files.whole import writing_whole
 
-FORMAT = 2
+FORMAT = 3
 _MAGIC = b"\x89fxsplit"
 _PREAMBLE = struct.Struct("<8sIQQQ")
 _PAGE, _CHUNK = 4096, 1 << 20
