@@ -17,6 +17,9 @@ address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", None) or (
     lambda t: torch._C._data_address(t) + t.storage_offset() * t.element_size()  # type: ignore[attr-defined]
 )
 
+#: The deleter that each of the stand-ins of `pins` replaces.
+REAL_DELETERS: dict[int, int] = {}
+
 
 def version(tensor: Tensor) -> int:
     """How often autograd has seen the tensor written."""
@@ -160,19 +163,27 @@ def is_from_a_checkpoint(tensor: Tensor) -> bool:
 
     safetensors and `torch.load(mmap=True)` both hand out slices of such a storage.
     """
-    of_slices, of_mappings = _deleters()
     storage: Any = tensor.untyped_storage()
-    while of_slices in (owner := owner_of(storage)):
-        owner.remove(of_slices)
-        storage = UntypedStorage._new_with_weak_ptr(*owner)  # The slice keeps it alive.
-    if of_mappings not in owner or storage.filename is not None:
+    while (whole := sliced_from(storage)) is not None:
+        storage = whole
+    if _deleters()[1] not in owner_of(storage) or storage.filename is not None:
         return False
     # Shared memory has no file name either. Windows shares it with another deleter.
     return sys.platform == "win32" or bool(storage._get_shared_fd() < 0)
 
 
+def sliced_from(storage: UntypedStorage) -> UntypedStorage | None:
+    """`whole`, if this storage is `whole[start:stop]`."""
+    owner, of_slices = owner_of(storage), _deleters()[0]
+    if of_slices not in owner:
+        return None
+    owner.remove(of_slices)
+    return UntypedStorage._new_with_weak_ptr(*owner)  # The slice keeps it alive.
+
+
 @functools.cache
 def _deleters() -> list[int]:
+    """That of a slice of a storage, and that of a mapped file."""
     wholes: list[Any] = [UntypedStorage.from_file(torch.__file__, False, 1) for _ in range(2)]
     slices = [whole[:1] for whole in wholes]
     return [(set(owner_of(a)) & set(owner_of(b))).pop() for a, b in (slices, wholes)]
@@ -184,20 +195,20 @@ def owner_of(storage: UntypedStorage) -> list[int]:
     The argument is the data's address if torch allocated it, and the `storage_id` of `whole` if
     this is `whole[start:stop]`.
     """
-    return list(_data_pointer(storage))[1:]
+    return [REAL_DELETERS.get(word, word) for word in data_pointer(storage)[1:]]
 
 
 def extent(storage: UntypedStorage) -> tuple[int, int]:
     """The address and the size of its data. Asking does not count as a write."""
-    return _data_pointer(storage)[0], storage.nbytes()
+    return data_pointer(storage)[0], storage.nbytes()
 
 
 def swap_data(a: UntypedStorage, b: UntypedStorage) -> None:
     """Of storages of one size and device. torch's own swap would take their hooks off first."""
-    first, second = _data_pointer(a), _data_pointer(b)
+    first, second = data_pointer(a), data_pointer(b)
     first[:], second[:] = second[:], first[:]
 
 
-def _data_pointer(storage: UntypedStorage) -> Any:
+def data_pointer(storage: UntypedStorage) -> Any:
     """The address and its owner. A `StorageImpl` has them after its vtable and its counts."""
     return (ctypes.c_size_t * 3).from_address(storage._cdata + 2 * ctypes.sizeof(ctypes.c_size_t))

@@ -1,9 +1,7 @@
 """Lets a thread trace or lower a graph while other threads serve calls."""
 
 import contextlib
-import functools
 import os
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -14,8 +12,8 @@ from torch._subclasses.fake_tensor import fake_tensor_tls
 from torch.fx.experimental import proxy_tensor
 from torch.utils import _python_dispatch as dispatch
 
-from fxsplit_backend._torch.random import RandomState
-from fxsplit_backend.locks import ForkSafeLock
+from fxsplit_backend._torch.random import private_generators
+from fxsplit_backend._torch.thread_patch import ThreadPatch
 
 #: Sets this thread's dispatch modes aside. AOTAutograd runs a graph's first call under one that no
 #: tracer can work beneath.
@@ -52,63 +50,15 @@ if hasattr(os, "register_at_fork"):
 
 @contextlib.contextmanager
 def lowering() -> Iterator[None]:
-    """Goes round `Target.lower`, which may be anyone's code. Other threads notice nothing, unless
-    it traces, which then happens inside `tracing`, or draws random numbers, which is undone."""
-    before, draws = RandomState.of_all_devices(), _NoticeDraws()
-    with without_modes(), _TRACES.watched():
-        dispatch._push_mode(draws)  # Entering it would set flags for all threads.
-        try:
-            yield
-        finally:
-            dispatch._pop_mode()
-            if draws.has_drawn:
-                before.restore()
+    """Goes round `Target.lower`, which may be anyone's code. Its random numbers are private, and
+    other threads notice nothing unless it traces, which then happens inside `tracing`."""
+    with without_modes(), _TRACERS.using(_while_tracing), private_generators():
+        yield
 
 
-class _NoticeDraws(dispatch.TorchDispatchMode):
-    supports_higher_order_operators = True
-    has_drawn = False
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.has_drawn |= torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-        return op(*args, **(kwargs or {}))
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-
-class _Traces:
-    """Wraps the ways into torch's tracers while any thread is watched."""
-
-    def __init__(self) -> None:
-        self._lock = ForkSafeLock()
-        self._patch = contextlib.ExitStack()
-        self._threads: list[int] = []
-
-    @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
-        with self._lock():
-            if not self._threads:
-                for owner, name in _tracers():
-                    wrapped = self._wrapped(getattr(owner, name))
-                    self._patch.enter_context(mock.patch.object(owner, name, wrapped))
-            self._threads.append(threading.get_ident())
-        try:
-            yield
-        finally:
-            with self._lock():
-                self._threads.remove(threading.get_ident())
-                if not self._threads:
-                    self._patch.close()
-
-    def _wrapped(self, trace: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(trace)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            with tracing() if threading.get_ident() in self._threads else contextlib.nullcontext():
-                return trace(*args, **kwargs)
-
-        return wrapper
+def _while_tracing(trace: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with tracing():
+        return trace(*args, **kwargs)
 
 
 def _tracers() -> tuple[tuple[Any, str], ...]:
@@ -123,7 +73,7 @@ def _tracers() -> tuple[tuple[Any, str], ...]:
     )
 
 
-_TRACES = _Traces()
+_TRACERS = ThreadPatch(_tracers)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxsplit_backend import _torch
+from fxsplit_backend._torch.random import draws
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -86,14 +87,6 @@ _UNMARKED_VIEWS = (torch.ops.aten._unsafe_view.default, torch.ops.aten.unsafe_sp
 def is_random(node: Node) -> bool:
     """Whether the node draws from torch's generator."""
     return draws(node.target, node.args, node.kwargs)
-
-
-def draws(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    if not isinstance(op, _torch.OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
-        return False
-    # Attention and dropout carry the tag even where they are switched off.
-    given = arguments_by_name(op, args, kwargs)
-    return given.get("dropout_p") != 0 and given.get("train", given.get("training")) is not False
 
 
 def arguments_by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch import fx
-from fxsplit_backend.graph.values import OPERATORS, arguments_by_name, draws, is_call, is_opaque
+from fxsplit_backend._torch.random import draws
+from fxsplit_backend.graph.values import OPERATORS, arguments_by_name, is_call, is_opaque
 from fxsplit_backend.graph.work import FLOPS, operator_flops
 from fxsplit_backend.plan.order import EFFECTS, WORLD, Effects
 from fxsplit_backend.split.dry_run import Copier, DryRun, without_side_effects

@@ -1,12 +1,13 @@
 """One set of frozen weights, and the test of whether a call still has them."""
 
+import contextlib
 import operator
 import weakref
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fxsplit_backend import _torch
-from fxsplit_backend._torch import marks
+from fxsplit_backend._torch import marks, pins
 from fxsplit_backend.graph.arguments import picker
 from fxsplit_backend.weights.samples import Samples
 from fxsplit_backend.weights.snapshot import SETTLING, Snapshot, Stamp, changed
@@ -71,6 +72,25 @@ class WeightBinding:
         """
         storages = list(map(operator.call, self._references))
         return None if None in storages else storages
+
+    @property
+    def can_be_pinned(self) -> bool:
+        """Whether `pinned` can protect the weights' memory: see `pins.can_pin`."""
+        return all(map(pins.can_pin, self.hold() or ()))
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[bool]:
+        """Keeps `frozen` readable beside the user's program, which may resize or move a storage.
+
+        Yields False if the weights are gone or have moved, or unless they `can_be_pinned`. Enter it
+        in the thread of a call. Any thread may leave it. The contents may still change.
+        """
+        with contextlib.ExitStack() as stack:
+            held = self.hold()
+            if is_readable := held is not None and self.is_in_place() and self.can_be_pinned:
+                for storage in held or ():
+                    stack.enter_context(pins.pinned(storage))
+            yield is_readable
 
     def inputs(self, args: Sequence[Any]) -> Sequence[Any]:
         """The arguments that an engine takes. Weights among them are held, for the same reason."""

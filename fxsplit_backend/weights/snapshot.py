@@ -130,7 +130,12 @@ def _is_recent(nanoseconds: int, periods: int = 1) -> bool:
 
 def _may_be_mid_write(weight: Tensor, since: int) -> bool:
     """On a GPU, reading a weight waits for the kernels that write it."""
-    return weight.is_cpu and threading.active_count() > 1 and _is_recent(since)
+    return weight.is_cpu and _is_recent(since) and any(map(_may_write, threading.enumerate()))
+
+
+def _may_write(thread: threading.Thread) -> bool:
+    """fxsplit's own threads never write a weight."""
+    return thread.ident != threading.get_ident() and not thread.name.startswith("fxsplit-")
 
 
 def _digest(tensor: Tensor) -> bytes:

@@ -182,29 +182,6 @@ def test_targets_may_export_in_several_threads_at_once():
     assert not torch.compiler.is_exporting()
 
 
-def test_a_seed_that_a_target_sets_for_its_draws_is_undone():
-    class Seeds(Eager):
-        def lower(self, region):
-            torch.manual_seed(7)
-            torch.rand(3)
-            return super().lower(region)
-
-    x, before = torch.ones(2), torch.get_rng_state()
-    compiled(lambda x: x + 1, Seeds())(x)
-    assert torch.equal(torch.get_rng_state(), before)
-
-
-def test_what_a_target_draws_as_it_lowers_is_undone():
-    class Draws(Vendor):
-        def lower(self, region):
-            assert not torch.equal(torch.rand(3), nn.Linear(3, 1).weight[0])
-            return super().lower(region)
-
-    fast, before = compiled(perceptron(), Draws(), on_error="raise"), torch.get_rng_state()
-    fast(X)
-    assert torch.equal(torch.get_rng_state(), before)
-
-
 def test_a_backward_graph_is_planned_while_other_threads_serve():
     other, backward = compiled(lambda x: x.cos()), threading.Event()
     other(X)

@@ -86,6 +86,18 @@ def test_beside_other_threads_a_new_mark_is_not_trusted(monkeypatch):
         done.set()
 
 
+@needs_marks
+@pytest.mark.parametrize(("name", "is_trusted"), [("fxsplit-builder", True), ("worker", False)])
+def test_only_the_programs_threads_may_be_writing(name, is_trusted, monkeypatch):
+    monkeypatch.setattr(snapshot, "SETTLING_SECONDS", 1000)
+    threads = [threading.current_thread(), threading.Thread(name=name)]
+    monkeypatch.setattr(threading, "enumerate", lambda: threads)
+    weight = torch.ones(4)
+    frozen = snapshot.Snapshot(weight)
+    assert not snapshot.changed({0: frozen}, [weight])
+    assert (frozen.trusted is not None) == is_trusted
+
+
 @pytest.mark.parametrize("verify", [True, False])
 @pytest.mark.parametrize("undone", [pytest.param(True, marks=needs_marks), False])
 def test_an_engine_that_was_lowered_during_a_write_serves_no_call(undone, verify):

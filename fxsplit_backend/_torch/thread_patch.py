@@ -1,0 +1,51 @@
+"""Changes what some of torch's functions do, for one thread only."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from unittest import mock
+
+from fxsplit_backend.locks import ForkSafeLock
+
+
+class ThreadPatch:
+    """Wraps the functions at `places()` while any thread is inside `using`.
+
+    In such a thread a call becomes `handler(function, *args, **kwargs)`. Others call the function.
+    """
+
+    def __init__(self, places: Callable[[], Iterable[tuple[Any, str]]]) -> None:
+        self._places = places
+        self._lock, self._local = ForkSafeLock(), threading.local()
+        self._patches, self._users = contextlib.ExitStack(), 0
+
+    @contextlib.contextmanager
+    def using(self, handler: Callable[..., Any] | None) -> Iterator[None]:
+        """None sets an outer handler aside."""
+        with self._lock():
+            if not self._users:
+                wrap = functools.cache(self._wrap)  # A function with two names stays one object.
+                for owner, name in self._places():
+                    wrapper = wrap(getattr(owner, name))
+                    self._patches.enter_context(mock.patch.object(owner, name, wrapper))
+            self._users += 1
+        outer, self._local.handler = getattr(self._local, "handler", None), handler
+        try:
+            yield
+        finally:
+            self._local.handler = outer
+            with self._lock():
+                self._users -= 1
+                if not self._users:
+                    self._patches.close()
+
+    def _wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if (handler := getattr(self._local, "handler", None)) is None:
+                return function(*args, **kwargs)
+            return handler(function, *args, **kwargs)
+
+        return wrapper
