@@ -79,3 +79,17 @@ def may_be(size: Any, number: int) -> bool:
     """Whether a symbolic size could take that value, as far as the guards so far say."""
     is_symbolic = not isinstance(expression(size), int)
     return is_symbolic and number in size.node.shape_env.bound_sympy(size.node.expr)
+
+
+def conditions_on(sizes: Sequence[torch.SymInt]) -> tuple[dict[Any, int], list[Any]]:
+    """The symbols in some sizes with their traced values, and the ranges and guards on them.
+
+    A graph that was loaded from a file has only the ranges.
+    """
+    shapes = sizes[0].node.shape_env
+    symbols = (s for size in sizes for s in sorted(size.node.expr.free_symbols, key=str))
+    hints = {symbol: int(shapes.backed_var_to_val.get(symbol, 2)) for symbol in symbols}
+    ranges = {symbol: shapes.var_to_range[symbol] for symbol in hints}
+    found = [c for s, r in ranges.items() for c in (s >= r.lower, s <= r.upper)]
+    found += (shapes.replace(guard.expr) for guard in shapes.guards)
+    return hints, [c for c in dict.fromkeys(found) if c.free_symbols and c.free_symbols <= {*hints}]
