@@ -44,10 +44,10 @@ oracle: $(READY)
 sweep: $(READY)
 	$(PYTHON) -m fxsplit_backend.testing.sweep openvino onnxruntime \
 		--summary fxsplit_backend/ir/verified_ops.json
-	$(PYTHON) -m benchmarks.operator_table > docs/operators.md
+	$(PYTHON) -m benchmarks.operator_table > docs/reference/operators.md
 
 model-sweep: $(READY)
-	$(PYTHON) -m benchmarks.model_sweep --page docs/models.md
+	$(PYTHON) -m benchmarks.model_sweep --page docs/reference/models.md
 
 # ARGS may choose some with `--only NAME...`, or resume with `--results FILE`.
 model-sweep-deep: $(READY)

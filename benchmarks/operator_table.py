@@ -1,4 +1,4 @@
-"""Prints docs/operators.md from the sweep's summary: `python -m benchmarks.operator_table`."""
+"""Prints docs/reference/operators.md from the sweep's summary. `make sweep` runs it."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Only a few files in `_torch/` change torch's state, and docs/process.md lists their changes."""
+"""Only a few files in `_torch/` change torch's state, and a page lists their changes."""
 
 import re
 from pathlib import Path
@@ -26,7 +26,7 @@ def test_no_other_file_of_the_library_changes_torchs_state():
 
 
 def test_each_test_that_the_page_names_exists():
-    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/process.md").read_text()))
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/reference/process.md").read_text()))
     files = [*ROOT.glob("tests/**/test_*.py"), *ROOT.glob("fxsplit_backend/testing/*.py")]
     defined = {name for path in files for name in re.findall(r"def (test_\w+)", path.read_text())}
     assert len(named) > 20 and not named - defined

@@ -45,4 +45,4 @@ def test_the_stored_sweep_is_what_a_fresh_one_finds(target):
 
 
 def test_the_table_in_the_docs_is_that_of_the_stored_sweep():
-    assert (Path(__file__).parents[2] / "docs/operators.md").read_text() == page()
+    assert (Path(__file__).parents[2] / "docs/reference/operators.md").read_text() == page()
