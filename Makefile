@@ -76,7 +76,7 @@ build/cudnn: | $(READY)
 
 test-cudnn: build/cudnn
 	PYTHONPATH=build/cudnn LD_LIBRARY_PATH=build/cudnn/nvidia/cudnn/lib \
-		$(PYTHON) -m pytest -q tests/targets/gpu/test_cudnn_frontend.py
+		$(PYTHON) -m pytest -q tests/targets/cudnn/test_frontend.py
 
 # sentence-transformers' own back ends need optimum, which needs an older transformers.
 build/optimum: | $(READY)

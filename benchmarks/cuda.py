@@ -32,15 +32,15 @@ def _conformance(suite: str, cut: str | None = None) -> list[str]:
     """Under one cut, or under none. Each part has the test that fails if all nodes are refused."""
     named = " or ".join(f"[{name}- or [{name}]" for name in ([cut] if cut else _CUTS))
     picked = named if cut else f"not ({named})"
-    return [f"test_gpu_conformance.py::Test{suite}", "-k", f"takes_part or ({picked})"]
+    return [f"targets/test_gpu_conformance.py::Test{suite}", "-k", f"takes_part or ({picked})"]
 
 
 #: The most telling first. A process each, because one fault on the device fails every later test.
 TESTS = {
-    "tests-checks": ["test_gpu_checks.py"],
-    "tests-cudagraphs": ["test_gpu_cudagraphs.py"],
-    "tests-cudnn": ["test_gpu_cudnn.py"],
-    "profiler": ["test_gpu_profiler.py"],
+    "tests-checks": ["targets/test_gpu_checks.py"],
+    "tests-cudagraphs": ["targets/cudagraphs/test_gpu_cudagraphs.py"],
+    "tests-cudnn": ["targets/cudnn/test_gpu_cudnn.py"],
+    "profiler": ["profiling/test_gpu_profiler.py"],
     **{
         f"conformance-{suite.lower()}{f'-{cut}' if cut else ''}": _conformance(suite, cut)
         for cut in (None, *_CUTS)
@@ -53,7 +53,7 @@ STEPS = [*TESTS, *(case.name for case in (*PATTERNS, *MODELS))]
 def run_tests(step: str) -> bool:
     file, *selection = TESTS[step]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no"]
-    command += [f"tests/targets/gpu/{file}", *selection]
+    command += [f"tests/{file}", *selection]
     try:
         return subprocess.run(command, cwd=_ROOT, timeout=_LIMIT_SECONDS).returncode == 0
     except subprocess.TimeoutExpired:

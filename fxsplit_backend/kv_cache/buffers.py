@@ -112,7 +112,7 @@ def have_room(tensors: Sequence[Tensor]) -> bool:
     return all(map(hasattr, map(Tensor.untyped_storage, tensors), repeat(mark)))
 
 
-class Step:
+class CacheAppend:
     """One call's use of a group of caches. It puts the engine's own arguments into `args`."""
 
     def __init__(self, group: Caches, args: list[Any]) -> None:

@@ -12,9 +12,8 @@ from fxsplit_backend.files.whole import write_whole
 from fxsplit_backend.placement import stored, views
 from fxsplit_backend.placement.cost import CostModel, Layout
 from fxsplit_backend.placement.errors import PlacementError
+from fxsplit_backend.placement.figures import figures_of
 from fxsplit_backend.placement.packing import call_of
-from fxsplit_backend.placement.partitions import partitions_of
-from fxsplit_backend.placement.prediction import Prediction, predict
 from fxsplit_backend.placement.stored import Settings
 from fxsplit_backend.placement.subject import Subject
 
@@ -42,16 +41,10 @@ class Placement:
         self._subject, self._cost, self._layout = subject, cost, layout
         self._settings, self._options = settings, options
         self.devices = tuple(cost.devices.values())
-        self.partitions = partitions_of(cost, layout)
-        self.latency_sec = cost.timing(layout).latency
-        self.used_mem_bytes = dict.fromkeys(cost.devices, 0) | cost.used(layout)
-        self.prediction: Prediction | None = None
-        self.not_a_pipeline: str | None = None
-        try:
-            subject.traced.check_runnable()
-            self.prediction = predict(cost, layout)
-        except PlacementError as reason:
-            self.not_a_pipeline = str(reason)
+        self._figures = figures = figures_of(subject, cost, layout)
+        self.partitions, self.latency_sec = figures.partitions, figures.latency_sec
+        self.used_mem_bytes = figures.used_mem_bytes
+        self.prediction, self.not_a_pipeline = figures.prediction, figures.not_a_pipeline
 
     def pipeline(
         self,
@@ -81,7 +74,7 @@ class Placement:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        return stored.describe(self, self._subject, self._cost, self._settings)
+        return stored.describe(self._figures, self._subject, self._cost, self._settings)
 
     def to_html(self) -> str:
         return views.page(self.to_dict(), self._subject.traced).html()

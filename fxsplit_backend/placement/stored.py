@@ -5,19 +5,17 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from fxsplit_backend.placement.cost import CostModel, Layout
 from fxsplit_backend.placement.devices import Device, by_logical_id, check_rate
 from fxsplit_backend.placement.errors import PlacementError
+from fxsplit_backend.placement.figures import Figures
 from fxsplit_backend.placement.mappings import as_latency
 from fxsplit_backend.placement.prediction import Prediction
 from fxsplit_backend.placement.strategies.aot_based import aot_based
 from fxsplit_backend.placement.subject import Subject
 from fxsplit_backend.placement.survey import survey
-
-if TYPE_CHECKING:
-    from fxsplit_backend.placement.placement import Placement
 
 FORMAT = "fxsplit-placement"
 SCHEMA = 1
@@ -33,7 +31,7 @@ class Settings(NamedTuple):
     reuse_buffers: bool
 
 
-def describe(placement: "Placement", subject: Subject, cost: CostModel, settings: Settings) -> Json:
+def describe(figures: Figures, subject: Subject, cost: CostModel, settings: Settings) -> Json:
     ops = cost.workload.ops
     module_of = {op.name: op.module for op in ops if op.weights}
     model = {
@@ -45,7 +43,7 @@ def describe(placement: "Placement", subject: Subject, cost: CostModel, settings
     }
     partitions = [
         {**vars(part), "modules": list(dict.fromkeys(filter(None, map(module_of.get, part.nodes))))}
-        for part in placement.partitions
+        for part in figures.partitions
     ]
     described = {
         "format": FORMAT,
@@ -54,12 +52,12 @@ def describe(placement: "Placement", subject: Subject, cost: CostModel, settings
         **settings._asdict(),
         "link_bytes_per_sec": float(cost.link_bytes_per_sec),
         "devices": [
-            {**vars(device), "used_mem_bytes": placement.used_mem_bytes[id_]}
+            {**vars(device), "used_mem_bytes": figures.used_mem_bytes[id_]}
             for id_, device in cost.devices.items()
         ],
-        "latency_sec": placement.latency_sec,
-        "prediction": placement.prediction and _prediction(placement.prediction),
-        "not_a_pipeline": placement.not_a_pipeline,
+        "latency_sec": figures.latency_sec,
+        "prediction": figures.prediction and _prediction(figures.prediction),
+        "not_a_pipeline": figures.not_a_pipeline,
         "partitions": partitions,
         "node_latencies": cost.latencies
         and {op.name: latency for op, latency in zip(ops, cost.latencies, strict=True)},

@@ -13,7 +13,7 @@ from fxsplit_backend.verify import side_by_side
 from fxsplit_backend.verify.compare import difference
 from fxsplit_backend.verify.rounding import float32_in
 from fxsplit_backend.verify.uninitialised import is_scratch
-from tests.targets.gpu.cases import ASSERTING
+from tests.targets.cudnn.cases import ASSERTING
 
 
 class WithoutFloat64(TorchDispatchMode):

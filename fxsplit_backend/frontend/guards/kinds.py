@@ -17,7 +17,7 @@ from fxsplit_backend._torch.guards import Guard, GuardSet
 from fxsplit_backend._torch.sources import AttrSource, Source, Values
 
 #: A function, and the arguments that follow the value. A source among them stands for its value.
-Step = tuple[Any, ...]
+Accessor = tuple[Any, ...]
 
 
 class Observation(NamedTuple):
@@ -28,7 +28,7 @@ class Observation(NamedTuple):
 
     subject: str
     source: Source | None
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Accessor, ...] = ()
     by_identity: bool = False
 
     def of(self, values: Values) -> Any:
@@ -85,7 +85,7 @@ def exists(value: Any) -> bool:
     return True
 
 
-OWN_DICT: Step = object.__getattribute__, "__dict__"
+OWN_DICT: Accessor = object.__getattribute__, "__dict__"
 
 
 class Observer:
@@ -107,7 +107,7 @@ class Observer:
         return id(value) in self._ordered
 
 
-def _by(subject: str, *steps: Step, identity: bool = False) -> Callable[..., list[Observation]]:
+def _by(subject: str, *steps: Accessor, identity: bool = False) -> Callable[..., list[Observation]]:
     return lambda guard, _: [Observation(subject, guard.source, steps, identity)]
 
 
@@ -156,7 +156,7 @@ def _keys(guard: Guard, frame: Observer) -> list[Observation]:
     return [Observation("the set of keys of {}", guard.source, ((read,),))]
 
 
-def _has(contains: Callable[..., bool], option: str, *before: Step) -> Callable[..., Any]:
+def _has(contains: Callable[..., bool], option: str, *before: Accessor) -> Callable[..., Any]:
     def observe(guard: Guard, frame: Observer) -> list[Observation]:
         key = guard.options[option]
         return [Observation(_whether(key), guard.source, (*before, (contains, key)))]

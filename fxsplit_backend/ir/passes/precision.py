@@ -4,7 +4,6 @@ import torch
 
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.value import FLOAT, Value
-from fxsplit_backend.target import Precision
 
 #: A program's matrix products and convolutions, in running order, fall into this many parts.
 _PARTS = 8
@@ -19,7 +18,8 @@ def part_of_each_layer(program: Program) -> dict[Value, int]:
     return {value: i * _PARTS // len(products) for i, value in enumerate(products)}
 
 
-def reduce_parts(program: Program, precision: Precision, parts: frozenset[int]) -> None:
+def reduce_parts(program: Program, precision: str, parts: frozenset[int]) -> None:
+    """Has the layers in these parts compute in `precision`, which is "bf16" or "f16"."""
     layers = part_of_each_layer(program)
     _mark(program, precision, {value for value, part in layers.items() if part in parts})
 
@@ -43,7 +43,7 @@ def _has_weights(value: Value) -> bool:
     return dense and weight.op in ("constant", "input")
 
 
-def _mark(program: Program, precision: Precision, marked: set[Value]) -> None:
+def _mark(program: Program, precision: str, marked: set[Value]) -> None:
     for value in program.values() if marked else ():
         computed = [source for source in value.inputs if source.op != "constant"]
         is_tail = value.op in _TAILS and value.kind is FLOAT and computed

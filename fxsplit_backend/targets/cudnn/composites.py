@@ -9,13 +9,13 @@ from torch.fx import Node
 
 from fxsplit_backend.graph.values import is_tensor, value_of
 from fxsplit_backend.targets.cudnn import heads
-from fxsplit_backend.targets.cudnn.pattern import Step, arguments, sizes
+from fxsplit_backend.targets.cudnn.pattern import Action, arguments, sizes
 
 aten = torch.ops.aten
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
-#: The nodes, with the result last, and a function that gives their step or raises `Unfit`.
-Parts = tuple[tuple[Node, ...], Callable[[], Step]]
+#: The nodes, with the result last, and a function that gives their action or raises `Unfit`.
+Parts = tuple[tuple[Node, ...], Callable[[], Action]]
 
 
 class _Mismatch(Exception):

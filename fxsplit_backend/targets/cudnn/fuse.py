@@ -41,10 +41,10 @@ def as_traced(pattern: Pattern, dtypes: Dtypes) -> OpGraph:
         shape, stride = (tuple(map(_torch.hint, ns)) for ns in (value.shape, value.stride()))
         return Layout(shape, stride, value.dtype)
 
-    steps, operands = pattern.recipe()
+    actions, operands = pattern.recipe()
     result = value_of(pattern.result)
     layouts = list(map(layout, operands))
-    return translate(steps, layouts, memory_order(result), result.dtype, dtypes).graph
+    return translate(actions, layouts, memory_order(result), result.dtype, dtypes).graph
 
 
 def fuse(module: GraphModule, dtypes: Dtypes, build: Build, max_shapes: int) -> GraphModule:
@@ -58,10 +58,10 @@ def fuse(module: GraphModule, dtypes: Dtypes, build: Build, max_shapes: int) -> 
             raise FxsplitError(f"cuDNN cannot run {op_name(node)}: {reason}")
     calls: dict[Node, Node] = {}
     for pattern in found.patterns:
-        steps, operands = pattern.recipe()
+        actions, operands = pattern.recipe()
         with graph.inserting_before(pattern.result):
             args = tuple(_operand(module, operand, calls) for operand in operands)
-            call = _Fused(steps, value_of(pattern.result), dtypes, build, max_shapes)
+            call = _Fused(actions, value_of(pattern.result), dtypes, build, max_shapes)
             calls[pattern.result] = graph.call_function(call, args)
         calls[pattern.result].meta = pattern.result.meta
         pattern.result.replace_all_uses_with(calls[pattern.result])
@@ -94,9 +94,9 @@ class _Fused:
     __name__ = "cudnn_graph"  # For the code that torch.fx generates.
 
     def __init__(
-        self, steps: Any, traced: torch.Tensor, dtypes: Dtypes, build: Build, max_shapes: int
+        self, actions: Any, traced: torch.Tensor, dtypes: Dtypes, build: Build, max_shapes: int
     ) -> None:
-        self._steps, self._order, self._dtype = steps, memory_order(traced), traced.dtype
+        self._actions, self._order, self._dtype = actions, memory_order(traced), traced.dtype
         self._dtypes, self._build, self._max_shapes = dtypes, build, max_shapes
         self._by_shape: dict[Hashable, _Bound | str] = {}
 
@@ -117,7 +117,7 @@ class _Fused:
             for x in operands
         ]
         try:
-            translation = translate(self._steps, layouts, self._order, self._dtype, self._dtypes)
+            translation = translate(self._actions, layouts, self._order, self._dtype, self._dtypes)
             execute = self._build(translation.graph, operands[0].device)
         except Unfit as unfit:
             return str(unfit)

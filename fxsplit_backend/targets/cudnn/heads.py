@@ -8,9 +8,9 @@ from torch.fx import Node
 
 from fxsplit_backend.graph.values import value_of
 from fxsplit_backend.targets.cudnn.pattern import (
+    Action,
     Derived,
     Link,
-    Step,
     Unfit,
     arguments,
     sizes,
@@ -29,10 +29,10 @@ def _convolution(node: Node) -> Link:
     if not all(isinstance(n, int) for numbers in window.values() for n in numbers):
         raise Unfit("its padding, stride or dilation changes from call to call")
     attributes = {name: tuple(ns) * (spatial // len(ns)) for name, ns in window.items()}
-    steps = [Step.of("conv_fprop", image, Derived(_channels_last, (weight,)), **attributes)]
+    actions = [Action.of("conv_fprop", image, Derived(_channels_last, (weight,)), **attributes)]
     if bias is not None:
-        steps.append(Step.of("add", Derived(per_channel, (bias, spatial))))
-    return Link((node,), tuple(steps))
+        actions.append(Action.of("add", Derived(per_channel, (bias, spatial))))
+    return Link((node,), tuple(actions))
 
 
 def _channels_last(weight: torch.Tensor) -> torch.Tensor:
@@ -44,15 +44,15 @@ def per_channel(vector: torch.Tensor, spatial: int) -> torch.Tensor:
 
 
 def _product(node: Node) -> Link:
-    return Link((node,), (Step.of("matmul", *node.args),))
+    return Link((node,), (Action.of("matmul", *node.args),))
 
 
 def _product_and_bias(node: Node) -> Link:
     bias, left, right, beta, alpha = arguments(node)
     if beta != 1 or not isinstance(alpha, int | float):
         raise Unfit("it scales its bias, or has a factor that changes from call to call")
-    scaling = [] if alpha == 1 else [Step.of("mul", alpha)]
-    return Link((node,), (Step.of("matmul", left, right), *scaling, Step.of("add", bias)))
+    scaling = [] if alpha == 1 else [Action.of("mul", alpha)]
+    return Link((node,), (Action.of("matmul", left, right), *scaling, Action.of("add", bias)))
 
 
 def _layer_norm(node: Node) -> Link:
@@ -68,31 +68,31 @@ def _rms_norm(node: Node) -> Link:
     return Link(with_first_result(node), (norm("rmsnorm", x, weight, epsilon=epsilon),))
 
 
-def norm(kind: str, x: Node, weight: Node | None, *bias: Any, epsilon: Any) -> Step:
+def norm(kind: str, x: Node, weight: Node | None, *bias: Any, epsilon: Any) -> Action:
     if weight is None:
         raise Unfit("it has no weight, from which cuDNN learns what to normalise over")
     if not isinstance(epsilon, int | float):
         raise Unfit("its epsilon changes from call to call")
-    return Step.of(kind, x, weight, *bias, epsilon=epsilon)
+    return Action.of(kind, x, weight, *bias, epsilon=epsilon)
 
 
 def _flash_attention(node: Node) -> Link:
     query, key, value, dropout, causal, _, scale = arguments(node)
     if causal and sizes(query)[2] != sizes(key)[2]:
         raise Unfit("its causal mask starts from the bottom right corner")
-    step = attention(query, key, value, None, dropout, causal, scale)
-    return Link(with_first_result(node), (step,))
+    action = attention(query, key, value, None, dropout, causal, scale)
+    return Link(with_first_result(node), (action,))
 
 
 def _attention_with_bias(node: Node) -> Link:
     query, key, value, bias, _, dropout, causal, *_, scale = arguments(node)
-    step = attention(query, key, value, bias, dropout, causal, scale)
-    return Link(with_first_result(node), (step,))
+    action = attention(query, key, value, bias, dropout, causal, scale)
+    return Link(with_first_result(node), (action,))
 
 
 def attention(
     query: Node, key: Node, value: Node, bias: Node | None, dropout: Any, causal: bool, scale: Any
-) -> Step:
+) -> Action:
     if dropout != 0:
         raise Unfit("cuDNN's dropout would draw other numbers than PyTorch's")
     if any(len(sizes(operand)) != 4 for operand in (query, key, value)):
@@ -106,7 +106,7 @@ def attention(
     if not isinstance(scale, int | float | None):
         raise Unfit("its scale changes from call to call")
     operands = (query, key, value) if bias is None else (query, key, value, bias)
-    return Step.of("sdpa", *operands, attn_scale=scale, use_causal_mask=causal)
+    return Action.of("sdpa", *operands, attn_scale=scale, use_causal_mask=causal)
 
 
 HEADS: dict[Any, Callable[[Node], Link]] = {

@@ -16,7 +16,7 @@ from fxsplit_backend.graph.values import (
 )
 from fxsplit_backend.targets.cudnn.composites import composite_around
 from fxsplit_backend.targets.cudnn.heads import HEADS
-from fxsplit_backend.targets.cudnn.pattern import Link, Pattern, Step, Unfit, sizes
+from fxsplit_backend.targets.cudnn.pattern import Action, Link, Pattern, Unfit, sizes
 from fxsplit_backend.targets.cudnn.tails import BATCH_NORMS, DTYPES, RESHAPES, TAILS, tail
 
 #: A tail ends here, so that a long pointwise chain does not become one huge kernel to compile.
@@ -81,9 +81,9 @@ class Matches:
                     self.reasons[node] = str(unfit)
         self.patterns = sorted(self._by_result.values(), key=lambda pattern: pattern.result)
 
-    def _start_composite(self, nodes: tuple[Node, ...], step: Callable[[], Step]) -> None:
+    def _start_composite(self, nodes: tuple[Node, ...], action: Callable[[], Action]) -> None:
         try:
-            self._start(Link(nodes, (step(),)))
+            self._start(Link(nodes, (action(),)))
         except Unfit as unfit:
             self.reasons.update(dict.fromkeys(nodes, str(unfit)))
             self._taken.update(nodes)
@@ -100,7 +100,7 @@ class Matches:
             _first_that_fits(node, attempts)
 
     def _start(self, link: Link) -> None:
-        head = link.steps[0]
+        head = link.actions[0]
         operands = [operand for operand in head.operands if isinstance(operand, Node)]
         dtype = value_of(link.nodes[-1]).dtype
         if dtype not in DTYPES:
@@ -121,8 +121,8 @@ class Matches:
         channels_last = source in self._channels_last
         if node.target in BATCH_NORMS and not channels_last and not self._cut:
             raise Unfit(_NOT_CHANNELS_LAST)
-        start = Step.of("start", source, channels_last=channels_last)
-        self._start(Link(link.nodes, (start, *link.steps)))
+        start = Action.of("start", source, channels_last=channels_last)
+        self._start(Link(link.nodes, (start, *link.actions)))
 
     def _extend(self, node: Node, end: Node) -> None:
         pattern = self._by_result[end]

@@ -31,10 +31,10 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Step:
+class Action:
     """`kind` and `attributes` are the frontend's names, but for "reshape" and "start".
 
-    Every step but the first also takes the result of the one before it.
+    Every action but the first also takes the result of the one before it.
     """
 
     kind: str
@@ -42,8 +42,8 @@ class Step:
     attributes: tuple[tuple[str, Any], ...] = ()
 
     @staticmethod
-    def of(kind: str, *operands: Any, **attributes: Any) -> "Step":
-        return Step(kind, operands, tuple(attributes.items()))
+    def of(kind: str, *operands: Any, **attributes: Any) -> "Action":
+        return Action(kind, operands, tuple(attributes.items()))
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Link:
     """Nodes that are fused together or not at all. The last one has their result."""
 
     nodes: tuple[Node, ...]
-    steps: tuple[Step, ...]
+    actions: tuple[Action, ...]
 
 
 @dataclass(frozen=True)
@@ -69,11 +69,11 @@ class Pattern:
         return self.links[-1].nodes[-1]
 
     @property
-    def head(self) -> Step:
-        return self.links[0].steps[0]
+    def head(self) -> Action:
+        return self.links[0].actions[0]
 
-    def recipe(self) -> tuple[tuple[Step, ...], list[Node | Derived]]:
-        """The steps with slots for operands, and the operands in the order of their slots."""
+    def recipe(self) -> tuple[tuple[Action, ...], list[Node | Derived]]:
+        """The actions with slots for operands, and the operands in the order of their slots."""
         operands: list[Node | Derived] = []
 
         def slot(operand: Any) -> Any:
@@ -82,8 +82,8 @@ class Pattern:
             operands.append(operand)
             return Slot(len(operands) - 1)
 
-        steps = (step for link in self.links for step in link.steps)
-        return tuple(replace(s, operands=tuple(map(slot, s.operands))) for s in steps), operands
+        actions = (action for link in self.links for action in link.actions)
+        return tuple(replace(s, operands=tuple(map(slot, s.operands))) for s in actions), operands
 
 
 def arguments(node: Node) -> list[Any]:

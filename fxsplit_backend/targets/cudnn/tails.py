@@ -9,9 +9,9 @@ from torch.fx import Node
 from fxsplit_backend.graph.values import is_tensor, tensors_of, value_of
 from fxsplit_backend.targets.cudnn.heads import per_channel
 from fxsplit_backend.targets.cudnn.pattern import (
+    Action,
     Derived,
     Link,
-    Step,
     Unfit,
     arguments,
     sizes,
@@ -24,15 +24,15 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
 BATCH_NORMS = (aten._native_batch_norm_legit_no_training.default, aten.cudnn_batch_norm.default)
 
-#: From a node and the input that it continues, to the node's steps.
-Rule = Callable[[Node, Node], list[Step]]
+#: From a node and the input that it continues, to the node's actions.
+Rule = Callable[[Node, Node], list[Action]]
 
 
 def tail(node: Node, source: Node) -> Link:
     """`node` as the next link of a pattern that ends in `source`. Raises `Unfit`."""
     if sum(arg is source for arg in node.args) != 1:
         raise Unfit("it uses the pattern's result twice")
-    steps = TAILS[node.target](node, source)
+    actions = TAILS[node.target](node, source)
     nodes = (node,) if is_tensor(node) else with_first_result(node)
     if value_of(nodes[-1]).dtype != value_of(source).dtype:
         raise Unfit("it changes the dtype of the pattern's result")
@@ -42,30 +42,30 @@ def tail(node: Node, source: Node) -> Link:
         t.device != value_of(source).device for n in node.all_input_nodes for t in tensors_of(n)
     ):
         raise Unfit("its operands are on different devices")
-    return Link(nodes, tuple(steps))
+    return Link(nodes, tuple(actions))
 
 
 def _activation(kind: str, **attributes: float) -> Rule:
-    return lambda node, source: [Step.of(kind, **attributes)]
+    return lambda node, source: [Action.of(kind, **attributes)]
 
 
-def _gelu(node: Node, source: Node) -> list[Step]:
-    return [Step.of("gelu_approx_tanh" if arguments(node)[1] == "tanh" else "gelu")]
+def _gelu(node: Node, source: Node) -> list[Action]:
+    return [Action.of("gelu_approx_tanh" if arguments(node)[1] == "tanh" else "gelu")]
 
 
-def _leaky_relu(node: Node, source: Node) -> list[Step]:
-    return [Step.of("leaky_relu", negative_slope=_number(arguments(node)[1]))]
+def _leaky_relu(node: Node, source: Node) -> list[Action]:
+    return [Action.of("leaky_relu", negative_slope=_number(arguments(node)[1]))]
 
 
-def _clipped_relu(node: Node, source: Node) -> list[Step]:
+def _clipped_relu(node: Node, source: Node) -> list[Action]:
     _, low, high = arguments(node)
     if low != 0 or (high is not None and not _number(high) > 0):
         raise Unfit("cuDNN clips from zero upwards only")
-    return [Step.of("relu") if high is None else Step.of("relu", upper_clip=float(high))]
+    return [Action.of("relu") if high is None else Action.of("relu", upper_clip=float(high))]
 
 
 def _arithmetic(kind: str, *, commutes: bool) -> Rule:
-    def rule(node: Node, source: Node) -> list[Step]:
+    def rule(node: Node, source: Node) -> list[Action]:
         left, right, *alpha = arguments(node)
         if alpha not in ([], [1]):
             raise Unfit("it scales its second operand")
@@ -73,10 +73,10 @@ def _arithmetic(kind: str, *, commutes: bool) -> Rule:
             raise Unfit("cuDNN needs the pattern's result as the first operand")
         other = right if left is source else left
         if not isinstance(other, Node) or not is_tensor(other):
-            return [Step.of(kind, _number(other))]
+            return [Action.of(kind, _number(other))]
         if value_of(other).dtype not in DTYPES:
             raise Unfit(f"its other operand is of {value_of(other).dtype}")
-        return [Step.of(kind, other)]
+        return [Action.of(kind, other)]
 
     return rule
 
@@ -87,7 +87,7 @@ def _number(value: Any) -> float:
     return float(value)
 
 
-def _batch_norm(node: Node, source: Node) -> list[Step]:
+def _batch_norm(node: Node, source: Node) -> list[Action]:
     """A scale and a shift: a fused engine computes nothing on the per-channel side."""
     x, weight, bias, mean, variance, *training, _, epsilon = arguments(node)
     if x is not source or any(training):
@@ -95,7 +95,7 @@ def _batch_norm(node: Node, source: Node) -> list[Step]:
     spatial = value_of(x).dim() - 2
     scale = Derived(_scale, (weight, variance, _number(epsilon), spatial))
     shift = Derived(_shift, (weight, bias, mean, variance, _number(epsilon), spatial))
-    return [Step.of("mul", scale), Step.of("add", shift)]
+    return [Action.of("mul", scale), Action.of("add", shift)]
 
 
 def _scale(weight: Any, variance: torch.Tensor, epsilon: float, spatial: int) -> torch.Tensor:
@@ -110,11 +110,11 @@ def _shift(
     return per_channel(shift if bias is None else shift + bias, spatial)
 
 
-def _reshape(node: Node, source: Node) -> list[Step]:
-    return [Step.of("reshape", *arguments(node)[1])]
+def _reshape(node: Node, source: Node) -> list[Action]:
+    return [Action.of("reshape", *arguments(node)[1])]
 
 
-def _clone(node: Node, source: Node) -> list[Step]:
+def _clone(node: Node, source: Node) -> list[Action]:
     """What is left of dropout in eval mode."""
     if node.kwargs.get("memory_format") not in (None, torch.preserve_format):
         raise Unfit("it changes the layout")

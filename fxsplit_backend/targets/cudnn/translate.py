@@ -1,4 +1,4 @@
-"""From a pattern's steps and its operands' layouts to a cuDNN graph. Pure."""
+"""From a pattern's actions and its operands' layouts to a cuDNN graph. Pure."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from fxsplit_backend.targets.cudnn.graph import (
     dense,
     same_memory,
 )
-from fxsplit_backend.targets.cudnn.pattern import Slot, Step, Unfit
+from fxsplit_backend.targets.cudnn.pattern import Action, Slot, Unfit
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Translation:
 
 
 def translate(
-    steps: Sequence[Step],
+    actions: Sequence[Action],
     operands: Sequence[Layout | int],
     order: Sequence[int],
     dtype: torch.dtype,
@@ -50,10 +50,10 @@ def translate(
         raise Unfit("cuDNN takes no empty tensor")
     io = dtypes.io or dtype
     builder = _Builder(operands, io, dtypes.intermediate, order)
-    head, *tail = steps
+    head, *tail = actions
     _HEADS[head.kind](builder, *head.operands, **dict(head.attributes))
-    for step in tail:
-        builder.follow(step)
+    for action in tail:
+        builder.follow(action)
     last = builder.operations[-1]
     output = replace(last.output, dtype=io)
     operations = (*builder.operations[:-1], replace(last, output=output))
@@ -120,19 +120,19 @@ class _Builder:
             Operation(kind, tuple(inputs.items()), tuple(attributes.items()), self.current)
         )
 
-    def follow(self, step: Step) -> None:
-        if step.kind == "reshape":
-            shape = [self[n] if isinstance(n, Slot) else n for n in step.operands]
+    def follow(self, action: Action) -> None:
+        if action.kind == "reshape":
+            shape = [self[n] if isinstance(n, Slot) else n for n in action.operands]
             rest = math.prod(self.shape) // abs(math.prod(shape))
             self.shape = tuple(rest if size == -1 else size for size in shape)
             return
         inputs = {"input": self.current}
-        if step.operands:  # cuDNN broadcasts the second operand only.
-            inputs = {"a": self.current, "b": self._beside(step.operands[0])}
-        self.emit(step.kind, self.current.dim, inputs, **dict(step.attributes))
+        if action.operands:  # cuDNN broadcasts the second operand only.
+            inputs = {"a": self.current, "b": self._beside(action.operands[0])}
+        self.emit(action.kind, self.current.dim, inputs, **dict(action.attributes))
 
     def _beside(self, operand: Slot | float) -> Tensor:
-        """The other operand of a pointwise step, expanded if cuDNN cannot broadcast it."""
+        """The other operand of a pointwise action, expanded if cuDNN cannot broadcast it."""
         full = self.current.dim
         if not isinstance(operand, Slot):
             return self.number(operand, len(full))
@@ -228,7 +228,7 @@ def _attention(
 
 
 def _start(builder: _Builder, x: Slot, *, channels_last: bool) -> None:
-    """A graph of pointwise steps alone."""
+    """A graph of pointwise actions alone."""
     dim = shape = builder[x].shape
     if channels_last:
         builder.frame(shape, _channels_last(len(shape)), channel=1)

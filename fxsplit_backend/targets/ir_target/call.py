@@ -12,7 +12,7 @@ from fxsplit_backend.errors import Declined, Unsuited
 from fxsplit_backend.graph.arguments import picker
 from fxsplit_backend.ir.memory import dense_view
 from fxsplit_backend.ir.program import EntryCheck, Port, Program
-from fxsplit_backend.kv_cache.buffers import Step
+from fxsplit_backend.kv_cache.buffers import CacheAppend
 from fxsplit_backend.target import Lowered
 
 #: Gives the memory for the result at an index, once its shape is known.
@@ -57,7 +57,7 @@ class Call(Lowered):
 
     def __call__(self, *given: Any) -> tuple[torch.Tensor, ...]:
         args, alive = list(given), list[torch.Tensor]()
-        steps = [Step(group, args) for group in self._caches]
+        appends = [CacheAppend(group, args) for group in self._caches]
         inputs = list(self._pick(args))
         for index, argument in self._arguments:
             inputs[index] = argument.array(args, alive)
@@ -75,8 +75,8 @@ class Call(Lowered):
             if not all(flags):
                 reason = self._reasons[flags.index(0)]
                 raise (Unsuited if reason in self._avoidable else Declined)(reason)
-        for step in reversed(steps):
-            step.finish(tensors)
+        for append in reversed(appends):
+            append.finish(tensors)
         if self._empty_shapes is not None:
             self._insert_empty(tensors, iter(self._empty_shapes(args)))
         for index, dtype in self._casts:

@@ -3,7 +3,7 @@
 import pytest
 
 from fxsplit_backend.testing import Conformance
-from tests.targets.gpu.interpreter import Interpreted, interpret
+from tests.targets.cudnn.interpreter import Interpreted, interpret
 
 
 class Forgetful(Interpreted):

@@ -18,7 +18,7 @@ from fxsplit_backend.targets.cudnn import device
 from fxsplit_backend.targets.cudnn.frontend import check_version
 from fxsplit_backend.targets.cudnn.pattern import Unfit
 from fxsplit_backend.targets.registry import target_named, targets_for
-from tests.targets.gpu.cases import CASES, image, rand
+from tests.targets.cudnn.cases import CASES, image, rand
 
 aten = torch.ops.aten
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")

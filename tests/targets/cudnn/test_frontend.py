@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fxsplit_backend.targets.cudnn import frontend
 from fxsplit_backend.targets.cudnn.device import notes_to_avoid
 from fxsplit_backend.targets.cudnn.graph import Dtypes
-from tests.targets.gpu.cases import CASES
-from tests.targets.gpu.interpreter import Interpreted
+from tests.targets.cudnn.cases import CASES
+from tests.targets.cudnn.interpreter import Interpreted
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("cudnn") is None, reason="nvidia-cudnn-frontend is not installed"

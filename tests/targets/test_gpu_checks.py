@@ -14,8 +14,8 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import fxsplit_backend as fxsplit
 from fxsplit_backend.testing.suite import engine_calls
 from fxsplit_backend.verify.compare import difference
-from tests.targets.gpu.cases import ASSERTING
-from tests.targets.gpu.gpu import needs_gpu
+from tests.targets.cudnn.cases import ASSERTING
+from tests.targets.gpu import needs_gpu
 
 pytestmark = needs_gpu
 

@@ -81,8 +81,8 @@ def test_the_table_holds_each_aim_against_its_own_baseline():
 
 
 def test_the_steps_name_every_file_of_gpu_tests():
-    here = Path(__file__)
-    files = {path.name for path in here.parent.glob("test_gpu_*.py")} - {here.name}
+    root = Path(__file__).parents[1]
+    files = {path.relative_to(root).as_posix() for path in root.rglob("test_gpu_*.py")}
     assert {tests.partition("::")[0] for tests, *_ in cuda.TESTS.values()} == files
 
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.targets import CuDNN
-from tests.targets.gpu.cases import CASES, heads, image, rand
-from tests.targets.gpu.gpu import compiled, keep_the_stream_busy, needs_gpu, on_the_engine
+from tests.targets.cudnn.cases import CASES, heads, image, rand
+from tests.targets.gpu import compiled, keep_the_stream_busy, needs_gpu, on_the_engine
 
 pytestmark = needs_gpu
 

@@ -3,7 +3,7 @@
 import torch
 
 from fxsplit_backend.profiling import ProfilerConfig
-from tests.targets.gpu.gpu import compiled, needs_gpu, on_the_engine
+from tests.targets.gpu import compiled, needs_gpu, on_the_engine
 
 
 @needs_gpu

@@ -11,7 +11,7 @@ from torch import nn
 import fxsplit_backend as fxsplit
 from fxsplit_backend.targets import CudaGraphs
 from fxsplit_backend.testing.suite import engine_calls
-from tests.targets.gpu.gpu import compiled, keep_the_stream_busy, needs_gpu, on_the_engine
+from tests.targets.gpu import compiled, keep_the_stream_busy, needs_gpu, on_the_engine
 
 pytestmark = needs_gpu
 launches = []

@@ -16,9 +16,9 @@ import fxsplit_backend as fxsplit
 from fxsplit_backend.targets.cudnn.fuse import as_traced, fuse
 from fxsplit_backend.targets.cudnn.graph import Dtypes
 from fxsplit_backend.targets.cudnn.match import Matches
-from tests.targets.gpu.cases import CASES, batch_norm, heads, image, rand, ready
-from tests.targets.gpu.gpu import compiled
-from tests.targets.gpu.interpreter import Interpreted
+from tests.targets.cudnn.cases import CASES, batch_norm, heads, image, rand, ready
+from tests.targets.cudnn.interpreter import Interpreted
+from tests.targets.gpu import compiled
 
 aten = torch.ops.aten
 
