@@ -1,10 +1,11 @@
 """What the host calls in the place of operators that do not serve as a graph has them."""
 
 import copy
+import functools
 import operator
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,27 +16,50 @@ from fxsplit_backend._torch import flex
 from fxsplit_backend._torch.symbolic import expression, hint, is_dense
 
 aten = torch.ops.aten
+T = TypeVar("T")
 
 
-def on_the_host(node: Node) -> Any:
-    """The target that the host calls for this node."""
-    target = _STAND_INS.get(node.target, node.target)
-    return _laid_out_as(node.meta["val"], target) if _layout_matters(node) else target
+def once_per_module(compute: Callable[[GraphModule], T]) -> Callable[[GraphModule], T]:
+    """Caches a fact about a module that no longer changes, for as long as the module lives.
+
+    The fact must hold no node, which would keep the module alive.
+    """
+    known = weakref.WeakKeyDictionary[GraphModule, T]()
+
+    @functools.wraps(compute)
+    def cached(module: GraphModule) -> T:
+        if module not in known:
+            known[module] = compute(module)
+        return known[module]
+
+    return cached
 
 
-#: None for a module that serves as it is, which as a value would keep itself alive.
-_made = weakref.WeakKeyDictionary[GraphModule, GraphModule | None]()
+@once_per_module
+def host_targets(module: GraphModule) -> list[Any]:
+    """For each node, the target that the host calls."""
+    orders: dict[Hashable, list[int] | None] = {}  # Asking a symbolic tensor takes long.
+    targets = []
+    for node in module.graph.nodes:
+        target, order = _STAND_INS.get(node.target, node.target), None
+        if _layout_matters(node):
+            traced = node.meta["val"]
+            if (layout := tuple(map(expression, (*traced.shape, *traced.stride())))) not in orders:
+                orders[layout] = _order_of_axes(traced)
+            order = orders[layout]
+        targets.append(target if order is None else _laid_out_in(order, target))
+    return targets
 
 
 def for_the_host(module: GraphModule) -> GraphModule:
     """The same nodes, each with the target that the host calls. It is made once for a module."""
-    if module not in _made:
-        _made[module] = _with_the_hosts_targets(module)
-    return _made[module] or module
+    return _with_the_hosts_targets(module) or module
 
 
+@once_per_module
 def _with_the_hosts_targets(module: GraphModule) -> GraphModule | None:
-    targets = list(map(on_the_host, module.graph.nodes))
+    """None for a module that serves as it is."""
+    targets = host_targets(module)
     if targets == [node.target for node in module.graph.nodes]:
         return None
     graph = copy.deepcopy(module.graph)
@@ -45,23 +69,27 @@ def _with_the_hosts_targets(module: GraphModule) -> GraphModule | None:
 
 
 def _layout_matters(node: Node) -> bool:
-    """Whether it makes a new tensor, of several possible layouts, whose users may care which."""
+    """Whether it makes a new strided tensor, whose users may care about its layout."""
     maker: Any = node.args[0] if node.target is operator.getitem else node
     op, traced = getattr(maker, "target", None), node.meta.get("val")
     if not isinstance(op, OpOverload) or op.is_view or op._schema.is_mutable:
         return False
     if not isinstance(traced, Tensor) or traced.layout != torch.strided or traced.is_nested:
         return False
-    if all(torch.Tag.pointwise in getattr(user.target, "tags", ()) for user in node.users):
-        return False
-    return sum(expression(size) != 1 for size in traced.shape) > 1 and is_dense(traced)
+    return not all(torch.Tag.pointwise in getattr(user.target, "tags", ()) for user in node.users)
 
 
-def _laid_out_as(traced: Tensor, target: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _order_of_axes(traced: Tensor) -> list[int] | None:
+    """From the outermost in memory, if the tensor is dense and could have another order."""
+    if sum(expression(size) != 1 for size in traced.shape) <= 1 or not is_dense(traced):
+        return None
+    return sorted(range(traced.dim()), key=lambda axis: -hint(traced.stride(axis)))
+
+
+def _laid_out_in(order: list[int], target: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A kernel can choose another layout than tracing did, as by the stride of an axis of one
     element. The graph's views, and the copies that it leaves out, go by the traced one."""
-    order = sorted(range(traced.dim()), key=lambda axis: -hint(traced.stride(axis)))
-    back = sorted(range(traced.dim()), key=order.__getitem__)
+    back = sorted(range(len(order)), key=order.__getitem__)
 
     def contiguous(*args: Any, **kwargs: Any) -> Tensor:
         return target(*args, **kwargs).contiguous()

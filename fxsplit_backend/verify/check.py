@@ -18,7 +18,7 @@ from fxsplit_backend.verify.side_by_side import generators_of, side_by_side
 
 @contextlib.contextmanager
 def enough_memory() -> Iterator[None]:
-    """Without it the block ends early. That costs a check, and neither the call nor the plan."""
+    """Ends the block quietly if memory runs out, which loses a check but not the call."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -96,9 +96,9 @@ _Copies = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 def _copies_of_inputs(example: Example) -> _Copies:
-    """An engine that writes to its inputs must not spoil the caller's, or the search's.
+    """Copies the inputs, so that an engine's writes to them can be undone.
 
-    Those of a backward graph are all the activations, for which there may be no room.
+    A backward graph's are not copied: they are all the activations, and may not fit twice.
     """
     nodes = example.module.graph.find_nodes(op="placeholder")
     if any(SAVED in node.meta for node in nodes):
@@ -109,7 +109,7 @@ def _copies_of_inputs(example: Example) -> _Copies:
 
 
 def _undo_writes(originals: _Copies) -> bool:
-    """Returns whether there were any. NaNs are unequal to themselves, hence the second test."""
+    """Restores the inputs that changed, and says whether any did. A NaN is no change."""
     written = [
         (t, old) for t, old in originals if not torch.equal(t, old) and relative_error(t, old)
     ]

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from fxsplit_backend.graph.values import tensors_of
+from fxsplit_backend._torch.host import once_per_module
+from fxsplit_backend.graph.values import is_call, op_name, tensors_of
 from fxsplit_backend.verify.measures import relative_error, same_number, signature
 from fxsplit_backend.verify.rounding import RoundingProbe, Smooth, Tipped, computed_in
 from fxsplit_backend.verify.side_by_side import Variation, side_by_side
@@ -33,12 +34,19 @@ _ALLOWED = "<allowed>"
 
 def tolerance_of(module: GraphModule) -> float:
     """The error allowed without question, by the coarsest floats in the graph."""
-    dtypes = {computed_in(n, tensor) for n in module.graph.nodes for tensor in tensors_of(n)}
+    dtypes = {computed_in(*kind) for kind in _kinds_of_values(module)}
     return next((t for dtype, t in _TOLERANCES.items() if dtype in dtypes), _FLOAT64_TOLERANCE)
 
 
+@once_per_module
+def _kinds_of_values(module: GraphModule) -> set[tuple[str, torch.dtype, torch.device]]:
+    """Each operator's name, with the dtype and device of each of its results."""
+    named = ((op_name(node) if is_call(node) else "", node) for node in module.graph.nodes)
+    return {(name, t.dtype, t.device) for name, node in named for t in tensors_of(node)}
+
+
 @dataclass
-class _Suspect:
+class _Mismatch:
     """A result that is off by more than rounding has explained so far."""
 
     got: Any
@@ -58,51 +66,53 @@ def difference(
 
     After `rewind()`, the graph draws the random numbers that the engine drew for `got`.
     """
-    tolerance, suspects = tolerance_of(module), {}
+    tolerance, mismatches = tolerance_of(module), {}
     results: Any = module.graph.output_node().args[0]
     rewind()
     for i, want, filled in side_by_side(module, args, fillings(module), times):
         mine = _ignoring(arbitrary_elements(want, filled), got[i], want)
         error, allowed = relative_error(mine, want), tolerance if _is_inexact(want) else 0.0
         if error > allowed and not is_scratch(results[i]):
-            suspects[i] = _Suspect(mine, error, allowed, _in_words(mine, want, error))
+            mismatches[i] = _Mismatch(mine, error, allowed, _in_words(mine, want, error))
         del want, filled  # Before the next is made.
-    if not suspects:
+    if not mismatches:
         return None
 
-    def acquit(variations: Sequence[Variation], explains: Callable[..., bool]) -> None:
+    def explain_by(variations: Sequence[Variation], explains: Callable[..., bool]) -> None:
         rewind()
-        runs, waiting = side_by_side(module, args, variations), set(suspects)
+        runs, waiting = side_by_side(module, args, variations), set(mismatches)
         while waiting:
             i, want, others = next(runs)
             waiting.discard(i)
-            if i in suspects and explains(suspects[i], want, others):
-                del suspects[i]
+            if i in mismatches and explains(mismatches[i], want, others):
+                del mismatches[i]
             del want, others
 
     probe = RoundingProbe(module)
     for pattern in range(2):
-        acquit([Smooth(probe, pattern)], functools.partial(_is_within, _NOISE_MARGIN))
+        explain_by([Smooth(probe, pattern)], functools.partial(_is_within, _NOISE_MARGIN))
     if probe.decisions:
         cascades = any(map(_rounds_to_bytes, probe.decisions))
         pushes = itertools.product(range(2), (_PUSH * tolerance, -_PUSH * tolerance))
-        acquit([Tipped(probe, *push) for push in pushes], functools.partial(_is_tipped, cascades))
-    if not suspects:
+        explain_by(
+            [Tipped(probe, *push) for push in pushes], functools.partial(_is_tipped, cascades)
+        )
+    if not mismatches:
         return None
-    worst = max(suspects.values(), key=lambda suspect: suspect.error)
+    worst = max(mismatches.values(), key=lambda mismatch: mismatch.error)
     return worst.words.replace(_ALLOWED, f"{worst.allowed:.0e}")
 
 
-def _is_within(margin: float, suspect: _Suspect, want: Any, others: Sequence[Any]) -> bool:
+def _is_within(margin: float, mismatch: _Mismatch, want: Any, others: Sequence[Any]) -> bool:
     moved = filter(math.isfinite, (relative_error(other, want) for other in others))
-    suspect.allowed = max(suspect.allowed, margin * max(moved, default=0.0))
-    return suspect.error <= suspect.allowed
+    mismatch.allowed = max(mismatch.allowed, margin * max(moved, default=0.0))
+    return mismatch.error <= mismatch.allowed
 
 
-def _is_tipped(cascades: bool, suspect: _Suspect, want: Any, others: Sequence[Any]) -> bool:
-    if cascades and _is_inexact(want) and _is_within(_CASCADE_MARGIN, suspect, want, others):
+def _is_tipped(cascades: bool, mismatch: _Mismatch, want: Any, others: Sequence[Any]) -> bool:
+    if cascades and _is_inexact(want) and _is_within(_CASCADE_MARGIN, mismatch, want, others):
         return True
-    return _tipped(suspect.got, want, others, suspect.allowed)
+    return _tipped(mismatch.got, want, others, mismatch.allowed)
 
 
 def _rounds_to_bytes(node: Node) -> bool:

@@ -29,12 +29,12 @@ _STEPS = re.compile(
 
 
 class RoundingProbe:
-    """Makes the variations of a graph's run."""
+    """Finds the nodes of a graph that round, and those that make a decision from floats."""
 
     def __init__(self, module: GraphModule) -> None:
         self.rounded: set[Node] = set()
         self.deciders: set[Node] = set()
-        #: Those that depend on a rounded value. On exact inputs, a tie has one right answer.
+        #: The deciders that depend on a rounded value. On exact inputs, a tie has one right answer.
         self.decisions: set[Node] = set()
         for node in module.graph.nodes:
             floats = list(filter(_is_float, node.all_input_nodes))
@@ -84,14 +84,14 @@ class Tipped(Variation):
         }
 
 
-def computed_in(node: Node, tensor: torch.Tensor) -> torch.dtype:
-    """The dtype that has as many bits as torch's settings leave to this result of the node."""
-    dtype = tensor.dtype.to_real() if tensor.is_complex() else tensor.dtype
-    return float32_in(op_name(node), tensor.device) if dtype is torch.float32 else dtype
+def computed_in(operator: str, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The dtype that has as many bits as torch's settings leave to an operator's result."""
+    dtype = dtype.to_real() if dtype.is_complex else dtype
+    return float32_in(operator, device) if dtype is torch.float32 else dtype
 
 
 def float32_in(operator: str, device: torch.device) -> torch.dtype:
-    """By default cuDNN rounds float32 operands to TF32, which has the bits of float16."""
+    """The same for float32. By default cuDNN rounds it to TF32, which has the bits of float16."""
     if not (kind := _MAY_BE_COARSE.search(operator)):
         return torch.float32
     backends: Any = torch.backends
@@ -131,7 +131,7 @@ def _can_be_perturbed(value: Any) -> bool:
 def _misrounded(node: Node, tensor: torch.Tensor, phase: int) -> torch.Tensor:
     if not _can_be_perturbed(tensor) or 0 in tensor.stride():
         return tensor
-    bits = torch.finfo(computed_in(node, tensor))
+    bits = torch.finfo(computed_in(op_name(node), tensor.dtype, tensor.device))
     step = bits.eps * (4 if bits.bits >= 32 else 1)
     return _moved(tensor, _noise(tensor, phase).mul_(step).mul_(tensor))
 
@@ -146,7 +146,7 @@ def _pushed(tensor: torch.Tensor, phase: int, push: float) -> torch.Tensor:
 
 
 def _moved(tensor: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
-    """Whole numbers stay: they are masks, counts and positions, which no engine rounds."""
+    """Adds `steps`, except to whole numbers: masks, counts and positions are never rounded."""
     steps.masked_fill_(tensor == tensor.round(), 0)
     return torch.add(tensor, steps, out=torch.empty_like(tensor))
 

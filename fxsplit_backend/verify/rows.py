@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from fxsplit_backend import _torch
+from fxsplit_backend._torch.host import once_per_module
 from fxsplit_backend.graph.batch import Batch, Rows, independent_batch
 from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.graph.values import value_of
@@ -31,16 +31,17 @@ def some_rows(example: Example, results: Results, why: str) -> tuple[Example, Re
     """
     if why not in (SHAPE, VALUES, FLAT, ROUTINE):
         return example, results
-    if (cutter := _cutters.get(example.module)) is None:
-        cutter = _cutters[example.module] = _Cutter(example.module)
-    return cutter.cut(example, results, why) or (example, results)
+    sizes = _sizes_of(example.module)
+    if not sizes.places or (sizes.batches and sizes.is_single(example.args)):  # It needs no proof.
+        return example, results
+    return _cutter_of(example.module).cut(example, results, why) or (example, results)
 
 
 class _Cutter:
     """Holds the proof for one graph, and which rows come next. It does not keep the graph alive."""
 
     def __init__(self, module: GraphModule) -> None:
-        self._sizes = ChangingSizes(module.graph)
+        self._sizes = _sizes_of(module)
         self._inputs, self._scanned = data_inputs(module), scanned_results(module)
         self._turns = itertools.count()
         self._batch = independent_batch(module.graph)
@@ -97,7 +98,14 @@ class _Cutter:
         return all(_is_flat(whole[i]) for i in flat)
 
 
-_cutters = weakref.WeakKeyDictionary[GraphModule, _Cutter]()
+@once_per_module
+def _sizes_of(module: GraphModule) -> ChangingSizes:
+    return ChangingSizes(module.graph)
+
+
+@once_per_module
+def _cutter_of(module: GraphModule) -> _Cutter:
+    return _Cutter(module)
 
 
 def _is_flat(tensor: torch.Tensor) -> bool:

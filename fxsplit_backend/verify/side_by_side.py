@@ -4,15 +4,17 @@ A result is handed over as soon as it is made, and then dropped. So checking a t
 results are all its activations, keeps no second set of them.
 """
 
+import functools
+import itertools
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from fxsplit_backend import _torch
-from fxsplit_backend._torch.host import on_the_host
+from fxsplit_backend._torch.host import host_targets, once_per_module
 from fxsplit_backend._torch.random import RandomState
 from fxsplit_backend.errors import is_out_of_memory
 from fxsplit_backend.graph.values import is_opaque, is_random, is_view, op_name, tensors_of
@@ -21,7 +23,7 @@ Values = dict[Node, Any]
 
 
 class Variation:
-    """This one varies nothing. A subclass must not write to the values that it is shown."""
+    """Changes the inputs or the results of nodes. It must not write to the values it is shown."""
 
     def inputs(self, node: Node, values: Values) -> Values:
         return values
@@ -30,6 +32,7 @@ class Variation:
         return value
 
 
+@once_per_module
 def generators_of(module: GraphModule) -> set[torch.device]:
     """The devices whose generators the graph may draw from. The others are left alone."""
     nodes = module.graph.nodes
@@ -43,7 +46,33 @@ def _may_draw(node: Node) -> bool:
 
 
 def is_empty(node: Node) -> bool:
-    return op_name(node).startswith(("aten.empty", "aten.new_empty", "prims.empty"))
+    """Whether the node's result is uninitialised memory."""
+    return isinstance(node.target, _torch.OpOverload) and _makes_empty(node.target)
+
+
+@functools.cache
+def _makes_empty(op: Any) -> bool:
+    return str(op).startswith(("aten.empty", "aten.new_empty", "prims.empty"))
+
+
+class _Turn(NamedTuple):
+    """A node to run, and the nodes whose values can then be dropped, by position in the graph."""
+
+    node: int
+    dropped: list[int]
+
+
+@once_per_module
+def _running_order(module: GraphModule) -> list[_Turn]:
+    """An argument has its turn when it is first read: a backward graph's are all activations."""
+    places = {node: position for position, node in enumerate(module.graph.nodes)}
+    calls = (node for node in places if node.op != "placeholder")
+    nodes = list(dict.fromkeys(n for call in calls for n in (*call.all_input_nodes, call)))[:-1]
+    turns = {node: _Turn(places[node], []) for node in nodes}
+    last_user = {source: node for node in nodes for source in (node, *node.all_input_nodes)}
+    for source, user in last_user.items():
+        turns[user].dropped.append(places[source])
+    return list(turns.values())
 
 
 def side_by_side(
@@ -52,12 +81,12 @@ def side_by_side(
     variations: Sequence[Variation] = (),
     times: list[float] | None = None,
 ) -> Iterator[tuple[int, Any, list[Any]]]:
-    """Each result's position, its value, and its values in the variations that have not raised.
+    """Yields each result's position, its value, and its values in the variations still running.
 
     All draw the same random numbers. Unless varied, empty tensors hold zeros. `times` gets the
     seconds of each operator in the run that is not varied.
     """
-    graph, interpreter = module.graph, Interpreter(module)
+    graph, interpreter = module.graph, Interpreter(module, garbage_collect_values=False)
     results: Any = graph.output_node().args[0]
     positions: dict[Node, list[int]] = {}
     for position, result in enumerate(results):
@@ -66,11 +95,8 @@ def side_by_side(
         else:
             yield position, result, []
     arguments = dict(zip(graph.find_nodes(op="placeholder"), args, strict=True))
-    # An argument is varied when it is first read: a backward graph's are all the activations.
-    calls = (node for node in graph.nodes if node.op != "placeholder")
-    nodes = list(dict.fromkeys(n for call in calls for n in (*call.all_input_nodes, call)))[:-1]
-    last_user = {source: node for node in nodes for source in (node, *node.all_input_nodes)}
-    targets = {node: on_the_host(node) for node in nodes}
+    nodes = list(graph.nodes)
+    targets = dict(zip(nodes, host_targets(module), strict=True))
     generators = generators_of(module) if variations else set()
 
     def run(node: Node, values: Values) -> Any:
@@ -93,8 +119,10 @@ def side_by_side(
 
     exact: Values = {}
     varied: dict[Variation, Values] = {variation: {} for variation in variations}
-    for node in nodes:
-        before = RandomState(generators if generators and _may_draw(node) else ())
+    undrawn = RandomState(())
+    for place, dropped in _running_order(module):
+        node = nodes[place]
+        before = RandomState(generators) if generators and _may_draw(node) else undrawn
         start = time.perf_counter()
         exact[node] = run(node, exact)
         if times is not None:
@@ -108,10 +136,8 @@ def side_by_side(
                 del varied[variation]
         for position in positions.get(node, ()):
             yield position, exact[node], [values[node] for values in varied.values()]
-        for source in (node, *node.all_input_nodes):
-            if last_user[source] is node:
-                for values in (exact, *varied.values()):
-                    del values[source]
+        for source, values in itertools.product(dropped, (exact, *varied.values())):
+            del values[nodes[source]]
 
 
 #: Their kernels assert on the values of floats or booleans.
@@ -122,7 +148,7 @@ _ASSERTING = (
 
 
 def _may_assert_on_the_device(node: Node, changed: Values, exact: Values) -> bool:
-    """That would end the process's use of the device. On the CPU the same input only raises."""
+    """Whether a varied input may trip a GPU kernel's assertion, which ends all use of the GPU."""
     tensors = {n: t for n, t in changed.items() if isinstance(t, torch.Tensor) and _is_on_a_gpu(t)}
     if op_name(node).startswith(_ASSERTING):
         return bool(tensors)

@@ -13,7 +13,7 @@ from fxsplit_backend.verify.side_by_side import Variation, is_empty
 
 
 class _Filled(Variation):
-    """With `number` in each empty tensor of floats, and its truth in the others."""
+    """Fills each empty tensor of floats with `number`, and the others with 1."""
 
     def __init__(self, number: float) -> None:
         self._number = number
@@ -21,16 +21,17 @@ class _Filled(Variation):
     def result(self, node: Node, value: Any, exact: Any) -> Any:
         if not is_empty(node):
             return value
-        fill = self._number if value.is_floating_point() else bool(self._number)
+        fill = self._number if value.is_floating_point() else 1
         return value.new_empty_strided(value.shape, value.stride()).fill_(fill)
 
 
 def fillings(module: GraphModule) -> list[Variation]:
+    """Variations that put unlike values in the graph's empty tensors, if it has any."""
     return list(map(_Filled, (7, -7, math.nan))) if any(map(is_empty, module.graph.nodes)) else []
 
 
 def arbitrary_elements(want: Any, filled: Sequence[Any]) -> torch.Tensor | None:
-    """A mask, if there are any. `filled` has the same result under the `fillings`."""
+    """A mask of the elements that change with the `fillings`, whose results are `filled`."""
     if not isinstance(want, torch.Tensor) or want.is_meta:
         return None
     alike = [other for other in filled if other is not want and other.shape == want.shape]
@@ -40,8 +41,8 @@ def arbitrary_elements(want: Any, filled: Sequence[Any]) -> torch.Tensor | None:
 
 
 def is_scratch(result: Any) -> bool:
-    """What a fused kernel keeps for its backward pass besides floats: a workspace, or a seed that
-    it leaves unset without dropout."""
+    """Whether a result is a workspace that a fused kernel keeps for its backward pass, or a seed,
+    which it leaves unset without dropout."""
     kernel = unpacked_from(result) if isinstance(result, Node) and is_tensor(result) else None
     if kernel is None or value_of(result).is_floating_point():
         return False

@@ -1,7 +1,9 @@
 """Checks of a few rows of a batch."""
 
+import gc
 import math
 import random
+import weakref
 
 import pytest
 import torch
@@ -250,3 +252,19 @@ def test_torchs_own_attention_layer_is_proved():
         return torch.func.functional_call(layer, given, (x.transpose(0, 1),) * 3)
 
     assert is_cut(traced(attend, torch.randn(34, 5, 6), *weights.values()))
+
+
+def test_a_graph_is_studied_once_and_is_not_kept_alive(monkeypatch):
+    example = by_batch(heads)
+
+    def check():
+        return differs(*some_rows(example, results, SHAPE), None)
+
+    results = example.on_host()
+    assert check() is None
+    monkeypatch.setattr("fxsplit_backend._torch.host.is_dense", None)
+    monkeypatch.setattr("fxsplit_backend.verify.rows.independent_batch", None)
+    assert check() is None
+    module, example = weakref.ref(example.module), None
+    gc.collect()
+    assert module() is None
