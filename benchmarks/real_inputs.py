@@ -1,6 +1,9 @@
-"""Real text and photographs. Those that calibrate and those that test have no source in common."""
+"""Real text, photographs and speech. What calibrates and what tests have no source in common."""
 
+import io
 import random
+import subprocess
+import wave
 from collections.abc import Sequence
 from pydoc_data.topics import topics
 
@@ -12,6 +15,7 @@ from transformers import AutoTokenizer
 from benchmarks.models import Inputs
 
 CALIBRATING, TESTING = 32, 40
+SAMPLING_RATE = 16_000
 
 _SIDE = 224
 _MEAN, _SPREAD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
@@ -33,6 +37,24 @@ def passages(model: str, length: int) -> tuple[list[Inputs], list[Inputs]]:
         return found
 
     return cut(texts[::2], CALIBRATING), cut(texts[1::2], TESTING)
+
+
+def paragraphs() -> list[str]:
+    """Those of Python's reference manual, in a fixed random order."""
+    parts = (part for _, text in sorted(topics.items()) for part in text.split("\n\n"))
+    found = list(dict.fromkeys(" ".join(part.split()) for part in parts if part.strip()))
+    random.Random(0).shuffle(found)
+    return found
+
+
+def speech(text: str) -> np.ndarray:
+    """The text as the program espeak-ng reads it aloud, at `SAMPLING_RATE`."""
+    from scipy.signal import resample_poly
+
+    command = ["espeak-ng", "-v", "en-us", "-s", "150", "--stdout", text]
+    with wave.open(io.BytesIO(subprocess.check_output(command))) as sound:
+        samples = np.frombuffer(sound.readframes(sound.getnframes()), np.int16) / 2**15
+        return resample_poly(samples, SAMPLING_RATE, sound.getframerate()).astype(np.float32)
 
 
 def photographs() -> tuple[list[Inputs], list[Inputs]]:

@@ -6,6 +6,7 @@ turns in short bursts, and each sees the same drift.
 
 import math
 import statistics
+import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -74,6 +75,16 @@ def settle() -> None:
         time.sleep(_SETTLE_STEP_SECONDS)
         if time.process_time() - before < _SETTLE_STEP_SECONDS / 10:
             return
+
+
+def is_building() -> bool:
+    """Whether fxsplit is building an engine in this process's background."""
+    return any(thread.name == "fxsplit-builder" for thread in threading.enumerate())
+
+
+def wait_for_builder() -> None:
+    while is_building():
+        time.sleep(_SETTLE_STEP_SECONDS)
 
 
 def interleave(
