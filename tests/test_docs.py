@@ -1,7 +1,9 @@
-"""The links between the pages lead somewhere."""
+"""The links between the pages lead somewhere, and their first examples run."""
 
 import re
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
@@ -35,3 +37,18 @@ def test_each_link_and_anchor_resolves():
 def test_the_readme_lists_every_page():
     listed = {target for target, _ in links(ROOT / "README.md")}
     assert not {page.resolve() for page in ROOT.glob("docs/**/*.md")} - listed
+
+
+OPENINGS = {
+    page.stem: found[1]
+    for page in sorted(ROOT.glob("docs/*.md"))
+    if (found := re.search(r"```python\n(.*?)```", page.read_text().split("\n## ")[0], re.DOTALL))
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*without VNNI")
+@pytest.mark.parametrize("example", OPENINGS.values(), ids=OPENINGS)
+def test_the_example_that_a_page_opens_with_runs(example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(example, {"__name__": "__main__"})
