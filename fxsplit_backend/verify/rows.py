@@ -148,6 +148,6 @@ def laid_out_like(model: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """
     shared = [not stride and n > 1 for stride, n in zip(model.stride(), model.shape, strict=True)]
     own = values[tuple(slice(1 if is_shared else None) for is_shared in shared)]
-    order = sorted(range(model.dim()), key=lambda i: (-model.stride(i), model.shape[i] == 1))
+    order = sorted(range(model.dim()), key=lambda i: (-model.stride()[i], model.shape[i] == 1))
     copy = torch.empty_permuted(own.shape, order, dtype=own.dtype, device=own.device)
     return copy.copy_(own).expand(values.shape)

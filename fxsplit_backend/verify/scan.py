@@ -1,6 +1,7 @@
 """Quick looks at the values of a call: whether inputs are flat or large, and results finite."""
 
 import ctypes
+import math
 from typing import Any
 
 import torch
@@ -37,6 +38,13 @@ def peak_of(tensor: torch.Tensor) -> float:
         return 0.0
     low, high = (end.item() for end in on_one_thread(torch.aminmax, tensor))
     return 0.0 if high == 0 and low < -1e4 else float(max(high, -low))
+
+
+def scale_of(tensor: torch.Tensor) -> float:
+    """The power of two that a sample of its floats reaches. It is infinite for zeros or NaNs."""
+    sample = bytearray(sample_of(tensor))
+    peak = peak_of(torch.frombuffer(sample, dtype=tensor.dtype)) if sample else 0.0
+    return math.frexp(peak)[1] if 0 < peak < math.inf else math.inf if peak else -math.inf
 
 
 def _has_data(node: Node) -> bool:

@@ -17,6 +17,7 @@ from fxsplit_backend.verify.scan import (
     is_flat,
     peak_of,
     sample_of,
+    scale_of,
     scanned_results,
     total_of,
 )
@@ -34,6 +35,7 @@ _MOST_SIZES = 4096
 
 FLAT, VALUES, SHAPE, SPECIAL = "flat inputs", "new values", "new shape", "NaN or infinity"
 ROUTINE, DOUBT, MAGNITUDE = "routine", "after a difference", "new magnitude"
+MADE_UP = "made-up shape"
 
 #: The results that are not finite, by position, each with its sum: "nan", "inf" or "-inf".
 Specials = tuple[tuple[int, str], ...]
@@ -61,6 +63,8 @@ class CheckSchedule:
         #: The inputs that were flat in every check so far.
         self._flat = frozenset(self._inputs)
         self._checked: dict[str, set[int]] = {FLAT: set(), VALUES: set()}
+        #: The scales of the inputs of made-up calls with varied values, if any has passed.
+        self._scales: set[tuple[int, float]] | None = None
         self._shapes: set[Hashable] = set()
         self._plain_sizes: set[tuple[int, ...]] = set()
         self._agreed: dict[tuple[int, str], int] = {}
@@ -86,11 +90,21 @@ class CheckSchedule:
         if self._routine and self._due_in < 0 and self._calls >= _EARLY_CALLS:
             return ROUTINE
         looks = may_look and (self._calls < _EARLY_CALLS or not self._calls % _SELDOM)
-        if looks and len(self._checked[VALUES]) < _VARIED_CALLS:
-            _, kind, values = _look_at(args, self._inputs)
-            if values not in self._checked[kind] and len(self._checked[kind]) < _FLAT_CALLS:
-                return kind
+        is_early = looks and len(self._checked[VALUES]) < _VARIED_CALLS
+        return self._new_values(args) if is_early else None
+
+    def _new_values(self, args: Sequence[Any]) -> str | None:
+        """A warm-up's made-up calls stand in for varied ones of about their scale."""
+        _, kind, values = _look_at(args, self._inputs)
+        if values in self._checked[kind] or len(self._checked[kind]) >= _FLAT_CALLS:
+            return None
+        if kind == FLAT or self._scales is None or not self._scales_of(args) <= self._scales:
+            return kind
+        self._checked[VALUES].add(values)
         return None
+
+    def _scales_of(self, args: Sequence[Any]) -> set[tuple[int, float]]:
+        return {(i, scale_of(args[i])) for i in self._floats}
 
     def passed(
         self, why: str | None, args: Sequence[Any], results: Sequence[Any], seconds: float
@@ -99,12 +113,17 @@ class CheckSchedule:
         flat, kind, values = _look_at(args, self._inputs)
         if why in (None, FLAT, VALUES):
             self._checked[kind].add(values)
+        if why == MADE_UP and kind == VALUES:
+            near = {(i, scale + by) for i, scale in self._scales_of(args) for by in (-1, 0, 1)}
+            self._scales = near | (self._scales or set())
         if why == ROUTINE:
             self._due_in = seconds / _SHARE
         self._flat &= flat
         self._shapes |= traits_of(self._sizes.of(args))
         if self._magnitudes is not None:
             self.watch_magnitudes([args])
+        if why == MADE_UP:  # A cropped mask may cause NaNs, which real calls should not have.
+            return why
         self._last_specials = self._specials(results)
         for special in self._last_specials:
             self._agreed[special] = self._agreed.get(special, 0) + 1

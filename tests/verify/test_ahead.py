@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.kv_cache.nodes import mark_caches
 from fxsplit_backend.verify.ahead import calls_of_other_shapes
-from fxsplit_backend.verify.schedule import SHAPE, CheckSchedule
+from fxsplit_backend.verify.schedule import FLAT, MADE_UP, SPECIAL, VALUES, CheckSchedule
 from tests.verify.graphs import traced
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -18,7 +18,7 @@ def made_up(example):
     schedule, calls = CheckSchedule(example.module, routine=True), []
     schedule.passed(None, example.args, example.on_host(), 0)
     for call in calls_of_other_shapes(example, schedule):
-        schedule.passed(SHAPE, call.args, call.on_host(), 0)
+        schedule.passed(MADE_UP, call.args, call.on_host(), 0)
         calls.append(call.args)
     return calls, schedule
 
@@ -30,6 +30,25 @@ def test_a_few_calls_leave_no_likely_shape_to_be_checked():
     assert [x.numel() for (x,) in calls] == sorted(x.numel() for (x,) in calls)
     assert not any(schedule.unseen((b, n)) for b in range(2, 100) for n in range(2, 1000, 7))
     assert not list(calls_of_other_shapes(example, schedule))
+
+
+def test_made_up_calls_stand_in_only_for_varied_values_of_their_scale():
+    _, schedule = made_up(traced(torch.tanh, torch.randn(3, 9)))
+    assert schedule.before([torch.randn(3, 9)]) is None
+    assert schedule.before([torch.randn(3, 9) * 50]) == VALUES
+    assert schedule.before([torch.randn(3, 9) / 50]) == VALUES
+    assert schedule.before([torch.ones(3, 9)]) == FLAT
+    _, schedule = made_up(traced(torch.tanh, torch.ones(3, 9)))
+    assert schedule.before([torch.randn(3, 9)]) == VALUES
+
+
+def test_made_up_calls_make_no_nan_trusted():
+    def root(x):
+        return (2.5 - torch.ones_like(x).sum(0)).sqrt() * x
+
+    calls, schedule = made_up(traced(root, torch.randn(2, 9)))
+    assert sum(len(x) > 2 for (x,) in calls) > 3
+    assert schedule.after([torch.full((2, 9), torch.nan)], 0) == SPECIAL
 
 
 def test_repeated_rows_differ():
