@@ -97,8 +97,8 @@ class LowPrecision(Protocol):
 class Storage(Protocol):
     """Turns an engine into data that can be pickled, and back."""
 
-    def store(self, region: Region) -> object:
-        """Lowers the region into data that can be pickled. Returns None if it cannot."""
+    def store(self, function: Any) -> object:
+        """Exports a function that `lower` has returned. None if that one cannot be exported."""
 
     def restore(self, stored: Any, weights: Mapping[str, Tensor]) -> Lowered:
         """`weights` are the region's frozen ones, by name, with the values that they had."""

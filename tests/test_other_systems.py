@@ -95,7 +95,7 @@ def test_clearing_the_cache_names_what_is_in_use(held, capsys):
 def test_torchs_thread_count_only_lowers_openvinos_own(own_choice, given, monkeypatch):
     assert 1 <= openvino.start_cpu() <= os.cpu_count()
     monkeypatch.setattr(openvino, "start_cpu", lambda: own_choice)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(openvino, "engine_threads", lambda: 2)
     assert openvino.settings("CPU", {}).get("INFERENCE_NUM_THREADS") == given
 
 

@@ -55,9 +55,9 @@ def write_whole(path: Path, text: str) -> None:
 
 
 @contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
+def scratch_folder(parent: Path) -> Iterator[Path]:
     """A private temporary folder. If its process is killed, the next one deletes it."""
-    with _draft_in(Path(tempfile.gettempdir()), 0o600) as (draft, _):
+    with _draft_in(parent, 0o600) as (draft, _):
         (folder := draft.with_suffix(_FOLDER)).mkdir(0o700)
         yield folder
 

@@ -8,17 +8,15 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
-from fxsplit_backend import _torch
 from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend._torch.memory import version
 from fxsplit_backend._torch.random import RandomState
 from fxsplit_backend._torch.tracing import without_modes
 from fxsplit_backend.errors import Declined, FxsplitError, Unsuited, is_out_of_memory
 from fxsplit_backend.graph.sizes import ChangingSizes
-from fxsplit_backend.graph.values import acts_on_the_world, is_weight, value_of
+from fxsplit_backend.graph.values import acts_on_the_world, is_weight
 from fxsplit_backend.kv_cache.nodes import free_of_strides, is_a_step
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Piece
@@ -226,17 +224,12 @@ class AccPiece:
 
     def store(self) -> dict[Hashable, StoredSlot]:
         found, slots = {}, self._table.slots()
-        placeholders = self._core.graph.find_nodes(op="placeholder")
-        args = [_stand_in(value_of(node)) for node in placeholders]
         notes = {key: note for key, note in self.notes.items() if key in _LASTING_NOTES}
         for binding, slot in slots.items():
             is_sound = slot.state is State.SERVING or slot.occasions is None
             held = binding.hold()
             if is_sound and slot.engine and held is not None and binding.is_in_place():
-                example = Example(self._core, args, binding.frozen)
-                engines = [
-                    StoredEngine.of(e.spec, example) for e in (slot.engine, *slot.fixed.values())
-                ]
+                engines = list(map(StoredEngine.of, (slot.engine, *slot.fixed.values())))
                 occasions = slot.occasions and slot.occasions.carried_over()
                 if binding.is_intact():
                     stored = StoredSlot(engines, occasions, notes, slot.is_provisional)
@@ -507,10 +500,3 @@ class AccPiece:
         if is_often and self._trips.bit_count() == 1 and not self.options.require_full:
             return results, reason, move_large_integers(self.piece, for_the_host(self.module), args)
         return results, reason, None
-
-
-def _stand_in(traced: Any) -> Any:
-    """An argument with the sizes of the first call, and no data."""
-    if isinstance(traced, torch.Tensor):
-        return torch.empty(list(map(_torch.hint, traced.shape)), dtype=traced.dtype, device="meta")
-    return _torch.hint(traced) if isinstance(traced, torch.SymInt) else traced

@@ -17,6 +17,7 @@ from fxsplit_backend._torch.threads import dismiss_threads, on_one_thread
 from fxsplit_backend.graph.values import is_opaque, is_view, is_weight, tensors_of
 from fxsplit_backend.graph.work import flops, result_bytes
 from fxsplit_backend.plan import Piece
+from fxsplit_backend.targets.threads import within_quota
 
 # Rough rates of one core. They only have to tell microseconds from milliseconds.
 _FLOPS_A_SECOND = 5e10
@@ -38,6 +39,7 @@ def with_threads(piece: Piece, run: Run, beside_engines: bool) -> Run:
 
     `beside_engines` says that some piece of the plan has an engine with threads of its own.
     """
+    run = within_quota(run)
     if piece.has_own_threads:
         return _by_size(piece, brief=run, long=functools.partial(_after_dismissing, run))
     # Nothing says how much work is inside an opaque node.

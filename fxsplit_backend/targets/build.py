@@ -91,6 +91,8 @@ class Engine:
 
     spec: Spec
     function: Callable[..., Results]
+    #: For an engine from a saved file, what its target stored there.
+    restored_from: object = dataclasses.field(default=None, repr=False, compare=False)
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -120,8 +122,8 @@ def for_target(region: Region, target: Target) -> Region:
     return region
 
 
-def for_spec(region: Region, spec: Spec) -> Region:
-    """With the sizes that it fixes."""
+def _for_spec(region: Region, spec: Spec) -> Region:
+    """The region for the spec's target, with the sizes that the spec fixes."""
     if spec.sizes or spec.is_single:
         _fix_sizes(region.module, spec)
     return dataclasses.replace(for_target(region, spec.target), spec=spec)
@@ -140,7 +142,7 @@ def _fix_sizes(module: GraphModule, spec: Spec) -> None:
 
 def build(region: Region, spec: Spec) -> Engine | Fault:
     try:
-        region = for_spec(region, spec)
+        region = _for_spec(region, spec)
         with lowering():
             return Engine(spec, spec.target.lower(region))
     except Exception as error:

@@ -3,10 +3,9 @@
 import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 from fxsplit_backend.target import Spec
-from fxsplit_backend.targets.build import Engine, Example, Fault, build, for_spec
+from fxsplit_backend.targets.build import Engine, Example, Fault, build
 
 
 @dataclass(frozen=True)
@@ -14,18 +13,21 @@ class StoredEngine:
     """`contents` is None if the target has to lower the region again."""
 
     spec: Spec
-    contents: Any
+    contents: object
 
     @staticmethod
-    def of(spec: Spec, example: Example) -> "StoredEngine":
-        """This lowers it once more, since not every engine can export what it has compiled."""
-        spec, contents = dataclasses.replace(spec, cache=None), None
-        if storage := spec.target.abilities.storage:
-            contents = storage.store(for_spec(example.region(), spec))
-        return StoredEngine(spec, contents)
+    def of(engine: Engine) -> "StoredEngine":
+        """Exports the engine, and compiles nothing.
+
+        An engine may point into its frozen weights, so hold them until the result has been written.
+        """
+        contents, storage = engine.restored_from, engine.spec.target.abilities.storage
+        if contents is None and storage is not None:
+            contents = storage.store(engine.function)
+        return StoredEngine(dataclasses.replace(engine.spec, cache=None), contents)
 
     def engine(self, example: Example, *, is_due: bool) -> Engine | Fault:
-        """Unless it `is_due`, an export stays in the file until its first call."""
+        """Restores the engine: now if it `is_due`, and otherwise in its first call."""
         storage = self.spec.target.abilities.storage
         if self.contents is None or storage is None:
             return build(example.region(), self.spec)
@@ -33,6 +35,7 @@ class StoredEngine:
             functools.partial(storage.restore, self.contents, example.weights)
         )
         try:
-            return Engine(self.spec, restored() if is_due else lambda *inputs: restored()(*inputs))
+            function = restored() if is_due else lambda *inputs: restored()(*inputs)
         except Exception as error:
             return Fault.raised("lower", error)
+        return Engine(self.spec, function, restored_from=self.contents)

@@ -5,7 +5,6 @@ import signal
 import stat
 import subprocess
 import sys
-import tempfile
 
 import pytest
 
@@ -66,13 +65,11 @@ def test_a_folder_is_an_error(tmp_path):
         whole.write_whole(tmp_path, "new")
 
 
-def test_the_next_writer_deletes_what_a_killed_one_left_and_spares_a_live_one(
-    tmp_path, monkeypatch
-):
+def test_the_next_writer_deletes_what_a_killed_one_left_and_spares_a_live_one(tmp_path):
     script = f"""
-import os, pathlib, runpy, tempfile
-whole, tempfile.tempdir = runpy.run_path({whole.__file__!r}), "."
-with whole["writing_whole"](pathlib.Path("file")), whole["scratch_folder"]() as folder:
+import os, pathlib, runpy
+whole, here = runpy.run_path({whole.__file__!r}), pathlib.Path()
+with whole["writing_whole"](pathlib.Path("file")), whole["scratch_folder"](here) as folder:
     (folder / "engine").touch()
     os.kill(os.getpid(), 9)
 """
@@ -80,8 +77,7 @@ with whole["writing_whole"](pathlib.Path("file")), whole["scratch_folder"]() as 
     killed = subprocess.run([sys.executable, "-c", script], cwd=tmp_path)
     assert killed.returncode == -signal.SIGKILL
     assert path.read_text() == "old" and len(list(tmp_path.iterdir())) > 1
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    with whole.writing_whole(path) as live, whole.scratch_folder() as folder:
+    with whole.writing_whole(path) as live, whole.scratch_folder(tmp_path) as folder:
         whole.write_whole(path, "between")
         assert folder.exists()
         live.write(b"new")

@@ -26,7 +26,7 @@ from fxsplit_backend.ir.value import Unsupported
 from fxsplit_backend.target import Abilities, Precision, Region, Spec, Target
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Call, Session
-from fxsplit_backend.targets.ir_target.stored import OwnEntry, StoredProgram, outline_of
+from fxsplit_backend.targets.ir_target.stored import SavedEntry, StoredProgram, outline_of
 
 #: An engine is not worth freeing if its own weights are below this share of its shared ones.
 _NOTABLE = 1 / 8
@@ -89,30 +89,28 @@ class IrTarget(Target):
         return None
 
     def lower(self, region: Region) -> Callable[..., Any]:
-        return self._lower(region, Entry(region.spec.cache if region.spec else None))[0]
-
-    def _lower(self, region: Region, entry: Entry) -> tuple[Call, Program]:
         program, ports = self.program_for(region)
         if not program.results:
-            return Call(program, ports, _Idle()), program
-        self.adapt(program, region.example_inputs, region.spec or Spec(self))
+            return Call(program, ports, _Idle())
+        spec = region.spec or Spec(self)
+        self.adapt(program, region.example_inputs, spec)
+        entry = Entry(spec.cache)
         call = Call(program, ports, self.compile(program, entry))
+        call.outline = outline_of(program, dict(region.module.named_buffers()))
         own, shared = program.size_of("constant"), program.size_of("shared")
         call.notes, call.copies_weights = entry.notes, own > _NOTABLE * shared
         if own > _WORTH_TRIMMING:
             trim_heap()
-        return call, program
+        return call
 
-    def store(self, region: Region) -> StoredProgram | None:
-        call, program = self._lower(region, entry := OwnEntry())
-        if not entry.contents:
+    def store(self, function: Call) -> StoredProgram | None:
+        if function.outline is None or (export := function.session.export()) is None:
             return None
-        outline = outline_of(program, dict(region.module.named_buffers()))
-        return StoredProgram(outline, call.ports, entry.contents[0], call.copies_weights)
+        return StoredProgram(function.outline, function.ports, export, function.copies_weights)
 
     def restore(self, stored: StoredProgram, weights: Mapping[str, torch.Tensor]) -> Call:
-        program, entry = stored.program(weights), OwnEntry(contents=[stored.export])
-        call = Call(program, stored.ports, self.compile(program, entry))
+        program = stored.program(weights)
+        call = Call(program, stored.ports, self.compile(program, SavedEntry(export=stored.export)))
         call.copies_weights = stored.copies_weights
         return call
 
@@ -152,4 +150,7 @@ class _Idle:
     """The session of a region whose results have no elements."""
 
     def run(self, *_arrays: Any) -> None:
+        pass
+
+    def export(self) -> None:
         pass

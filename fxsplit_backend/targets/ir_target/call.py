@@ -27,13 +27,19 @@ class Session(Protocol):
     ) -> None:
         """Fill `results`, and use `allocate` for those that are None. Touch no array afterwards."""
 
+    def export(self) -> np.ndarray | None:
+        """The bytes that an `Entry` can load it from, or None if it has none."""
+
 
 class Call(Lowered):
     """A lowered region. The engine never sees the results that have no elements."""
 
+    #: The program without its operations and constants, for `save`.
+    outline: Program | None = None
+
     def __init__(self, program: Program, ports: list[Port], session: Session) -> None:
         """`ports` are those of the region's results."""
-        self._session, self.ports, self._reasons = session, ports, program.reasons
+        self.session, self.ports, self._reasons = session, ports, program.reasons
         self._avoidable = program.avoidable
         self.notes = {}
         self._weights = program.weights
@@ -69,7 +75,7 @@ class Call(Lowered):
 
         shapes = self._shapes(args)
         arrays = [None if shape is None else allocate(i, shape) for i, shape in enumerate(shapes)]
-        self._session.run(inputs[: len(self._fed)], arrays, allocate)
+        self.session.run(inputs[: len(self._fed)], arrays, allocate)
         if self._reasons:
             flags = tensors.pop().tolist()
             if not all(flags):

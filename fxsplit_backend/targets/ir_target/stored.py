@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +11,17 @@ import numpy as np
 import torch
 
 from fxsplit_backend import _torch
-from fxsplit_backend.files.whole import scratch_folder
 from fxsplit_backend.ir.memory import dense_view
 from fxsplit_backend.ir.program import Port, Program
 from fxsplit_backend.ir.value import Value
 from fxsplit_backend.targets.ir_target.cache_entry import Compiled, Entry
 
 
-@dataclass(frozen=True)
-class OwnEntry(Entry):
-    """Stands where an entry of the cache would. `contents` has the engine's export, once made."""
+@dataclass(frozen=True, kw_only=True)
+class SavedEntry(Entry):
+    """Loads the export in a saved file, in the place of an entry of the cache."""
 
-    contents: list[np.ndarray] = field(default_factory=list)
+    export: np.ndarray
 
     def load_or_make(
         self,
@@ -31,13 +30,7 @@ class OwnEntry(Entry):
         load: Callable[[np.ndarray], Compiled],
         make: Callable[[Path | None], Compiled],
     ) -> Compiled:
-        if self.contents:
-            return load(self.contents[0])
-        with scratch_folder() as folder:
-            (path := folder / "engine").touch()
-            compiled = make(path)
-            self.contents.append(np.fromfile(path, np.uint8))
-        return compiled
+        return load(self.export)
 
 
 @dataclass(frozen=True)
@@ -63,7 +56,10 @@ class StoredProgram:
 
 
 def outline_of(program: Program, weights: Mapping[str, torch.Tensor]) -> Program:
-    """A weight that is read in place, or a block of one, goes by its name among `weights`."""
+    """The program's inputs and shared weights, without its operations and constants.
+
+    A weight that is read in place, or a block of one, goes by its name among `weights`.
+    """
     spans = [
         (name, _torch.address(w), w.nbytes) for name, w in weights.items() if _torch.is_dense(w)
     ]

@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-
 from fxsplit_backend.errors import nearest
 from fxsplit_backend.targets.ir_target.process import EngineProcess, default_in_environment
 from fxsplit_backend.targets.onnxruntime.optimizers import DISABLED
+from fxsplit_backend.targets.threads import engine_threads
 
 
 def _import_engine() -> tuple[Any, Any]:
@@ -47,7 +46,7 @@ def check_settings(providers: Sequence[Any], config: Mapping[str, Any]) -> None:
 def session_options(config: Mapping[str, Any], *, fixed_shapes: bool) -> Any:
     """The user's settings over ours."""
     ours = {
-        "intra_op_num_threads": torch.get_num_threads(),
+        "intra_op_num_threads": engine_threads(),
         # It keeps a memory pattern for every shape, without a bound.
         "enable_mem_pattern": fixed_shapes,
         "log_severity_level": 4,

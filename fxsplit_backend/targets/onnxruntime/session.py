@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fxsplit_backend.errors import FxsplitError
+from fxsplit_backend.errors import FxsplitError, warn
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.target import KernelTime
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
@@ -25,6 +25,8 @@ class OnnxSession:
         self, program: Program, providers: Sequence[Any], config: Mapping[str, Any], entry: Entry
     ) -> None:
         self._idle: list[Any] = []
+        self._export: np.ndarray | None = None
+        self._why_no_export: str | None = None
         if PROCESS.is_open:  # Otherwise every call is declined, with the reason.
             with PROCESS:
                 PROCESS.adopt(self)
@@ -41,9 +43,11 @@ class OnnxSession:
         def load(stored: Any) -> Any:
             options = session_options(config, fixed_shapes=fixed)
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-            return _session(storage.read(stored, options), options, providers)
+            session = _session(storage.read(stored, options), options, providers)
+            self._export = stored
+            return session
 
-        def make(path: Path | None) -> Any:
+        def optimize(path: Path | None) -> Any:
             model, options = OnnxModel(program), session_options(config, fixed_shapes=fixed)
             self._origins = model.origins
             # ONNX Runtime copies them, and frees those that it has packed.
@@ -53,10 +57,26 @@ class OnnxSession:
             with contextlib.nullcontext() if path is None else storage.writing(path, options):
                 return _session(model.proto.SerializeToString(), options, providers)
 
+        def through(path: Path) -> Any:
+            """The session that writes a file keeps its weights both plain and packed, so it is
+            dropped for one that maps the file."""
+            optimize(path)
+            return load(storage.mapped(path))
+
+        def make(path: Path | None) -> Any:
+            """ONNX Runtime exports only while it makes a session, so `save` needs a file now."""
+            if path is not None:
+                return through(path)
+            try:
+                with storage.scratch_file() as scratch:
+                    return through(scratch)
+            except Exception as error:
+                self._why_no_export = " ".join(str(error).split())
+            return optimize(None)  # If this fails too, the file was not to blame.
+
         # Other providers compile their nodes in ways that a saved model cannot hold.
-        savable = list(providers) == ["CPUExecutionProvider"]
-        if not savable or "optimized_model_filepath" in config:
-            entry = Entry()
+        if list(providers) != ["CPUExecutionProvider"] or "optimized_model_filepath" in config:
+            return optimize(None)
         entry = entry.for_size(2 * program.size_of("constant"))  # Both plain and packed.
         return entry.load_or_make(program, (ort.__version__, dict(config)), load, make)
 
@@ -84,6 +104,15 @@ class OnnxSession:
                     data = made[index].numpy()
                     allocate(index, data.shape)[...] = data
             self._idle.append(binding)
+
+    def export(self) -> np.ndarray | None:
+        if self._why_no_export is not None:
+            warn(
+                "An engine of ONNX Runtime is not saved, so a process that loads the file will "
+                f"compile it: its temporary file could not be written ({self._why_no_export}). "
+                "Set cache_dir or TMPDIR to a folder with room, and compile the model again."
+            )
+        return self._export
 
     def kernel_times(self, call: Callable[[], Any], calls: int) -> list[KernelTime]:
         """For a `profiled_session`. The first call, which is slow, is left out."""

@@ -4,14 +4,19 @@ ONNX Runtime maps the weights from that file, so it neither copies nor packs the
 """
 
 import contextlib
+import os
 import re
+import shutil
 import struct
+import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fxsplit_backend.files.whole import scratch_folder
 from fxsplit_backend.targets.onnxruntime.engine import onnx
 
 _LENGTH = struct.Struct("<Q")
@@ -21,7 +26,7 @@ _OFFSETS = re.compile(r"^\d+$|(?<=\|)\d+(?=;)")
 
 @contextlib.contextmanager
 def writing(path: Path, options: Any) -> Iterator[None]:
-    """Goes round the making of a session with `options`."""
+    """A session that is made with `options` inside the block writes its model to `path`."""
     graph = path.with_name("graph-" + path.name)  # The weights must be in its folder.
     options.optimized_model_filepath = str(graph)
     entry = options.add_session_config_entry
@@ -34,6 +39,27 @@ def writing(path: Path, options: Any) -> Iterator[None]:
             file.write(contents + _LENGTH.pack(len(contents)))
     finally:
         graph.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def scratch_file() -> Iterator[Path]:
+    """An empty private file for the block. It avoids /tmp, which many systems keep in memory."""
+    folder = tempfile.gettempdir()
+    if folder == "/tmp" and os.access("/var/tmp", os.W_OK):
+        folder = "/var/tmp"
+    with scratch_folder(Path(folder)) as scratch:
+        (path := scratch / "engine").touch()
+        yield path
+
+
+def mapped(path: Path) -> np.ndarray:
+    """The file's bytes, which take no memory until they are read, and outlast its deletion."""
+    if sys.platform != "win32":
+        return np.memmap(path, np.uint8, "c")
+    # Windows neither renames nor deletes a mapped file.
+    with path.open("rb") as file, tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(file, copy)
+        return np.asarray(np.memmap(copy, np.uint8, "c"))  # With no name for `read` to open.
 
 
 def read(stored: np.ndarray, options: Any) -> bytes:

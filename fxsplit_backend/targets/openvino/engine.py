@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 from fxsplit_backend.errors import nearest
 from fxsplit_backend.locks import ForkSafeLock
 from fxsplit_backend.targets.ir_target.process import EngineProcess, default_in_environment
+from fxsplit_backend.targets.threads import engine_threads
 
 
 def _import_openvino() -> Any:
@@ -120,10 +120,10 @@ _CPU_SETTINGS = {
 def settings(device: str, config: Mapping[str, Any]) -> dict[str, Any]:
     """The user's properties over ours. For the CPU, this starts it.
 
-    OpenVINO keeps to one socket and to performance cores, so torch's count is only a ceiling.
+    OpenVINO keeps to one socket and to performance cores, so our count is only a ceiling.
     """
     if device != "CPU":
         return {**_SETTINGS, **config}
-    count = torch.get_num_threads()
+    count = engine_threads()
     threads = {"INFERENCE_NUM_THREADS": count} if count < start_cpu() else {}
     return {**_SETTINGS, **_CPU_SETTINGS, **threads, **config}

@@ -36,6 +36,8 @@ class OpenVinoSession:
         shared.fill(program, entry.cache)
         self._shared = [(value.attrs["array"], stored_type(value)) for value in program.shared()]
         self._idle: list[_Request] = []
+        self._loaded_from: np.ndarray | None = None
+        self._can_export = device.partition(".")[0] in ("CPU", "GPU", "NPU")  # No virtual one can.
         if PROCESS.is_open:  # Otherwise every call is declined, with the reason.
             with PROCESS:
                 PROCESS.adopt(self)
@@ -44,8 +46,9 @@ class OpenVinoSession:
 
     def _compile(self, program: Program, device: str, config: dict[str, Any], entry: Entry) -> None:
         def load(stored: np.ndarray) -> Any:
-            self._memory = [stored]
-            return core().import_model(ov.Tensor(stored, True), device, config)
+            compiled = core().import_model(ov.Tensor(stored, True), device, config)
+            self._loaded_from = stored  # The model points into it.
+            return compiled
 
         def make(path: Path | None) -> Any:
             model = OpenVinoModel(program)
@@ -61,8 +64,8 @@ class OpenVinoSession:
                 _export(compiled, path)
             return compiled
 
-        if device.partition(".")[0] not in ("CPU", "GPU", "NPU"):
-            entry = Entry()  # A virtual device cannot export its models.
+        if not self._can_export:
+            entry = Entry()
         if entry.cache is not None and halves.widens_in_the_kernel(program):
             entry = Entry()  # Once loaded, it would hold them in float32.
         engine = ov.get_version(), device, entry.cache and device_name(device), config
@@ -84,6 +87,14 @@ class OpenVinoSession:
                     request.request.set_input_tensor(index, tensor)
             request.run(inputs, results, allocate)
             self._idle.append(request)
+
+    def export(self) -> np.ndarray | None:
+        """A loaded model gives the bytes that it came from, since a second export may not load."""
+        if self._loaded_from is not None or not (self._can_export and PROCESS.is_open):
+            return self._loaded_from
+        with PROCESS:
+            self._compiled.export_model(stream := io.BytesIO())
+        return np.frombuffer(stream.getbuffer(), np.uint8)
 
     def kernel_times(self, call: Callable[[], Any], calls: int) -> list[KernelTime]:
         """OpenVINO's counters are means over all of a request's calls, the slow first one too.

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.program import EntryCheck, Program
@@ -28,6 +27,7 @@ from fxsplit_backend.ir.value import (
 )
 from fxsplit_backend.targets.openvino import shared
 from fxsplit_backend.targets.openvino.panels import WIDTH
+from fxsplit_backend.targets.threads import engine_threads
 
 _SIDE, _SPAN = 4, 6
 _GRID = _SPAN**2
@@ -139,7 +139,7 @@ def _relative_cost(conv: Value, batch: int) -> float:
     tiles = batch * -(-height // _SIDE) * -(-width // _SIDE)
     if _GRID * tiles * max(channels, filters) > _MOST_ELEMENTS:
         return math.inf
-    least_tiles = _TILES_A_THREAD * max(torch.get_num_threads(), 2)
+    least_tiles = _TILES_A_THREAD * max(engine_threads(), 2)
     products = _GRID * max(tiles, least_tiles) * channels * filters
     # Such narrow products, with the moves around them, run at about half the rate.
     transforms = 2 * _GRID * tiles * (_GRID * channels + _SIDE**2 * filters)
