@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend.target import Abilities
 
 aten = torch.ops.aten
 FLOAT = torch.float32
@@ -41,6 +42,7 @@ KERNELS = {
 
 class NumPy(fxsplit.Target):
     name = "numpy"
+    abilities = Abilities(computes_on_host_device=True)
 
     def refusal(self, node):
         if node.target not in KERNELS:
