@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import operator
 import weakref
 from collections.abc import Callable, Hashable
@@ -81,9 +82,13 @@ def _layout_matters(node: Node) -> bool:
 
 def _order_of_axes(traced: Tensor) -> list[int] | None:
     """From the outermost in memory, if the tensor is dense and could have another order."""
-    if sum(expression(size) != 1 for size in traced.shape) <= 1 or not is_dense(traced):
-        return None
-    return sorted(range(traced.dim()), key=lambda axis: -hint(traced.stride(axis)))
+    sizes, strides = (list(map(expression, each)) for each in (traced.shape, traced.stride()))
+    order = sorted(range(traced.dim()), key=lambda axis: -hint(traced.stride(axis)))
+    long = [axis for axis in order if sizes[axis] != 1]
+    # Proving it takes torch's solver milliseconds, so the plain case is seen first.
+    inner = [math.prod(sizes[axis] for axis in long[i + 1 :]) for i in range(len(long))]
+    is_plain = inner == [strides[axis] for axis in long]
+    return order if len(long) > 1 and (is_plain or is_dense(traced)) else None
 
 
 def _laid_out_in(order: list[int], target: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -262,7 +262,7 @@ def test_a_graph_is_studied_once_and_is_not_kept_alive(monkeypatch):
 
     results = example.on_host()
     assert check() is None
-    monkeypatch.setattr("fxsplit_backend._torch.host.is_dense", None)
+    monkeypatch.setattr("fxsplit_backend._torch.host._order_of_axes", None)
     monkeypatch.setattr("fxsplit_backend.verify.rows.independent_batch", None)
     assert check() is None
     module, example = weakref.ref(example.module), None
