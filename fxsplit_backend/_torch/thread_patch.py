@@ -5,7 +5,6 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-from unittest import mock
 
 from fxsplit_backend.locks import ForkSafeLock
 
@@ -28,8 +27,7 @@ class ThreadPatch:
             if not self._users:
                 wrap = functools.cache(self._wrap)  # A function with two names stays one object.
                 for owner, name in self._places():
-                    wrapper = wrap(getattr(owner, name))
-                    self._patches.enter_context(mock.patch.object(owner, name, wrapper))
+                    self._patches.enter_context(_wrapped(owner, name, wrap))
             self._users += 1
         outer, self._local.handler = getattr(self._local, "handler", None), handler
         try:
@@ -49,3 +47,15 @@ class ThreadPatch:
             return handler(function, *args, **kwargs)
 
         return wrapper
+
+
+@contextlib.contextmanager
+def _wrapped(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """If another thread wraps the function meanwhile, its wrapper stays, with ours inside it."""
+    function = getattr(owner, name)
+    setattr(owner, name, wrapper := wrap(function))
+    try:
+        yield
+    finally:
+        if getattr(owner, name) is wrapper:
+            setattr(owner, name, function)

@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[2]
 #: How the package would come to write torch's state.
 WRITES = re.compile(
     r"set_rng_state|fork_rng|torch\.manual_seed|torch\.set_(?!grad)|mock\.patch|compile_lock"
-    r"|reset_code|_push_mode|^\s*(torch|convert_frame|eval_frame|pgo)\.[\w.]+ = ",
+    r"|ThreadPatch|reset_code|_push_mode|^\s*(torch|convert_frame|eval_frame|pgo)\.[\w.]+ = ",
     re.MULTILINE,
 )
 

@@ -149,9 +149,10 @@ def test_a_target_may_use_any_of_torchs_tracers_and_leaves_them_as_they_were(tra
     class Traces(Vendor):
         lower = staticmethod(TRACERS[tracer])
 
-    trace, model = torch.fx.Tracer.trace, perceptron()
+    fast = compiled(model := perceptron(), Traces(), on_error="raise")
+    trace = torch.fx.Tracer.trace  # The first `torch.compile` wraps it.
     with fxsplit.record() as report:
-        assert_equals_eager(compiled(model, Traces(), on_error="raise"), model, X)
+        assert_equals_eager(fast, model, X)
     assert served(report) == (1, 0) and torch.fx.Tracer.trace is trace
 
 
