@@ -39,15 +39,17 @@ def test_the_readme_lists_every_page():
     assert not {page.resolve() for page in ROOT.glob("docs/**/*.md")} - listed
 
 
+#: The targets' guide opens with an outline of examples/numpy_target.py, which has its own tests.
 OPENINGS = {
     page.stem: found[1]
     for page in sorted(ROOT.glob("docs/*.md"))
+    if page.stem != "targets-guide"
     if (found := re.search(r"```python\n(.*?)```", page.read_text().split("\n## ")[0], re.DOTALL))
 }
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*without VNNI")
+@pytest.mark.filterwarnings("ignore:.*no VNNI")
 @pytest.mark.parametrize("example", OPENINGS.values(), ids=OPENINGS)
 def test_the_example_that_a_page_opens_with_runs(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -38,7 +38,7 @@ class Report:
         return Report(lambda: copy.deepcopy(loaded))
 
     def to_dict(self) -> Json:
-        """Plain data, the caller's to keep. docs/reports.md lists the keys."""
+        """Plain data, the caller's to keep. docs/reference/formats.md lists the keys."""
         report = self._read()
         report["attachments"] += copy.deepcopy(self._attachments)
         return report

@@ -1,7 +1,7 @@
 """The file that `save` writes: a preamble, arrays that each start a page, and JSON.
 
 The preamble has the format's version, where the JSON starts, the file's length and a checksum of
-all that follows. docs/saved-files.md says what every later release has to read.
+all that follows. docs/reference/formats.md says what every later release has to read.
 """
 
 import contextlib
