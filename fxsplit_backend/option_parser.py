@@ -20,9 +20,9 @@ from fxsplit_backend.targets.registry import target_named
 
 def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> Options:
     """Raises ValueError, naming the key, for an unknown key or a bad value."""
-    if mode not in (None, *_MODES):
+    if mode not in (None, *MODES):
         raise ValueError(
-            f"fxsplit has no mode {mode!r}; it has {', '.join(_MODES)}.{nearest(str(mode), _MODES)}"
+            f"fxsplit has no mode {mode!r}; it has {', '.join(MODES)}.{nearest(str(mode), MODES)}"
         )
     if not isinstance(given, Mapping | None):
         raise ValueError(f"fxsplit's options must be a dict, not {type(given).__name__}")
@@ -143,7 +143,7 @@ _PRECISIONS = {
 }
 #: The default `tolerance` of each precision, at which ordinary models gain.
 TOLERANCES = {"bf16": 2e-2, "f16": 2e-2, "int8": 0.1, "int4": 0.3}
-_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "targets": _targets,

@@ -1,7 +1,8 @@
 """Symbolic sizes, read without adding a guard."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -93,3 +94,24 @@ def conditions_on(sizes: Sequence[torch.SymInt]) -> tuple[dict[Any, int], list[A
     found = [c for s, r in ranges.items() for c in (s >= r.lower, s <= r.upper)]
     found += (shapes.replace(guard.expr) for guard in shapes.guards)
     return hints, [c for c in dict.fromkeys(found) if c.free_symbols and c.free_symbols <= {*hints}]
+
+
+#: By the names of sympy's and torch's classes of terms.
+_INTEGER_OPERATORS: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+}
+
+
+def last_step(term: Any) -> tuple[Callable[..., Any], list[Any]] | None:
+    """An integer `expression` as a binary operator, and the expressions that it is folded over.
+
+    Returns None for a symbol, and for a term that is more than integer arithmetic.
+    """
+    function = _INTEGER_OPERATORS.get(type(term).__name__)
+    operands = [int(each) if each.is_Integer else each for each in term.args]
+    return None if function is None else (function, operands)

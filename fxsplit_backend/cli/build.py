@@ -12,6 +12,7 @@ from fxsplit_backend.cli.errors import blamed_on
 from fxsplit_backend.cli.inputs import InputSpec
 from fxsplit_backend.cli.models import add_model_arguments, is_hugging_face, with_inputs
 from fxsplit_backend.cli.options import add_option_arguments, options_from
+from fxsplit_backend.option_parser import MODES
 from fxsplit_backend.report import record
 from fxsplit_backend.serving import accelerate, save, warm_up
 
@@ -29,6 +30,12 @@ def add_parser(subparsers: Any) -> None:
         metavar="NAME",
         help="what your service loads a Hugging Face model as, such as CrossEncoder or AutoModel",
     )
+    parser.add_argument(
+        "--dynamic",
+        action=argparse.BooleanOptionalAction,
+        help="keep an image's height and width symbolic too; or keep no size symbolic",
+    )
+    parser.add_argument("--mode", choices=MODES, help="as torch.compile's")
     add_option_arguments(parser)
     parser.set_defaults(run=run)
 
@@ -50,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
         calls = typical_calls.for_object(*(made := with_inputs(arguments)))
         model = made[0]
     with blamed_on(f"cannot compile {name}"), record() as report, warm_up():
-        accelerate(model, options)
+        accelerate(model, options, mode=arguments.mode, dynamic=arguments.dynamic)
         for call in calls:
             call()
     save(model, output)

@@ -58,7 +58,7 @@ def show_trade(
     runners, facts = {"eager": module}, {"eager": (0.0, 0)}
     for label, settings in _settings(arguments.precision, options).items():
         weights = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
-        fast = accelerate(copy.deepcopy(module, weights), settings)
+        fast = accelerate(copy.deepcopy(module, weights), settings, dynamic=arguments.dynamic)
         with blamed_on(f"cannot compile {arguments.model}"), record() as report:
             said = _warm_up(fast, typical)
             error = max(map(precision_error, _results(fast, tests), want), default=0.0)

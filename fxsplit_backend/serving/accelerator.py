@@ -19,12 +19,13 @@ from fxsplit_backend._torch.eager_layers import forbidding_eager_layers
 from fxsplit_backend._torch.recording import recording
 from fxsplit_backend.backend import backend_for
 from fxsplit_backend.errors import FxsplitError, warn
+from fxsplit_backend.frontend.bytecode import FrameKey, key_of
 from fxsplit_backend.frontend.shapes import trace_with_sizes
 from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.report.breaks import in_plain_words
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.serving.history import History
-from fxsplit_backend.serving.traces import FrameKey, LoadedTrace, NewTrace, Trace, key_of
+from fxsplit_backend.serving.traces import LoadedTrace, NewTrace, Trace
 from fxsplit_backend.serving.warming import is_warming_up
 
 #: Of one function. Each way of decoding takes two or three, so Dynamo's eight are soon used up.

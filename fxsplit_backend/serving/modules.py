@@ -17,11 +17,11 @@ from torch.nn import Module
 from fxsplit_backend import _torch
 from fxsplit_backend._torch import frames, hooks
 from fxsplit_backend.errors import warn
+from fxsplit_backend.frontend.bytecode import key_of
 from fxsplit_backend.frontend.guards import Watches
 from fxsplit_backend.serving.accelerator import Accelerator
 from fxsplit_backend.serving.copies import Follower
 from fxsplit_backend.serving.generation import is_a_decoder, usual_form
-from fxsplit_backend.serving.traces import key_of
 
 #: How many attributes and containers may lie between an object and its models.
 _DEPTH = 3

@@ -10,8 +10,9 @@ from torch.nn import Module
 from fxsplit_backend._torch.threads import dismiss_threads
 from fxsplit_backend.errors import warn
 from fxsplit_backend.runtime.graph import rehearsal
-from fxsplit_backend.serving.calls import MadeUpCall, versions_of
+from fxsplit_backend.serving.calls import versions_of
 from fxsplit_backend.serving.history import FORWARD, LATER, History, Missed, Record
+from fxsplit_backend.serving.made_up import MadeUpCall
 from fxsplit_backend.serving.warming import progress
 from fxsplit_backend.weights.saved_state import SavedState
 

@@ -3,59 +3,28 @@
 import abc
 import copy
 import dataclasses
-import dis
 import pickle
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
-from fxsplit_backend._torch import frames, pickling
+from fxsplit_backend._torch import frames
 from fxsplit_backend._torch.recording import Recording
 from fxsplit_backend.assembly import as_dynamo_calls_it
+from fxsplit_backend.frontend.bytecode import Bytecode
 from fxsplit_backend.frontend.guards import Guards, StoredGuards
-from fxsplit_backend.frontend.guards.code import digest
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.storage.graphs import Shelve, dump_graph
-
-#: How the names of some of Dynamo's globals begin.
-_GRAPH, _MODULE = "__compiled_fn", "__import_"
-_CONTINUATION = "__resume_at", "__comprehension"
-
-FrameKey = tuple[str, str]
-
-
-def key_of(code: CodeType) -> FrameKey:
-    return code.co_qualname, digest(code)
 
 
 @dataclass(frozen=True)
 class StoredTrace:
-    """`globals` has those of Dynamo's that the code, its continuations or the guards use."""
-
-    code: CodeType
-    globals: dict[str, Any]
+    bytecode: Bytecode
     guards: StoredGuards
     graph: bytes | None
-
-
-@dataclass(frozen=True)
-class _Continuation:
-    """The function that goes on after a graph break. One with cells is made anew for each call."""
-
-    code: CodeType
-
-    def function(self, scope: dict[str, Any]) -> Callable[..., Any]:
-        if not self.code.co_freevars:
-            return FunctionType(self.code, scope)
-
-        def make(cells: Any) -> FunctionType:
-            return FunctionType(self.code, scope, None, None, cells)
-
-        frames.pass_over(make)
-        return make
 
 
 class Trace(abc.ABC):
@@ -122,42 +91,14 @@ class NewTrace(Trace):
         guards = self._guards.stored
         if guards.facts.obstacle is not None:
             raise pickle.PicklingError(guards.facts.obstacle)
-        pending, found = [*_globals_of(self._code), *sorted(guards.globals())], dict[str, Any]()
-        for name in pending:
-            if (name in self._added or name.startswith(_MODULE)) and name not in found:
-                found[name] = portable = _portable(name, self._scope[name])
-                pending += _globals_of(portable.code) if isinstance(portable, _Continuation) else ()
-        graph = None
-        if any(name.startswith(_GRAPH) for name in _globals_of(self._code)):
+        bytecode, graph = Bytecode.of(self._code, self._scope, self._added, guards.globals()), None
+        if bytecode.calls_a_graph():
             if self.graph is None or self.graph.captured.convention is None:
                 raise pickle.PicklingError(
                     "its graph takes gradients or a tensor subclass, or writes through an alias"
                 )
             graph = dump_graph(self.graph, shelve)
-        return StoredTrace(self._code, found, guards, graph)
-
-
-def _globals_of(code: CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            yield instruction.argval
-        elif isinstance(instruction.argval, CodeType):
-            yield from _globals_of(instruction.argval)
-
-
-def _portable(name: str, value: Any) -> Any:
-    """Only what is pickled by its name will do, since a copy would not follow later changes."""
-    if name.startswith(_GRAPH):
-        return None
-    if name.startswith(_CONTINUATION):
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return _Continuation(next((c for c in cells if isinstance(c, CodeType)), value.__code__))
-    if type(value) is dict and str(value.get("__name__")).startswith("namedtuple_"):
-        return value  # The globals of its `__new__`, which nothing else can reach.
-    portable = pickling.Namespace.of(value)
-    if pickling.Namespace.resolve(pickling.loads(pickling.dumps(portable))) is not value:
-        raise pickle.PicklingError(f"it refers to a {type(value).__name__} that has no name")
-    return portable
+        return StoredTrace(bytecode, guards, graph)
 
 
 class LoadedTrace(Trace):
@@ -171,10 +112,10 @@ class LoadedTrace(Trace):
 
     def _guards_for(self, frame: frames.Frame) -> Guards:
         if self._guards is None:
-            scope, names = frame.f_globals, self._own_names()
+            scope, names = frame.f_globals, self._stored.bytecode.names(self._suffix)
             self._guards = Guards(self._stored.guards.with_globals_renamed(names), scope)
             for name, own_name in names.items():
-                scope[own_name] = self._value(name, scope)
+                scope[own_name] = self._stored.bytecode.value(name, scope)
                 weakref.finalize(self._guards, scope.pop, own_name, None).atexit = False
         return self._guards
 
@@ -184,33 +125,15 @@ class LoadedTrace(Trace):
     def for_a_copy(self) -> Trace:
         return copy.copy(self) if self._guards else LoadedTrace(self._stored, self._load_graph)
 
-    def _own_names(self) -> dict[str, str]:
-        return {name: name + self._suffix for name in self._stored.globals}
-
-    def _value(self, name: str, scope: dict[str, Any]) -> Any:
-        value = self._stored.globals[name]
-        if isinstance(value, _Continuation):
-            return value.function(scope)
-        return pickling.Namespace.resolve(value)
-
     def _code_for(self, frame: frames.Frame) -> CodeType:
-        stored, scope = self._stored, frame.f_globals
-        if stored.graph is not None:
-            self.graph = self.graph or self._load_graph(stored.graph)
-            graphs = (own for name, own in self._own_names().items() if name.startswith(_GRAPH))
-            scope.update(dict.fromkeys(graphs, as_dynamo_calls_it(self.graph)))
-        inner = [c for c in stored.code.co_consts if isinstance(c, CodeType)]
-        inner += [v.code for v in stored.globals.values() if isinstance(v, _Continuation)]
-        for name in stored.globals.keys() & {name for code in inner for name in _globals_of(code)}:
-            scope.setdefault(name, self._value(name, scope))
-        return _renamed(stored.code, self._own_names())
+        function = None
+        if self._stored.graph is not None:
+            self.graph = self.graph or self._load_graph(self._stored.graph)
+            function = as_dynamo_calls_it(self.graph)
+        return self._stored.bytecode.link(frame.f_globals, self._suffix, function)
 
     def stored(self, shelve: Shelve) -> StoredTrace:
         if self._stored.graph is None:
             return self._stored
         self.graph = self.graph or self._load_graph(self._stored.graph)
         return dataclasses.replace(self._stored, graph=dump_graph(self.graph, shelve))
-
-
-def _renamed(code: CodeType, names: Mapping[str, str]) -> CodeType:
-    return code.replace(co_names=tuple(names.get(name, name) for name in code.co_names))

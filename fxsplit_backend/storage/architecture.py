@@ -2,12 +2,11 @@
 
 import sys
 from itertools import zip_longest
-from types import FunctionType
 from typing import Any
 
 from torch.nn import Module
 
-from fxsplit_backend.frontend.guards.code import digest
+from fxsplit_backend.frontend.guards.code import digest, functions_in
 
 
 def architecture_of(model: Module) -> list[list[Any]]:
@@ -41,19 +40,20 @@ def homes_of(model: Module) -> dict[str, str]:
 
 
 def code_of(model: Module) -> dict[str, str]:
-    """Dynamo takes a class's methods to stay as they are, and has no guard that would notice."""
+    """A digest of each method of its classes, and the versions of their packages.
+
+    Dynamo takes methods to stay as they are, and has no guard that would notice a change.
+    """
     found = {}
     for kind in _classes(model):
         package = kind.__module__.partition(".")[0]
         if version := getattr(sys.modules.get(package), "__version__", None):
             found[package] = str(version)
         for name, member in vars(kind).items() if package != "torch" else ():
-            method = getattr(member, "__func__", getattr(member, "fget", member))
-            key = f"{kind.__qualname__}.{name}"  # Two classes may have one name.
             # Dynamo gives some classes a `__setattr__` of its own.
-            while isinstance(method, FunctionType) and name != "__setattr__":
-                found[key] = found.get(key, "") + digest(method.__code__)
-                method = getattr(method, "__wrapped__", None)
+            for function in functions_in(member) if name != "__setattr__" else ():
+                key = f"{kind.__qualname__}.{name}"  # Two classes may have one name.
+                found[key] = found.get(key, "") + digest(function.__code__)
     return found
 
 

@@ -5,6 +5,7 @@ import torch
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.cli import main
+from fxsplit_backend.serving.modules import accelerator_of
 from tests.serving import checkpoints
 from tests.spies import perceptron, served
 
@@ -32,6 +33,14 @@ def test_a_factorys_model_is_built_for_any_batch(capsys):
     assert "1 graph(s)" in (out := capsys.readouterr().out) and "Pass a Sequential" in out
     x = torch.randn(7, 8)
     assert_served_from_the_file(perceptron(), lambda model: model(x))
+
+
+@pytest.mark.parametrize(("flag", "dynamic"), [("--dynamic", True), ("--no-dynamic", False)])
+def test_the_mode_and_the_choice_of_shapes_reach_the_file(flag, dynamic):
+    command = f"build tests.spies:perceptron --input 2x8 -o model {flag} --mode reduce-overhead"
+    assert main(command.split()) == 0
+    settings = accelerator_of(fxsplit.load(perceptron(), "model")).settings
+    assert (settings.mode, settings.dynamic) == ("reduce-overhead", dynamic)
 
 
 def test_a_checkpoint_is_built_as_the_class_that_is_named(tmp_path):

@@ -100,7 +100,7 @@ def test_a_script_from_repro_dir_still_drives_the_engine(release, capsys):
 
 def stored(name):
     """The files of that name, in the releases that had them."""
-    paths = [folder / name for folder in RELEASES if (folder / name).exists()]
+    paths = sorted(Path(__file__).parent.glob(f"*/{name}"))
     assert paths
     return pytest.mark.parametrize("path", paths, ids=lambda path: path.parent.name)
 
@@ -114,6 +114,17 @@ def test_a_saved_model_opens_and_each_of_its_graphs_compiles_once(path, no_grad,
         for x in (X, X.repeat(3, 1)):
             torch.testing.assert_close(fast(x), record.model()(x))
     assert [(p["target"], p["calls"]["engine"]) for p in pieces(report)] == [("onnxruntime", 2)]
+    with pytest.raises(fxsplit.FxsplitError, match="on_miss='raise'"):
+        fast(X[None, None])
+
+
+@stored("format2.model")
+def test_a_saved_model_that_describes_its_calls_is_compiled_inside_load(path, no_grad):
+    with pytest.warns(fxsplit.FxsplitWarning, match="fxsplit.* changed.* 1 call"):
+        fast = fxsplit.load(record.model(), path)
+    with fxsplit.record() as report:
+        torch.testing.assert_close(fast(x := X.repeat(3, 1)), record.model()(x))
+    assert [(p["target"], p["calls"]["engine"]) for p in pieces(report)] == [("onnxruntime", 1)]
     with pytest.raises(fxsplit.FxsplitError, match="on_miss='raise'"):
         fast(X[None, None])
 

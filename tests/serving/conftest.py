@@ -1,10 +1,12 @@
 import contextlib
+import warnings
 
 import pytest
 import torch
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.runtime import graph
+from fxsplit_backend.storage import graphs
 from fxsplit_backend.targets import ir_target
 from tests.spies import served
 
@@ -31,6 +33,22 @@ def saved(file):
         return file
 
     return save
+
+
+@pytest.fixture
+def upgraded(monkeypatch, file):
+    """Loads the file as a later fxsplit. Gives the model and the text of the warnings."""
+
+    def load(thing, **options):
+        usual = graphs.surroundings
+        with monkeypatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+            patch.setattr(graphs, "surroundings", lambda e: usual(e) | {"fxsplit": "later"})
+            warnings.simplefilter("always", fxsplit.FxsplitWarning)
+            fxsplit.load(thing, file, options)
+        told = [str(w.message) for w in caught if w.category is fxsplit.FxsplitWarning]
+        return thing, " | ".join(told)
+
+    return load
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import enum
 import json
 import os
 import sys
-import warnings
 
 import pytest
 import torch
@@ -15,7 +14,8 @@ from torch import nn
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.serving import calls, replay
-from fxsplit_backend.storage import archive, graphs
+from fxsplit_backend.serving.made_up import MadeUpCall
+from fxsplit_backend.storage import archive
 from tests.spies import pieces, served
 
 
@@ -37,22 +37,6 @@ def x(rows=3, width=8):
 
 def assert_same(fast, plain, *args, **kwargs):
     torch.testing.assert_close(fast(*args, **kwargs), plain(*args, **kwargs), rtol=1e-4, atol=1e-5)
-
-
-@pytest.fixture
-def upgraded(monkeypatch, file):
-    """Loads the file as a later fxsplit. Gives the model and the text of the warnings."""
-
-    def load(thing, **options):
-        usual = graphs.surroundings
-        with monkeypatch.context() as patch, warnings.catch_warnings(record=True) as caught:
-            patch.setattr(graphs, "surroundings", lambda e: usual(e) | {"fxsplit": "later"})
-            warnings.simplefilter("always", fxsplit.FxsplitWarning)
-            fxsplit.load(thing, file, options)
-        told = [str(w.message) for w in caught if w.category is fxsplit.FxsplitWarning]
-        return thing, " | ".join(told)
-
-    return load
 
 
 def assert_misses(model, *args, **kwargs):
@@ -336,7 +320,7 @@ def test_a_made_up_call_has_the_description_of_the_real_one():
     kwargs = {"more": collections.UserDict(note=[123456, "private", print], private=real > 0)}
     text = json.dumps(described := calls.describe(model, args, kwargs))
     assert "123456" not in text and "private" not in text
-    made_up = calls.MadeUpCall(json.loads(text), model, {})
+    made_up = MadeUpCall(json.loads(text), model, {})
     again = calls.describe(model, made_up.args, {})
     assert again["args"] == described["args"] and made_up.args[1] is made_up.args[2]
     assert made_up.stand_ins == 4 and len(made_up.kwargs["more"]["note"]) == 3

@@ -36,14 +36,20 @@ def _constant(value: Any) -> Any:
     return repr(value)
 
 
+def strings_in(constant: Any) -> Iterator[str]:
+    """The strings in a constant. Those of code include its globals' and attributes' names."""
+    if isinstance(constant, CodeType):
+        constant = constant.co_names + constant.co_consts
+    if isinstance(constant, str):
+        yield constant
+    elif isinstance(constant, tuple | frozenset):
+        for part in constant:
+            yield from strings_in(part)
+
+
 def names_in(code: CodeType) -> Iterator[str]:
     """The globals and attributes that it may read. A string may be for `getattr`."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from names_in(constant)
-        elif isinstance(constant, str) and constant.isidentifier():
-            yield constant
+    return filter(str.isidentifier, strings_in(code))
 
 
 def functions_in(thing: Any) -> list[FunctionType]:

@@ -84,8 +84,11 @@ def _per_channel(row: Value, x: Value) -> Value:
 def _convolution(node: Node, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value:
     require_float(x)
     stride, padding, dilation, transposed, extra, groups = settings
-    if not shapes.is_fixed([*weight.shape, x.shape[1], groups]):
+    if not shapes.is_fixed([*weight.shape, groups]):
         raise Unsupported("its channels or its window change from call to call")
+    if not shapes.is_fixed([x.shape[1]]):  # The weight settles them, whatever they are made from.
+        channels = weight.shape[0] if transposed else weight.shape[1] * groups
+        x = reshape(x, [x.shape[0], channels, *x.shape[2:]])
     count = x.rank - 2
     window = {"stride": stride, "padding": padding, "dilation": dilation}
     window |= {"extra": extra} if transposed else {"after": padding}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fxsplit_backend._torch import tree_leaves
 from fxsplit_backend.graph.values import tensors_of
 from fxsplit_backend.ir.eligibility import HALVES
 from fxsplit_backend.ir.rules import exact
@@ -235,6 +236,7 @@ _ON_SIZES: dict[Any, Callable[..., Any]] = {
     operator.neg: operator.neg,
     operator.floordiv: exact.floor_divide,
     operator.mod: exact.remainder,
+    torch.sym_sum: lambda *terms: functools.reduce(operator.add, tree_leaves(terms)),
     torch.sym_max: maximum,
     torch.sym_min: minimum,
     aten.sym_size.int: lambda x, dim: x.shape[dim],

@@ -36,10 +36,10 @@ def _pool(node: Node, op: str, x: Value, count: int, window: Sequence[Any], **at
             after = tuple(
                 max((n - 1) * s + (k - 1) * d + 1 - size - p, p) for n, s, k, d, size, p in rows
             )
-        elif any(padding) or any(s > k for s, k in zip(stride, kernel, strict=True)):
+        elif any(p + s > k for p, s, k in zip(padding, stride, kernel, strict=True)):
             raise Unsupported("whether its last window counts changes from call to call")
         else:
-            after = tuple(s - 1 for s in stride)
+            after = tuple(p + s - 1 for p, s in zip(padding, stride, strict=True))
         if after != padding and attrs.get("count_padding"):
             if any(padding):
                 raise Unsupported("engines count the padding of a last, partial window differently")
