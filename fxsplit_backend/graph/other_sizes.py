@@ -111,7 +111,7 @@ class OtherSizes:
         if (key := tuple([point[i] for i in used])) not in known:
             try:
                 value = led.xreplace({self.free[i]: sympy.Integer(point[i]) for i in used})
-            except ZeroDivisionError:
+            except (ZeroDivisionError, AssertionError):  # torch's Mod takes no negative number.
                 value = sympy.Integer(0)
             is_open = bool(value.free_symbols)
             known[key] = None if is_open else int(value) if value.is_Integer else bool(value)

@@ -48,7 +48,8 @@ def calls_of_other_shapes(example: Example, schedule: CheckSchedule) -> Iterator
             for point in plan:
                 budget -= work[point]
                 call = _resized(example, space, point)
-                if any(_beyond(point, good, risky)) and _raises(call):
+                is_safe = any(not any(_beyond(point, [other], risky)) for other in good)
+                if not is_safe and _raises(call):
                     points = _without_the_like_of(point, points, _beyond(point, good, risky))
                     break
                 good.append(point)
@@ -99,6 +100,8 @@ def _beyond(point: Point, others: Sequence[Point], counted: Sequence[bool]) -> l
 
 def _without_the_like_of(bad: Point, points: Sequence[Point], sides: Sequence[int]) -> list[Point]:
     """Drops the points that go at least as far as `bad` in each size in which it went beyond."""
+    if not any(sides):
+        return [point for point in points if point != bad]
     return [
         p for p in points if any((a - b) * s < 0 for a, b, s in zip(p, bad, sides, strict=True))
     ]

@@ -31,6 +31,8 @@ _VARIED_CALLS, _FLAT_CALLS = 3, 8
 _AGREEMENTS = 3
 #: Routine checks take this share of the engine's own time.
 _SHARE = 0.005
+#: A call is checked if an input has this many times the elements of any in a checked call.
+_GROWTH = 4
 _MOST_SIZES = 4096
 
 FLAT, VALUES, SHAPE, SPECIAL = "flat inputs", "new values", "new shape", "NaN or infinity"
@@ -66,6 +68,7 @@ class CheckSchedule:
         #: The scales of the inputs of made-up calls with varied values, if any has passed.
         self._scales: set[tuple[int, float]] | None = None
         self._shapes: set[Hashable] = set()
+        self._most_elements = 0
         self._plain_sizes: set[tuple[int, ...]] = set()
         self._agreed: dict[tuple[int, str], int] = {}
         self._last_specials: Specials = ()
@@ -120,6 +123,7 @@ class CheckSchedule:
             self._due_in = seconds / _SHARE
         self._flat &= flat
         self._shapes |= traits_of(self._sizes.of(args))
+        self._most_elements = max(self._most_elements, self._elements_of(args))
         if self._magnitudes is not None:
             self.watch_magnitudes([args])
         if why == MADE_UP:  # A cropped mask may cause NaNs, which real calls should not have.
@@ -174,10 +178,14 @@ class CheckSchedule:
                 found += ((position, str(total)),)
         return found
 
+    def _elements_of(self, args: Sequence[Any]) -> int:
+        """Of the largest input. Made-up calls have large batches and lengths, but seldom both."""
+        return max((args[position].numel() for position in self._inputs), default=0)
+
     def _has_new_shape(self, args: Sequence[Any]) -> bool:
         if (sizes := self._sizes.of(args)) in self._plain_sizes:
             return False
-        if self.unseen(sizes):
+        if self.unseen(sizes) or self._elements_of(args) > _GROWTH * self._most_elements:
             return True
         if len(self._plain_sizes) >= _MOST_SIZES:
             self._plain_sizes.clear()

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.kv_cache.nodes import mark_caches
 from fxsplit_backend.verify.ahead import calls_of_other_shapes
-from fxsplit_backend.verify.schedule import FLAT, MADE_UP, SPECIAL, VALUES, CheckSchedule
+from fxsplit_backend.verify.schedule import FLAT, MADE_UP, SHAPE, SPECIAL, VALUES, CheckSchedule
 from tests.verify.graphs import traced
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -51,6 +51,14 @@ def test_made_up_calls_make_no_nan_trusted():
     assert schedule.after([torch.full((2, 9), torch.nan)], 0) == SPECIAL
 
 
+def test_a_call_far_larger_than_all_made_up_ones_is_still_checked():
+    _, schedule = made_up(traced(torch.tanh, torch.randn(3, 9)))
+    large = [torch.randn(100, 1000)]
+    assert schedule.before(large) == SHAPE
+    schedule.passed(SHAPE, large, large, 0)
+    assert schedule.before([torch.randn(101, 1001)]) is None
+
+
 def test_repeated_rows_differ():
     calls, _ = made_up(traced(torch.tanh, torch.randn(2, 9)))
     x = next(x for (x,) in calls if x.shape[0] > 2 and x.shape[1] > 2)
@@ -73,6 +81,14 @@ def test_a_length_past_a_table_of_positions_is_skipped():
     calls, schedule = made_up(traced(placed, torch.randn(3, 9)))
     assert max(x.shape[1] for (x,) in calls) in (32, 33)
     assert not schedule.unseen((64, 32))
+
+
+def test_a_length_that_raises_between_two_that_do_not_is_skipped():
+    def looked_up(x):
+        return x + torch.ones(1)[(torch.ones_like(x[0]).sum() == 64).long()[None]]
+
+    lengths = [x.shape[1] for (x,) in made_up(traced(looked_up, torch.randn(3, 300)))[0]]
+    assert 64 not in lengths and 65 in lengths
 
 
 def test_no_call_is_made_up_for_a_graph_that_draws_random_numbers():
