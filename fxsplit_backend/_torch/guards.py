@@ -136,7 +136,7 @@ class GuardSet:
 class Manager:
     """Dynamo's own manager for `chosen`, which are guards of `whole`. It accepts what `values` has.
 
-    It is checked inside `checking`. `compared_tensors` names those that must be distinct.
+    It is checked inside `checking`. `distinct` numbers the guards of tensors that must be distinct.
     """
 
     def __init__(
@@ -152,7 +152,9 @@ class Manager:
         with torch._dynamo.config.patch(SETTINGS), without_autograds_keys():
             built = _Built(code, state, whole, chosen, values, self)
         self._root = built.guard_manager.root
-        self.compared_tensors = frozenset(built.guard_manager.no_tensor_aliasing_sources)
+        names = frozenset(built.guard_manager.no_tensor_aliasing_sources)
+        tensors = ((i, guard) for i, guard in enumerate(chosen) if guard.kind == "TENSOR_MATCH")
+        self.distinct = frozenset(i for i, guard in tensors if guard.source.name in names)
         self.is_alive = True
         del built.guard_manager  # A finalizer keeps `built` as long as any class that is guarded.
 

@@ -35,6 +35,15 @@ def tracing() -> Iterator[None]:
         yield
 
 
+def unless_tracing(function: Callable[..., None], *args: Any) -> None:
+    """Calls `function` under Dynamo's lock, or not at all if another thread has that."""
+    if compile_lock.acquire(blocking=False):
+        try:
+            function(*args)
+        finally:
+            compile_lock.release()
+
+
 def _unlock_in_child() -> None:
     """The thread that was tracing does not exist in a forked child."""
     if compile_lock.acquire(blocking=False):

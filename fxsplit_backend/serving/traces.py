@@ -63,10 +63,13 @@ class Trace(abc.ABC):
             alive = weak()
             return alive is not None and alive.fits(arguments)
 
-        is_whole = self.graph is not None and self.graph.captured.graph_break is None
-        if is_whole and not code.co_freevars:
+        if self._is_whole(code):
             self.shortcut = guards, FunctionType(code, frame.f_globals)
         return frames.with_code(frame, code, fits)
+
+    def _is_whole(self, code: CodeType) -> bool:
+        has_no_break = self.graph is not None and self.graph.captured.graph_break is None
+        return has_no_break and not code.co_freevars
 
     def for_a_copy(self) -> "Trace":
         return copy.copy(self)
@@ -79,7 +82,8 @@ class NewTrace(Trace):
         self, code: CodeType, recording: Recording, frame: frames.Frame, graph: CompiledGraph | None
     ) -> None:
         self.graph, self._code, self._scope = graph, code, frame.f_globals
-        self._guards, self._added = Guards.of(recording, frame, code), recording.added
+        self._guards = Guards.of(recording, frame, code, has_shortcut=self._is_whole(code))
+        self._added = recording.added
 
     def _guards_for(self, frame: frames.Frame) -> Guards:
         return self._guards

@@ -4,7 +4,6 @@ Dynamo builds a guard from the value that a frame has. So a trace from another p
 find a frame of which its `Facts` are true. From then on it is like a trace of this process.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,15 +12,15 @@ from typing import Any
 
 from fxsplit_backend._torch import guards, sources
 from fxsplit_backend._torch.frames import Frame
-from fxsplit_backend._torch.guards import GuardSet, checking
+from fxsplit_backend._torch.guards import GuardSet, Manager, checking
 from fxsplit_backend._torch.recording import Recording
 from fxsplit_backend._torch.sources import Values
-from fxsplit_backend.frontend.guards import reads
+from fxsplit_backend._torch.tracing import unless_tracing
 from fxsplit_backend.frontend.guards.code import is_named
 from fxsplit_backend.frontend.guards.describe import Describer
 from fxsplit_backend.frontend.guards.facts import Comparison, Facts, facts_of
 from fxsplit_backend.frontend.guards.kinds import Observer
-from fxsplit_backend.frontend.guards.managers import Managers, Watches
+from fxsplit_backend.frontend.guards.managers import Managers, Watches, can_be_watched
 from fxsplit_backend.frontend.guards.relaxed import GlobalState, with_registries_by_key
 from fxsplit_backend.frontend.guards.words import plainly
 
@@ -30,10 +29,15 @@ __all__ = ["Guards", "StoredGuards", "Watches"]
 
 @dataclass(frozen=True)
 class StoredGuards:
-    """A trace's guards and what they saw. It can be pickled, unless the facts have an obstacle."""
+    """A trace's guards and what they saw. It can be pickled, unless the facts have an obstacle.
+
+    `distinct` has the numbers of the guards whose tensors Dynamo also compares with each other. It
+    is None if no watch stands in for any guard.
+    """
 
     whole: GuardSet
     facts: Facts
+    distinct: frozenset[int] | None
 
     def globals(self) -> set[str]:
         """The names of the globals that the guards start from."""
@@ -49,7 +53,8 @@ class StoredGuards:
             return None
 
         texts = {f"G[{old!r}]": f"G[{new!r}]" for old, new in names.items()}
-        return StoredGuards(self.whole.rewritten(sources.rewriter(rename), texts), self.facts)
+        whole = self.whole.rewritten(sources.rewriter(rename), texts)
+        return dataclasses.replace(self, whole=whole)
 
 
 class Guards:
@@ -62,16 +67,19 @@ class Guards:
         self._built: Managers | None = None
 
     @staticmethod
-    def of(recording: Recording, frame: Frame, code: CodeType) -> "Guards":
-        """For the frame of which Dynamo has just made `code`."""
+    def of(recording: Recording, frame: Frame, code: CodeType, *, has_shortcut: bool) -> "Guards":
+        """For the frame of which Dynamo has just made `code`. Only a shortcut has watches."""
         assert recording.guards is not None
         values = Values(frame.f_locals, frame.f_globals, recording.constants)
-        whole = with_registries_by_key(recording.guards, values, code)
+        whole = recording.guards.without(lambda guard: guard.kind == "GLOBAL_STATE", ())
+        whole = with_registries_by_key(whole, values, code)
         whole = _with_named_functions_by_identity(whole, values, recording.inlined)
         observer = Observer(whole, values)
         facts = facts_of(observer, frame.f_code, recording)
-        made = Guards(StoredGuards(whole, facts), frame.f_globals)
-        made._build(frame, observer, recording.inlined)
+        manager = Manager(frame.f_code, whole, whole.guards, values)
+        distinct = manager.distinct if has_shortcut and can_be_watched(frame.f_code) else None
+        made = Guards(StoredGuards(whole, facts, distinct), frame.f_globals)
+        made._build(frame, observer, recording.inlined, manager)
         return made
 
     def adopt(self, frame: Frame) -> bool:
@@ -82,28 +90,30 @@ class Guards:
             if self._difference(observer, describe) is None:
                 met = describe.functions.items()
                 inlined = {f: f.__code__ for f, found in met if found in self.stored.facts.inlined}
-                self._build(frame, observer, inlined)
+                whole, manager = self.stored.whole, None
+                if self.stored.distinct is None:
+                    manager = Manager(frame.f_code, whole, whole.guards, observer.values)
+                self._build(frame, observer, inlined, manager)
         return self._built is not None and frame.f_globals is self._scope
 
     def _build(
-        self, frame: Frame, observer: Observer, inlined: Mapping[FunctionType, CodeType]
+        self,
+        frame: Frame,
+        observer: Observer,
+        inlined: Mapping[FunctionType, CodeType],
+        whole: Manager | None,
     ) -> None:
-        """A manager trusts the constants of each dict that has not changed since it was built. So
-        it is of no use if another thread had changed one of them before that."""
-        built, then = Managers(frame.f_code, observer, inlined), observer.values
-        now, guarded = Values(frame.f_locals, frame.f_globals), observer.whole.guards
-        constants = (
-            g.source for g in guarded if reads.is_immutable(then.known.get(g.source, then))
-        )
-        with contextlib.suppress(Exception):  # A source may be any property.
-            if all(reads.same(now[source], then[source]) for source in constants):
-                self._built = built
+        built = Managers(frame.f_code, observer, inlined, self.stored.distinct, whole)
+        self._built = built if built.is_sound else None
 
     def fits(self, arguments: dict[str, Any], watches: Watches | None = None) -> bool:
         built = self._built
         if built is None or not self._global_state.guard().check():
             return False
-        return built.has_its_code() and checking(built.check, arguments, watches)
+        fits = built.has_its_code() and checking(built.check, arguments, watches)
+        if fits and built.lacks_whole:
+            unless_tracing(built.complete, arguments)
+        return fits
 
     def why_not(self, frame: Frame) -> str:
         return plainly(self._why_not(frame))
@@ -117,7 +127,7 @@ class Guards:
             return "something that it reads changed while it was traced"
         if not self._built.has_its_code():
             return "the code or a default of a method has changed"
-        return checking(self._built.whole.complaint, frame.f_locals)
+        return checking(self._built.complaint, frame.f_locals)
 
     def _reading(self, frame: Frame) -> tuple[Observer, Describer]:
         observer = Observer(self.stored.whole, Values(frame.f_locals, frame.f_globals))

@@ -3,9 +3,11 @@
 import functools
 import hashlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, DynamicClassAttribute, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 #: The attributes by which a wrapper of each type leads to its functions.
 _WRAPPERS: dict[Any, tuple[str, ...]] = {
@@ -16,6 +18,23 @@ _WRAPPERS: dict[Any, tuple[str, ...]] = {
 }
 
 
+_T = TypeVar("_T")
+
+
+def _once_for_each_code(function: Callable[[CodeType], _T]) -> Callable[[CodeType], _T]:
+    """Caches by identity, since Dynamo's code may have constants that cannot be hashed."""
+    known = WeakIdKeyDictionary()
+
+    @functools.wraps(function)
+    def cached(code: CodeType) -> _T:
+        if (found := known.get(code)) is None:
+            found = known[code] = function(code)
+        return found
+
+    return cached
+
+
+@_once_for_each_code
 def digest(code: CodeType) -> str:
     """Is equal for equal instructions and constants, wherever they stand in their files."""
     parts = (
@@ -47,9 +66,10 @@ def strings_in(constant: Any) -> Iterator[str]:
             yield from strings_in(part)
 
 
-def names_in(code: CodeType) -> Iterator[str]:
+@_once_for_each_code
+def names_in(code: CodeType) -> frozenset[str]:
     """The globals and attributes that it may read. A string may be for `getattr`."""
-    return filter(str.isidentifier, strings_in(code))
+    return frozenset(filter(str.isidentifier, strings_in(code)))
 
 
 def functions_in(thing: Any) -> list[FunctionType]:

@@ -3,7 +3,6 @@
 import builtins
 import copyreg
 import enum
-import functools
 import hashlib
 import sys
 from collections.abc import Collection, Mapping, Set
@@ -69,7 +68,8 @@ class Describer:
         self.functions: dict[FunctionType, Signature] = {}
         self._names = {id(module): name for name, module in modules.items()}
         self._classes: dict[int, tuple[type, str]] = {}
-        self._digest = functools.cache(digest)
+        #: By `id`, each with its value, so that no other gets that address.
+        self._described: dict[int, tuple[Any, str]] = {}
         self._open: list[int] = []
         self._parts = 0
 
@@ -77,16 +77,18 @@ class Describer:
         """Raises Incomparable."""
         if type(value) in PLAIN:
             return repr(value)
-        self._open, self._parts = [], 0
-        try:
-            return _hashed(self._describe(value))
-        except RecursionError:
-            raise Incomparable(f"a {type(value).__name__} that is nested too deeply") from None
+        if id(value) not in self._described:
+            self._open, self._parts = [], 0
+            try:
+                self._described[id(value)] = value, _hashed(self._describe(value))
+            except RecursionError:
+                raise Incomparable(f"a {type(value).__name__} that is nested too deeply") from None
+        return self._described[id(value)][1]
 
     def signature(self, function: FunctionType, code: CodeType | None = None) -> Signature:
         code, module = code or function.__code__, self._module(imported_as(function.__globals__))
-        hidden = vars(builtins).keys() & set(names_in(code)) & function.__globals__.keys()
-        return Signature(module, code.co_qualname, self._digest(code), tuple(sorted(hidden)))
+        hidden = vars(builtins).keys() & names_in(code) & function.__globals__.keys()
+        return Signature(module, code.co_qualname, digest(code), tuple(sorted(hidden)))
 
     def meet(self, thing: Any) -> list[Signature]:
         """The signatures of the functions in `thing`."""
@@ -133,7 +135,7 @@ class Describer:
         if issubclass(kind, type):
             return self._class(value)
         if kind is CodeType:
-            return value.co_qualname, self._digest(value)
+            return value.co_qualname, digest(value)
         if kind is FunctionType:
             return self._function(value)
         if kind is MethodType:
@@ -185,7 +187,7 @@ class Describer:
         scope, found = function.__globals__, dict[str, Any]()
         pending = [] if goes_with_versions(function.__module__) else [function]
         for each in pending:
-            for name in sorted(scope.keys() & set(names_in(each.__code__)) - found.keys()):
+            for name in sorted(scope.keys() & names_in(each.__code__) - found.keys()):
                 value = scope[name]
                 found[name] = repr(value) if type(value) in PLAIN else self.meet(value)
                 pending += [f for f in functions_in(value) if f.__globals__ is scope]

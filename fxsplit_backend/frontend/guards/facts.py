@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from fxsplit_backend._torch import guards
@@ -76,7 +76,7 @@ def facts_of(frame: Observer, own: CodeType, recording: Recording) -> Facts:
     seen: list[tuple[Fact, ...] | None] = []
     for guard in frame.whole.guards:
         try:
-            seen.append(tuple(fact for _, fact in reading.facts(guard)))
+            seen.append(tuple(Fact(text, in_words(v)) for _, v, text in reading.facts(guard)))
         except Exception as error:  # Describing runs the value's code, and Dynamo can do without.
             what = error if isinstance(error, Incomparable) else f"beyond description ({error!r})"
             obstacles.append(f"it depends on {plainly(guard.source.name)}, which is {what}")
@@ -109,10 +109,12 @@ class _Reading:
     def __init__(self, frame: Observer, describe: Describer) -> None:
         self._frame, self._describe = frame, describe
         self._objects: dict[int, list[Any]] = {}
-        self._guarded: set[FunctionType] = set()
 
-    def facts(self, guard: Guard) -> Iterator[tuple[Observation, Fact]]:
-        """Raises Incomparable, or whatever reading a source raises."""
+    def facts(self, guard: Guard) -> Iterator[tuple[Observation, Any, str]]:
+        """Each observation, its value and its description.
+
+        Raises Incomparable, or whatever reading a source raises.
+        """
         if (observations := self._frame.observations(guard)) is None:
             raise Incomparable(f"guarded by {guard.kind}, which only Dynamo can evaluate")
         objects = self._objects[id(guard)] = []
@@ -120,9 +122,8 @@ class _Reading:
             value = observation.of(self._frame.values)
             objects += [value] * observation.by_identity
             if observation.steps == ((getattr, "__code__"),):
-                self._guarded.add(function := self._frame.values[observation.source])
-                self._describe.meet(function)
-            yield observation, Fact(self._describe(value), in_words(value))
+                self._describe.meet(self._frame.values[observation.source])
+            yield observation, value, self._describe(value)
 
     def _implied(self, guard: Guard) -> list[Observation]:
         """A dict whose entries are guarded by position has to keep its length too."""
@@ -131,9 +132,9 @@ class _Reading:
 
     def defaults(self) -> dict[Signature, frozenset[str]]:
         """Dynamo guards no default of a function that it reaches through a new object."""
-        found = defaultdict(set)
+        found, guarded = defaultdict(set), self._frame.guarded_functions
         for function, signature in list(self._describe.functions.items()):
-            if signature in self._describe.inlined and function not in self._guarded:
+            if signature in self._describe.inlined and function not in guarded:
                 values = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()
                 found[signature].add(repr(list(map(self._default, values))))
         return {signature: frozenset(each) for signature, each in found.items()}
@@ -199,13 +200,13 @@ class Comparison:
             return f"{guard.source.name} is another object"
         except Exception:  # Reading a source runs any property on the way.
             return f"there is no {guard.source.name}"
-        for (observation, now), then in zip(found, facts, strict=False):
-            if now.description != then.description:
+        for (observation, value, description), then in zip(found, facts, strict=False):
+            if description != then.description:
                 name = observation.source.name if observation.source else ""
                 subject = observation.subject.replace("{}", name, 1)
-                if now.words == then.words:
-                    return f"{subject}, {now.words}, has changed"
-                return f"{subject} is {now.words}, and was {then.words}"
+                if (words := in_words(value)) == then.words:
+                    return f"{subject}, {words}, has changed"
+                return f"{subject} is {words}, and was {then.words}"
         return None if len(found) == len(facts) else f"{guard.source.name} has changed"
 
 

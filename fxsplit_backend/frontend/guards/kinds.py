@@ -89,10 +89,14 @@ OWN_DICT: Accessor = object.__getattribute__, "__dict__"
 
 
 class Observer:
-    """Finds the observations of a trace's guards in one frame."""
+    """Finds the observations of a trace's guards in one frame.
+
+    `guarded_functions` gathers the functions whose code one of those guards looks at.
+    """
 
     def __init__(self, whole: GuardSet, values: Values) -> None:
         self.whole, self.values = whole, values
+        self.guarded_functions: set[FunctionType] = set()
         self._ordered: set[int] | None = None
 
     def observations(self, guard: Guard) -> list[Observation] | None:
@@ -119,7 +123,8 @@ _type = _by("the type of {}", (type,), identity=True)
 _identity = _by("{}", identity=True)
 
 
-def _code_of(function: Source) -> list[Observation]:
+def _code_of(function: Source, frame: Observer) -> list[Observation]:
+    frame.guarded_functions.add(frame.values[function])
     return [
         Observation("the code of {}", function, ((getattr, "__code__"),)),
         Observation("the module of {}", function, ((getattr, "__globals__"),)),
@@ -128,7 +133,7 @@ def _code_of(function: Source) -> list[Observation]:
 
 def _function(guard: Guard, frame: Observer) -> list[Observation]:
     if type(frame.values[guard.source]) is FunctionType:
-        return _code_of(guard.source)
+        return _code_of(guard.source, frame)
     return _identity(guard, frame)
 
 
@@ -136,7 +141,7 @@ def _value(guard: Guard, frame: Observer) -> list[Observation]:
     base: Any = getattr(guard.source, "base", None)
     is_code = type(frame.values[guard.source]) is CodeType
     if is_code and base is not None and type(frame.values[base]) is FunctionType:
-        return _code_of(base)
+        return _code_of(base, frame)
     return [Observation("{}", guard.source)]
 
 

@@ -3,7 +3,7 @@
 import enum
 import gc
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
@@ -89,25 +89,63 @@ class Read(NamedTuple):
 
 
 class Reads(NamedTuple):
-    """Place 0 is the model. Where the `observed` places have their values, the guards hold."""
+    """Place 0 is the model. Where the `observed` places have their values, the guards hold.
+
+    `sources` has the source that each guard's place is about, for a message.
+    """
 
     reads: Sequence[Read]
     observed: dict[int, Any]
+    sources: dict[int, Source]
+
+    def difference(self, model: Any) -> int | None:
+        """Repeats the reads, and returns the first place that fails or has another value."""
+        values, observed = list[Any](), self.observed
+        for place, (function, operands) in enumerate(self.reads):
+            try:
+                value = function(*[values[p] for p in operands]) if function else operands
+            except Exception:  # A read may be any property.
+                return place
+            values.append(value if place else model)
+            if place in observed and not same(values[place], observed[place]):
+                return place
+        return None
+
+    def observes_as(self, other: "Reads") -> bool:
+        ours, theirs = self.observed, other.observed
+        return ours.keys() == theirs.keys() and all(same(ours[p], theirs[p]) for p in ours)
+
+    def leading_to(self, places: Collection[int]) -> "Reads":
+        """Drops the reads that these places do not need."""
+        kept = {old: new for new, old in enumerate(sorted(_needed_for(places, self.reads)))}
+        reads = [
+            Read(function, tuple(map(kept.get, operands)) if function else operands)
+            for function, operands in map(self.reads.__getitem__, kept)
+        ]
+        observed = {kept[p]: value for p, value in self.observed.items() if p in kept}
+        return Reads(reads, observed, {kept[p]: s for p, s in self.sources.items() if p in kept})
+
+
+def _needed_for(places: Collection[int], reads: Sequence[Read]) -> set[int]:
+    needed = {0, *places}
+    for place in reversed(range(len(reads))):
+        if place in needed and reads[place].function is not None:
+            needed.update(reads[place].operands)
+    return needed
 
 
 class _Unwatchable(Exception):
     pass
 
 
-def split(frame: Observer, compared: frozenset[str]) -> tuple[Reads, list[Guard]]:
+def split(frame: Observer, distinct: Collection[int]) -> tuple[Reads, list[Guard]]:
     """The reads of the guards that can be watched, and the other guards.
 
-    The tensors that `compared` names are among the others, as they must differ from the arguments.
+    Those that `distinct` numbers are among the others: their tensors must differ from arguments.
     """
     reader, others = _Reader(frame), []
-    for guard in frame.whole.guards:
-        is_compared = guard.kind == "TENSOR_MATCH" and guard.source.name in compared
-        if guard.kind not in WATCHED or is_compared or not reader.add(guard):
+    for number, guard in enumerate(frame.whole.guards):
+        if guard.kind not in WATCHED or number in distinct or not reader.add(guard):
             others.append(guard)
     return reader.result(), others
 
@@ -117,30 +155,23 @@ class _Reader:
         self._frame = frame
         self._reads, self._values = [Read(None, None)], [frame.values.arguments["self"]]
         self._places: dict[Any, int] = {}
-        self._observed: set[int] = set()
+        self._observed: dict[int, Source] = {}
         self._implied: dict[int, list[int]] = {}
 
     def add(self, guard: Guard) -> bool:
         try:
             found = self._frame.observations(guard) or ()
-            self._observed.update([self._observation(each) for each in found])
+            self._observed |= {self._observation(each): guard.source for each in found}
         except _Unwatchable:
             return False
         return True
 
     def result(self) -> Reads:
         """Without the reads that lead only to other guards."""
-        needed = {0, *self._observed}
-        for place in reversed(range(len(self._reads))):
-            if place in needed and self._reads[place].function is not None:
-                needed.update(self._reads[place].operands)
-        implied = {each for place in needed for each in self._implied.get(place, ())}
-        kept = {place: new for new, place in enumerate(sorted(needed | implied))}
-        reads = [
-            Read(function, tuple(map(kept.get, operands)) if function else operands)
-            for function, operands in map(self._reads.__getitem__, kept)
-        ]
-        return Reads(reads, {kept[p]: self._values[p] for p in self._observed | implied})
+        needed = _needed_for(self._observed, self._reads)
+        implied = (each for place in needed for each in self._implied.get(place, ()))
+        observed = {place: self._values[place] for place in (*self._observed, *implied)}
+        return Reads(self._reads, observed, self._observed).leading_to(observed)
 
     def _observation(self, observation: Observation) -> int:
         assert observation.source is not None

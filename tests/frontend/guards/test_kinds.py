@@ -49,11 +49,17 @@ def test_a_new_kind_of_guard_is_evaluated_and_its_trace_is_not_saved(monkeypatch
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_trace_is_reused_exactly_when_dynamos_guards_hold(seed, file):
-    counts = run(seed, file, new=80, loaded=12)
-    assert len(counts) == 4  # Both verdicts came up, new and loaded.
+    counts = run(seed, file, new=55, serving=30, loaded=9)
+    assert len(counts) == 6  # Both verdicts came up each time.
 
 
 def test_the_generated_test_finds_a_watch_that_misses_changes(monkeypatch, file):
     monkeypatch.setattr("fxsplit_backend.frontend.guards.watch.Watch.is_current", lambda self: True)
     with pytest.raises(AssertionError, match="reused although Dynamo's guards fail"):
-        run(0, file, new=80, loaded=0)
+        run(0, file, new=80, serving=0, loaded=0)
+
+
+def test_the_generated_test_finds_reads_that_miss_changes(monkeypatch, file):
+    monkeypatch.setattr(reads.Reads, "difference", lambda self, model: None)
+    with pytest.raises(AssertionError, match=r"serving.*reused although Dynamo's guards fail"):
+        run(0, file, new=0, serving=30, loaded=0)

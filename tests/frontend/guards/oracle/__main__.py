@@ -12,7 +12,9 @@ from tests.frontend.guards.oracle.trial import run
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--start", type=int, default=0, help="the first seed")
-parser.add_argument("--models", type=int, default=50, help="each gets 100 changes, 20 when loaded")
+parser.add_argument(
+    "--models", type=int, default=50, help="each gets 100 changes, 50 when loaded"
+)
 arguments = parser.parse_args()
 
 warnings.simplefilter("error", fxsplit.FxsplitWarning)
@@ -20,7 +22,7 @@ counts, failures = Counter(), 0
 with tempfile.TemporaryDirectory() as folder:
     for seed in range(arguments.start, arguments.start + arguments.models):
         try:
-            counts += run(seed, Path(folder, "model.fxsplit"), new=80, loaded=20)
+            counts += run(seed, Path(folder, "model.fxsplit"), new=50, serving=35, loaded=15)
         except AssertionError as error:
             failures += 1
             print(error, flush=True)

@@ -293,6 +293,7 @@ CHANGES = {
 #: Dynamo's guards may hold after these although the trace is stale. A loaded trace sees some.
 OVERLOOKED = {"model.marker", "MISSING", "abs", "Model.of_base", "Helper.inherited"}
 CAUGHT_BY_US_ALONE = {"a method's code", "a helper's code", "model.pools"}
+#: A loaded trace compares values exactly, where Dynamo asks only for equal tuples.
+INEXACT = {"an equal item of another type"}
 #: A file's traces hold only for the classes that it was saved with, whatever of them they read.
-#: And they compare values exactly, where Dynamo asks only for equal tuples.
-EDITS = {"Model.optional", "Box.extra", "a static method's code", "an equal item of another type"}
+EDITS = {"Model.optional", "Box.extra", "a static method's code"}

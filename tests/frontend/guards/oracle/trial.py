@@ -2,17 +2,21 @@
 
 import contextlib
 import functools
+import math
 import random
 from collections import Counter
+from unittest import mock
 
 import torch
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend.frontend.guards import managers
 from tests.frontend.guards.oracle.changes import (
     CAUGHT_BY_US_ALONE,
     CHANGES,
     EDITS,
+    INEXACT,
     OVERLOOKED,
     Scene,
 )
@@ -90,10 +94,11 @@ def judge(scene, oracle):
 
 
 @torch.no_grad()
-def run(seed, file, *, new, loaded):
-    """Makes so many changes under a new trace, and so many between a `load` and its first call.
+def run(seed, file, *, new, serving, loaded):
+    """Makes so many changes under a new trace, under a loaded one that has served, and between a
+    `load` and its first call.
 
-    Returns the counts of (which of the two, whether the trace was reused).
+    Returns the counts of (which of the three, whether the trace was reused).
     """
     chance, counts = random.Random(seed), Counter()
     steps = chance.sample(STEPS, _STEPS_IN_A_MODEL)
@@ -110,6 +115,7 @@ def run(seed, file, *, new, loaded):
                     scene.may_be_stale |= name in OVERLOOKED
                     scene.may_miss |= name in OVERLOOKED or name in CAUGHT_BY_US_ALONE
                     scene.may_miss |= kind == "loaded" and name in EDITS
+                    scene.may_miss |= kind != "new" and name in INEXACT
                 counts[kind, judge(scene, oracle)] += 1
                 judge(scene, oracle)  # Now by a watch that has seen the change.
             except AssertionError as error:
@@ -136,8 +142,10 @@ def run(seed, file, *, new, loaded):
         fxsplit.load(world.model, file)
         oracle = Oracle(scene)
         assert judge(scene, oracle)
+    for number in range(serving):  # The reads decide, but for the last few.
+        with mock.patch.object(managers, "_MOST_READINGS", math.inf if number < serving - 5 else 1):
+            change(world, oracle, "serving")
     for _ in range(loaded):
-        if chance.random() < 0.75:  # Otherwise a loaded trace that has served meets the change.
-            fxsplit.load(world.model, file)
+        fxsplit.load(world.model, file)
         change(world, oracle, "loaded")
     return counts
