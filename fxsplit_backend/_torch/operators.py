@@ -1,5 +1,6 @@
 """Operators: their names, schemas and definitions."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
+from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -74,4 +76,13 @@ def decompose(node: Node) -> GraphModule | None:
     # Several inputs may share one traced value, which the tracer would take for one input.
     with tracing(), without_modes(), mode, enable_python_dispatcher(), torch.no_grad():
         values = tree_map_only(torch.Tensor, torch.Tensor.detach, values)
-        return make_fx(run)(*values)
+        with _as_when_planned(mode.shape_env):
+            return make_fx(run)(*values)
+
+
+def _as_when_planned(shapes: Any) -> contextlib.AbstractContextManager[Any]:
+    """Keeps a definition from guarding against a size of 1, in a loaded graph that allows it."""
+    is_loaded = hasattr(shapes, "fxsplit_values")
+    if is_loaded and any(1 in shapes.var_to_range[size] for size in shapes.backed_var_to_val):
+        return shapes_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    return contextlib.nullcontext()

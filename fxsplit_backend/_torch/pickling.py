@@ -17,10 +17,11 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
+from torch._guards import SLoc
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, ValueRangesSLoc
 
 from fxsplit_backend._torch import sources
 from fxsplit_backend._torch.fx import DeferredModule
@@ -153,6 +154,7 @@ def _shape_env(hints: Mapping[Any, Any], ranges: Mapping[Any, Any]) -> ShapeEnv:
     env = ShapeEnv()
     for symbol, bounds in ranges.items():
         env.var_to_range[symbol] = bounds
+        env.var_to_range_sloc[symbol] = ValueRangesSLoc(SLoc(None, None), SLoc(None, None))
         env.var_to_sources[symbol] = [torch._dynamo.source.ConstantSource(symbol.name)]
     env.backed_var_to_val.update(hints)
     mode = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)

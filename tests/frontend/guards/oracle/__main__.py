@@ -12,9 +12,7 @@ from tests.frontend.guards.oracle.trial import run
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--start", type=int, default=0, help="the first seed")
-parser.add_argument(
-    "--models", type=int, default=50, help="each gets 100 changes, 50 when loaded"
-)
+parser.add_argument("--models", type=int, default=50, help="each gets 100 changes, 50 when loaded")
 arguments = parser.parse_args()
 
 warnings.simplefilter("error", fxsplit.FxsplitWarning)
