@@ -23,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _device
 
 from fxsplit_backend._torch.sources import AttrSource, Source, Values
+from fxsplit_backend._torch.thread_patch import ThreadPatch
 
 #: Each kind of guard that this torch has.
 KINDS = frozenset(name for name in vars(guards.GuardBuilder) if name.isupper())
@@ -79,12 +80,14 @@ class GuardSet:
     """All that Dynamo needs to build a trace's guards, apart from a frame that they hold for.
 
     `state` is its `OutputGraphGuardsState`, and `shapes` has the code of the guards on sizes.
+    `generated` remembers the Python source that Dynamo has made of such code, which takes long.
     """
 
     guards: Sequence[Guard]
     state: Any
     shapes: Any
     global_state: str
+    generated: dict[tuple[str, ...], tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
     @property
     def ordered(self) -> Collection[Source]:
@@ -130,7 +133,18 @@ class GuardSet:
             Guard(function, rewrite(source), {k: rewrite(v) for k, v in options.items()})
             for function, source, options in self.guards
         ]
-        return GuardSet(changed, state, shapes, self.global_state)
+        pairs = self.generated.items()
+        generated = {tuple(map(in_text, key)): tuple(map(in_text, made)) for key, made in pairs}
+        return GuardSet(changed, state, shapes, self.global_state, generated)
+
+    def generate(self, make: Callable[..., Any], conditions: Sequence[str], names: str) -> Any:
+        """Stands in for `make`, which is Dynamo's `build_guard_function`."""
+        if (key := (names, *conditions)) not in self.generated:
+            self.generated[key] = make(conditions, names)
+        return self.generated[key]
+
+
+_GENERATOR = ThreadPatch(lambda: [(guards, "build_guard_function")])
 
 
 class Manager:
@@ -149,7 +163,8 @@ class Manager:
             torch_function_mode_stack=function_modes(),
             guard_on_key_order=set(),
         )
-        with torch._dynamo.config.patch(SETTINGS), without_autograds_keys():
+        settings = torch._dynamo.config.patch(SETTINGS)
+        with settings, without_autograds_keys(), _GENERATOR.using(whole.generate):
             built = _Built(code, state, whole, chosen, values, self)
         self._root = built.guard_manager.root
         names = frozenset(built.guard_manager.no_tensor_aliasing_sources)

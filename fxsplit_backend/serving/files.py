@@ -27,6 +27,9 @@ from fxsplit_backend.target import INTEGER_BITS
 #: Giving `load` other values of these changes no plan and no engine.
 _OF_SERVING = {"on_miss", "on_error", "verify", "cache_dir", "cache_max_bytes", "repro_dir"}
 _OF_SERVING |= {"nvtx", "profiler", "report"}
+#: So many traces of each function are prepared by `load`: those that a first request is likely to
+#: need, such as a prompt's and a step's.
+_PREPARED = 2
 _AGAIN = {
     Valid.TRACES: "plans and compiles the saved graphs again",
     Valid.PLANS: "compiles the saved pieces again",
@@ -201,7 +204,9 @@ class _Loaded:
         )
         accelerator.skipped = skipped
         for key, stored in traces:
-            accelerator.traces[key].append(LoadedTrace(stored, graph_from))
+            accelerator.traces[key].append(trace := LoadedTrace(stored, graph_from))
+            if valid is Valid.ENGINES and len(accelerator.traces[key]) <= _PREPARED:
+                trace.prepare()
         return None
 
     def _migrate(self, file: archive.Archive) -> None:

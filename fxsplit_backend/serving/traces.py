@@ -1,6 +1,7 @@
 """A trace: the bytecode that Dynamo made of a frame, the graph that it calls, and its guards."""
 
 import abc
+import contextlib
 import copy
 import dataclasses
 import pickle
@@ -106,18 +107,26 @@ class NewTrace(Trace):
 
 
 class LoadedTrace(Trace):
-    """One from a file. `load_graph` is called when it first fits a frame."""
+    """One from a file. `load_graph` is called by `prepare`, or when it first fits a frame."""
 
     def __init__(self, stored: StoredTrace, load_graph: Callable[[bytes], CompiledGraph]) -> None:
         self._stored, self._load_graph = stored, load_graph
         self._guards: Guards | None = None
         #: Other traces have globals of the same names, and Dynamo deletes each with its own.
         self._suffix = f"_{uuid.uuid4().hex}"
+        self._renamed = stored.guards.with_globals_renamed(stored.bytecode.names(self._suffix))
+
+    def prepare(self) -> None:
+        """Loads the graph ahead of the first call. That starts no engine."""
+        # The program may yet register an operator or a class that the graph uses.
+        with contextlib.suppress(ImportError, AttributeError):
+            if self._stored.graph is not None:
+                self.graph = self._load_graph(self._stored.graph)
 
     def _guards_for(self, frame: frames.Frame) -> Guards:
         if self._guards is None:
             scope, names = frame.f_globals, self._stored.bytecode.names(self._suffix)
-            self._guards = Guards(self._stored.guards.with_globals_renamed(names), scope)
+            self._guards = Guards(self._renamed, scope)
             for name, own_name in names.items():
                 scope[own_name] = self._stored.bytecode.value(name, scope)
                 weakref.finalize(self._guards, scope.pop, own_name, None).atexit = False

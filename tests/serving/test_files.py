@@ -93,7 +93,10 @@ def test_a_loaded_model_traces_plans_and_translates_nothing(saved, work, kind, t
 
 
 def test_another_process_loads_what_a_script_saved(tmp_path):
-    """The script's classes are in `__main__` when it saves, and in its module when loaded."""
+    """The script's classes are in `__main__` when it saves, and in its module when loaded.
+
+    A worker that is forked after `load` has the engine.
+    """
     (tmp_path / "app.py").write_text(
         textwrap.dedent("""
             import dataclasses, torch, fxsplit_backend as fxsplit
@@ -116,10 +119,13 @@ def test_another_process_loads_what_a_script_saved(tmp_path):
         """)
     )
     worker = """
-        import app, sys, torch, fxsplit_backend as fxsplit
+        import app, os, sys, torch, fxsplit_backend as fxsplit
         expected = app.net(x := torch.randn(5, 8))
+        fxsplit.load(app.net, "net.fxsplit")
+        if hasattr(os, "fork") and os.fork():
+            sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
         with fxsplit.record() as report:
-            result = fxsplit.load(app.net, "net.fxsplit")(x)
+            result = app.net(x)
         torch.testing.assert_close(result.value, expected.value)
         assert not sys.modules.keys() & {"networkx", "functorch.compile", "rich", "jinja2"}
         pieces = [p for g in report.to_dict()["graphs"] for p in g["pieces"] if p["target"]]

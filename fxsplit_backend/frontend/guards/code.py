@@ -16,6 +16,7 @@ _WRAPPERS: dict[Any, tuple[str, ...]] = {
     functools.partial | functools.partialmethod | functools.cached_property: ("func",),
     type(functools.cache(len)): ("__wrapped__",),
 }
+_WRAPPER_TYPES = tuple(_WRAPPERS)
 
 
 _T = TypeVar("_T")
@@ -86,9 +87,9 @@ def _wrapped_by(thing: Any) -> Iterator[Any]:
     if type(thing) is FunctionType:
         yield vars(thing).get("__wrapped__")
         yield from closure_of(thing)
-    for kind, names in _WRAPPERS.items():
-        if issubclass(type(thing), kind):
-            yield from (getattr(thing, name) for name in names)
+    elif issubclass(type(thing), _WRAPPER_TYPES):
+        lists = (names for kind, names in _WRAPPERS.items() if issubclass(type(thing), kind))
+        yield from (getattr(thing, name) for names in lists for name in names)
 
 
 def closure_of(function: FunctionType) -> Iterator[Any]:

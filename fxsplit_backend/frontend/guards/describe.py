@@ -92,9 +92,9 @@ class Describer:
 
     def meet(self, thing: Any) -> list[Signature]:
         """The signatures of the functions in `thing`."""
-        found = {function: self.signature(function) for function in functions_in(thing)}
-        self.functions |= found
-        return list(found.values())
+        found = functions_in(thing)
+        self.functions |= {f: self.signature(f) for f in found if f not in self.functions}
+        return [self.functions[function] for function in found]
 
     def _module(self, name: Any) -> str:
         if (module := sys.modules.get(name) if isinstance(name, str) else None) is None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from fxsplit_backend._torch import guards
 from fxsplit_backend._torch.guards import Guard, GuardSet
 from fxsplit_backend._torch.recording import Recording
-from fxsplit_backend._torch.sources import LocalSource, Source, root_of
+from fxsplit_backend._torch.sources import LocalSource, root_of
 from fxsplit_backend.frontend.guards.code import named, names_in
 from fxsplit_backend.frontend.guards.describe import Describer, Incomparable, Signature
 from fxsplit_backend.frontend.guards.kinds import Observation, Observer
@@ -30,6 +30,7 @@ class Fact(NamedTuple):
 class Facts:
     """`seen` has the facts of each guard, or None where they cannot be compared.
 
+    `of_the_call` numbers the guards that are about the call, and not about the model or a global.
     `identities` tells which of the objects that are guarded by identity are one and the same.
     `inlined` has each function that the trace ran, and whether its module has it by its name.
     `names` are those that their code mentions, and `defaults` describes those of their defaults
@@ -38,6 +39,7 @@ class Facts:
     """
 
     seen: Sequence[tuple[Fact, ...] | None]
+    of_the_call: frozenset[int]
     identities: Sequence[int]
     inlined: Mapping[Signature, bool]
     names: frozenset[str]
@@ -86,6 +88,7 @@ def facts_of(frame: Observer, own: CodeType, recording: Recording) -> Facts:
     obstacles += [f"it ran {each.name}, which another process could not find" for each in lost]
     return Facts(
         seen=seen,
+        of_the_call=frozenset(i for i, g in enumerate(frame.whole.guards) if _is_of_the_call(g)),
         identities=reading.identities(),
         inlined=found,
         names=names,
@@ -160,8 +163,8 @@ class Comparison:
     def __init__(self, whole: GuardSet, facts: Facts) -> None:
         self._whole, self._facts = whole, facts
         known = [index for index, seen in enumerate(facts.seen) if seen is not None]
-        self._of_call = [i for i in known if _is_of_the_call(whole.guards[i].source)]
-        self._of_model = [i for i in known if not _is_of_the_call(whole.guards[i].source)]
+        self._of_call = [i for i in known if i in facts.of_the_call]
+        self._of_model = [i for i in known if i not in facts.of_the_call]
 
     def difference(self, frame: Observer, describe: Describer) -> str | None:
         """What the call gives is compared first, and then what differed last time."""
@@ -216,6 +219,6 @@ def _holds(condition: str, frame: Observer) -> bool:
     return False
 
 
-def _is_of_the_call(source: Source) -> bool:
-    root = root_of(source)
-    return not source.name or (isinstance(root, LocalSource) and root.local_name != "self")
+def _is_of_the_call(guard: Guard) -> bool:
+    root = root_of(guard.source)
+    return not guard.source.name or (isinstance(root, LocalSource) and root.local_name != "self")

@@ -98,11 +98,13 @@ class Observer:
         self.whole, self.values = whole, values
         self.guarded_functions: set[FunctionType] = set()
         self._ordered: set[int] | None = None
+        self._found: dict[int, list[Observation]] = {}
 
     def observations(self, guard: Guard) -> list[Observation] | None:
-        """None for a kind that only Dynamo can evaluate."""
-        observe = _OBSERVATIONS.get(guard.kind)
-        return None if observe is None else observe(guard, self)
+        """Of one of `whole`'s guards. None for a kind that only Dynamo can evaluate."""
+        if id(guard) not in self._found and (observe := _OBSERVATIONS.get(guard.kind)):
+            self._found[id(guard)] = observe(guard, self)
+        return self._found.get(id(guard))
 
     def is_ordered(self, value: Any) -> bool:
         """Dynamo guards the order of a dict by whichever source it is reached."""

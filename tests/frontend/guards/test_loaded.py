@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend._torch import guards, pickling
 from fxsplit_backend.frontend.guards.describe import Describer, Incomparable
 from tests.frontend.guards.models import Model, X, assert_right
 
@@ -279,3 +280,68 @@ def test_a_loaded_cnn_takes_a_second_size_of_image(saved):
     assert_right(model, x=torch.randn(1, 3, 8, 8))
     with warnings.catch_warnings(action="ignore"):
         assert_right(model, x=torch.randn(1, 3, 9, 12))
+
+
+@pytest.fixture
+def managers(monkeypatch):
+    """The number of guards in each manager that Dynamo builds."""
+    counts, build = [], guards.Manager.__init__
+
+    def counting(self, code, whole, chosen, values):
+        counts.append(len(chosen))
+        build(self, code, whole, chosen, values)
+
+    monkeypatch.setattr(guards.Manager, "__init__", counting)
+    return counts
+
+
+def test_only_a_model_that_keeps_changing_gets_a_manager_of_all_its_guards(saved, managers):
+    def model_with_a_box():
+        return Model(lambda model, y: y * model.box.scale, box=Box(2))
+
+    file = saved(model_with_a_box(), lambda model: model(X))
+    everything, model = max(managers), fxsplit.load(model_with_a_box(), file, {"on_miss": "raise"})
+    managers.clear()
+    assert_right(model)
+    assert len(managers) == 1 and managers[0] < everything / 2
+    for _ in range(40):
+        model.box = Box(2)
+        model(X)
+    assert managers[1:] == [everything]
+    assert_right(model)
+    model.box = Box(3)
+    with pytest.raises(fxsplit.FxsplitError, match=r"self\.box\.scale is 3, and was 2"):
+        model(X)
+
+
+class Box:
+    def __init__(self, scale):
+        self.scale = scale
+
+
+def test_a_loaded_trace_that_has_served_takes_no_other_class_of_the_same_code(saved):
+    def layer():
+        return type("Gate", (nn.ReLU,), {})()
+
+    (model := Model()).act = layer()
+    file = saved(model, lambda model: model(X))
+    (model := Model()).act = first = layer()
+    assert_right(fxsplit.load(model, file, {"on_miss": "raise"}))
+    model.act = layer()
+    with pytest.raises(fxsplit.FxsplitError, match=r"self\.act is another object"):
+        model(X)
+    model.act = first
+    assert_right(model)
+
+
+def test_a_first_call_unpickles_no_graph_and_generates_no_guard_on_sizes(saved, monkeypatch):
+    def finish(model, y):
+        return y * 2 if len(y) < 7 else y
+
+    file = saved(Model(finish), lambda model: model(X))
+    model = fxsplit.load(Model(finish), file, {"on_miss": "raise"})
+    monkeypatch.delattr(pickling, "loads")
+    monkeypatch.delattr(torch._dynamo.guards, "PyExprCSEPass")
+    assert_right(model, x=torch.randn(5, 8))
+    with pytest.raises(fxsplit.FxsplitError, match="does not hold"):
+        model(torch.randn(7, 8))
