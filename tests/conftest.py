@@ -7,8 +7,9 @@ from torch import nn
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.ir import passes, verifier
-from fxsplit_backend.runtime import race
+from fxsplit_backend.runtime.worker import WORKER
 from fxsplit_backend.targets import OpenVINO
+from fxsplit_backend.tuning import hot_shapes, race
 
 
 def pytest_collection_finish():
@@ -49,7 +50,21 @@ def _verified_after_every_pass(monkeypatch):
 @pytest.fixture(autouse=True)
 def _no_plan_depends_on_a_timing(monkeypatch):
     monkeypatch.setattr(race, "_LONG", -1)
-    monkeypatch.setattr(race, "_BRISK_FLOPS", -1)
+    monkeypatch.setattr(race, "_BRISK", -1)
+    monkeypatch.setattr(hot_shapes, "_CALLS", 10**9)
+
+
+@pytest.fixture(autouse=True)
+def _no_build_outlives_its_test(monkeypatch):
+    yield
+    WORKER.join()
+
+
+@pytest.fixture
+def waiting():
+    """Each call waits for the engine that it needs, as in a warm-up."""
+    with WORKER.waiting():
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

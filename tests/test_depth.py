@@ -13,8 +13,6 @@ from fxsplit_backend.placement import Device, place
 from tests.visits import Visits
 
 _QUICK = "bare-attention", "openvino"
-#: A new engine asks the table of each other piece whether it replaces that one's.
-_ONCE_A_PIECE = "/engines/table.py"
 
 
 def assert_is_linear(count):
@@ -23,8 +21,7 @@ def assert_is_linear(count):
     count(DEPTHS[0], few)
     many = Visits(most=GOAL * few.total)
     count(DEPTHS[1], many)
-    lines = many.outgrowing(few)
-    assert not {line: lines[line] for line in lines if not line.startswith(_ONCE_A_PIECE)}
+    assert not many.outgrowing(few)
 
 
 def compiling(kind, options, *, dynamic=False):

@@ -15,9 +15,17 @@ from torch.utils import _python_dispatch as dispatch
 from fxsplit_backend._torch.random import private_generators
 from fxsplit_backend._torch.thread_patch import ThreadPatch
 
-#: Sets this thread's dispatch modes aside. AOTAutograd runs a graph's first call under one that no
-#: tracer can work beneath.
-without_modes = dispatch._disable_current_modes
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Sets this thread's dispatch modes aside. AOTAutograd runs a graph's first call under one that
+    no tracer can work beneath. torch's own function would also take an export's, in any thread."""
+    modes = [dispatch._pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            dispatch._push_mode(mode)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,9 @@ from fxsplit_backend.graph.values import is_call, makes_view, tensors_of, unpack
 #: The key in `meta` for FLOPs that were counted while a plain FX node ran.
 FLOPS = "fxsplit_flops"
 
+#: The one model of the machine: rough rates of a core, to tell microseconds from milliseconds.
+FLOPS_A_SECOND, BYTES_A_SECOND, OPERATORS_A_SECOND = 5e10, 5e9, 2.5e5
+
 
 def flops(node: Node) -> int:
     """Exact for matrix products, convolutions and attention; otherwise one for each result."""

@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node
 
 from fxsplit_backend.graph.origin import module_path, source_of
 from fxsplit_backend.graph.values import op_name
+from fxsplit_backend.graph.work import flops
 from fxsplit_backend.target import Target
 
 #: What made a refusal. The first five judge the node itself; the rest, its surroundings.
@@ -86,6 +87,10 @@ class Piece:
     def identity(self) -> Hashable:
         """Equal for a piece that a new plan leaves as it was, whatever its new number."""
         return id(self.target), frozenset(self.nodes)
+
+    @functools.cached_property
+    def flops(self) -> int:
+        return sum(map(flops, self.nodes))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Piece, (self.name, self.target, self.nodes)

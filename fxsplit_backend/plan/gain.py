@@ -2,13 +2,15 @@
 
 from torch.fx import Node
 
+from fxsplit_backend.graph import work
 from fxsplit_backend.graph.values import is_view, unpacked_from
 from fxsplit_backend.graph.work import flops, result_bytes
 from fxsplit_backend.plan.assignment import Assignment
 from fxsplit_backend.plan.data import Run
 
-# Rough savings, in seconds: an operator's dispatch, a pass over memory, and a fifth of a product.
-_PER_NODE, _PER_BYTE, _PER_FLOP = 4e-6, 5e-11, 2e-12
+# What an engine saves, in seconds: an operator's dispatch, and a share of its bytes and FLOPs.
+_PER_NODE, _PER_BYTE = 1 / work.OPERATORS_A_SECOND, 0.25 / work.BYTES_A_SECOND
+_PER_FLOP = 0.1 / work.FLOPS_A_SECOND
 #: Entering an engine from host code and leaving it again.
 _CUTS = 1e-4
 #: An island with this share of the graph's work is its model, however small that is.

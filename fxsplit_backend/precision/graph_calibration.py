@@ -146,3 +146,16 @@ class GraphCalibration:
 
         layers = {place: layer(fields) for place, fields in stored["layers"].items()}
         return GraphCalibration(stored["precision"], stored["inputs"], layers)
+
+
+def joined(
+    graph: GraphModule,
+    pieces: Sequence[tuple[Calibration, float]],
+    earlier: GraphCalibration | None,
+) -> GraphCalibration | None:
+    """Lays the pieces' calibrations, each with the graph's tolerance then, over an earlier one."""
+    places, precision = places_in(graph), pieces[0][0].precision
+    layers = dict(earlier.layers) if earlier and earlier.precision == precision else {}
+    for own, tolerance in pieces:
+        layers |= by_place(own, places, tolerance)
+    return GraphCalibration(precision, inputs_of(graph), layers) if layers else None

@@ -2,22 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fxsplit_backend.errors import Declined
-from fxsplit_backend.graph.work import flops
-from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Plan
 from fxsplit_backend.target import INTEGER_BITS, Precision, Spec
 from fxsplit_backend.targets.build import Engine, Example, Fault, build, for_target
+from fxsplit_backend.verify.measures import precision_error
 
 #: Half precision costs more than this, unless the call's results hide it.
 _LEAST_ERROR = 1e-6
-
-#: The error of an engine's result against the host's.
-Measure = Callable[[Any, Any], float]
 
 
 @dataclass(frozen=True)
@@ -26,7 +22,7 @@ class Choice:
 
     engine: Engine | None
     note: dict[str, Any]
-    warning: str | None = None
+    warnings: Sequence[str] = ()
     layers: Sequence[dict[str, Any]] = ()
 
 
@@ -36,36 +32,17 @@ def shares_of_tolerance(plan: Plan, precision: Precision | None) -> dict[str, fl
     pieces = [piece for piece in plan.pieces if piece.target is not None]
     if precision not in INTEGER_BITS:
         return {piece.name: 1 / len(pieces) for piece in pieces}
-    work = {piece.name: sum(map(flops, piece.nodes)) + 1 for piece in pieces}
+    work = {piece.name: piece.flops + 1 for piece in pieces}
     return {name: math.sqrt(own / sum(work.values())) for name, own in work.items()}
 
 
-def choose_precision(
-    example: Example, spec: Spec, options: Options, share: float, measure: Measure
-) -> Choice | Fault:
-    """The acc pieces of a graph share the tolerance, and this one has `share` of it."""
-    target, precision = spec.target, options.precision
-    assert precision is not None
-    if (ability := target.abilities.low_precision) is None:
-        return unused(precision, f"the {target.name} target cannot lower its precision")
-    try:
-        if obstacle := ability.precision_obstacle(precision):
-            return unused(precision, obstacle)
-        region = for_target(example.region(), spec.target)
-        layers = ability.parts_of_layers(region)  # The part that each belongs to.
-    except Exception as error:
-        return Fault.raised("lower", error)
-    if not layers:
-        because = "it has no linear layer or convolution"
-        return Choice(None, {"used": "unchanged", "because": because})
-    spec = dataclasses.replace(spec, precision=precision)
-    return _search(example, spec, layers, options.tolerance, share, measure)
-
-
-def _search(
-    example: Example, spec: Spec, layers: list[int], total: float, share: float, measure: Measure
-) -> Choice | Fault:
-    want, tolerance = example.on_host(), total * share
+def choose_parts(spec: Spec, example: Example, tolerance: float, share: float) -> Choice:
+    """For half precision. `tolerance` is the piece's `share` of the graph's."""
+    ability = spec.target.abilities.low_precision
+    assert ability is not None
+    if not (layers := ability.parts_of_layers(for_target(example.region(), spec.target))):
+        return unchanged("it has no linear layer or convolution")
+    want = example.on_host()
 
     def attempt(parts: frozenset[int], keep: bool = True) -> tuple[Any, float]:
         """An engine and its error, or why there are no results and an infinite error."""
@@ -74,16 +51,16 @@ def _search(
         got = engine if isinstance(engine, Fault) else engine.run(example.inputs)
         if isinstance(got, Declined | Fault):
             return got, math.inf
-        return engine, max(map(measure, got, want), default=0)
+        return engine, max(map(precision_error, got, want), default=0)
 
     parts = frozenset(layers)
     engine, error = attempt(parts)
     if isinstance(engine, Fault):
-        return engine
+        return stays(f"in {spec.precision} it {engine}")
     if isinstance(engine, Declined):
         return stays(f"the call that would measure its error is left to the host ({engine})")
     if (whole_error := error) < _LEAST_ERROR:
-        return stays("its first call cannot show the error, as with zeros in or integers out")
+        return stays("its first call cannot show the error, as with integers out")
     if error > tolerance and len(parts) > 1:
         alone = {part: attempt(frozenset([part]), keep=False)[1] for part in sorted(parts)}
         for parts in _shrinking(alone, tolerance):
@@ -110,9 +87,8 @@ def _shrinking(alone: dict[int, float], tolerance: float) -> list[frozenset[int]
     return [s for s in sets if math.hypot(*(alone[part] for part in s)) <= 1.5 * tolerance]
 
 
-def unused(precision: Precision, because: str) -> Choice:
-    warning = f"precision={precision!r} is not used, and float32 stays float32: {because}."
-    return Choice(None, {"used": "unchanged", "because": because}, warning)
+def unchanged(because: str, *warnings: str) -> Choice:
+    return Choice(None, {"used": "unchanged", "because": because}, warnings)
 
 
 def stays(because: str) -> Choice:
@@ -120,4 +96,4 @@ def stays(because: str) -> Choice:
         f"A piece stays in float32: {because}. fxsplit_backend.record() shows each piece's "
         "precision."
     )
-    return Choice(None, {"used": "float32", "because": because}, warning)
+    return Choice(None, {"used": "float32", "because": because}, [warning])

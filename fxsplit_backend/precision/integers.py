@@ -12,7 +12,7 @@ from fxsplit_backend.ir.quantization.layers import Layer, layers_of
 from fxsplit_backend.ir.quantization.recipes import bytes_of
 from fxsplit_backend.precision import calibration as calibrations
 from fxsplit_backend.precision.calibration import Calibration
-from fxsplit_backend.precision.halves import Choice, Measure, stays, unused
+from fxsplit_backend.precision.halves import Choice, stays, unchanged
 from fxsplit_backend.precision.mixes import Search, Trial
 from fxsplit_backend.target import LowPrecision, Spec
 from fxsplit_backend.targets.build import Example, Fault, build
@@ -29,23 +29,18 @@ def choose_mix(
     spec: Spec,
     calls: Sequence[Example],
     tolerance: float,
-    measure: Measure,
     earlier: Calibration | None,
     contents: Hashable,
 ) -> tuple[Choice, Calibration | None]:
     """`contents` stands for the weights' values and those of a warm-up's calls, in the cache."""
     target, precision, cache = spec.target, spec.precision, spec.cache
-    assert precision is not None
-    if (ability := target.abilities.low_precision) is None:
-        return unused(precision, f"the {target.name} target cannot lower its precision"), None
-    if obstacle := ability.precision_obstacle(precision):
-        return unused(precision, obstacle), None
-    search = Search(spec, calls, tolerance, measure)
+    ability = target.abilities.low_precision
+    assert precision is not None and ability is not None
+    search = Search(spec, calls, tolerance)
     if search.has_exact_layers:
         return stays("an integer or a boolean result depends on each of its layers"), None
     if not search.layers:
-        because = "it has no layer with frozen float weights that is large enough"
-        return Choice(None, {"used": "unchanged", "because": because}), None
+        return unchanged("it has no layer with frozen float weights that is large enough"), None
     settings = precision, tolerance, target.describe(), code_version()
     key = key_of(["calibration", calls[0].module.code, contents, settings])
     earlier = earlier and _for_layers(earlier, search.layers)
@@ -147,7 +142,7 @@ def _described(
             f"The saved {found.precision} calibration has nothing for {len(unknown)} layer(s), "
             f"such as {min(unknown)}. They stay in float32 until a warm_up() with typical calls."
         )
-    return Choice(trial.engine, note, " ".join(warnings + [_NO_VNNI] * saturates) or None, rows)
+    return Choice(trial.engine, note, warnings + [_NO_VNNI] * saturates, rows)
 
 
 def _memory_of(layer: Layer) -> Hashable:

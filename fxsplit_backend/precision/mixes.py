@@ -19,9 +19,9 @@ from fxsplit_backend.ir.quantization.recipes import boldest, recipes_for
 from fxsplit_backend.ir.quantization.survey import Option
 from fxsplit_backend.precision import tokens
 from fxsplit_backend.precision.calibration import Calibration
-from fxsplit_backend.precision.halves import Measure
 from fxsplit_backend.target import INTEGER_BITS, Spec
 from fxsplit_backend.targets.build import Engine, Example, Fault, build
+from fxsplit_backend.verify.measures import precision_error
 
 Chosen = Mapping[str, Option]
 
@@ -54,13 +54,11 @@ class Trial:
 class Search:
     """For one piece with one set of weights."""
 
-    def __init__(
-        self, spec: Spec, calls: Sequence[Example], tolerance: float, measure: Measure
-    ) -> None:
+    def __init__(self, spec: Spec, calls: Sequence[Example], tolerance: float) -> None:
         ability = spec.target.abilities.low_precision
         assert ability is not None and spec.precision is not None
         self._spec, self._kernels = spec, ability.integer_kernels()
-        self._precision, self._tolerance, self._measure = spec.precision, tolerance, measure
+        self._precision, self._tolerance = spec.precision, tolerance
         self._calls, self._wanted = calls, [call.on_host() for call in calls]
         #: The positions of the calls that did not calibrate.
         self._held_out = list(range(len(calls)))
@@ -183,7 +181,7 @@ class Search:
             each = (
                 [math.inf]
                 if isinstance(got, Declined)
-                else map(self._measure, got, self._wanted[i])
+                else map(precision_error, got, self._wanted[i])
             )
             errors[i] = max(each, default=0)
             if count >= _SURVEYED and max(errors) > (limit or self._tolerance):

@@ -112,7 +112,9 @@ class _EngineRuns(Listener):
         kernel_times = target.abilities.kernel_times if target else None
         if not (isinstance(runner, AccPiece) and target and kernel_times):
             return super().piece_runs(step, args)
-        self.seen.append(_Run(step.piece, target, kernel_times, runner.example(args)))
+        self.seen.append(
+            _Run(step.piece, target, kernel_times, runner.core.example(runner.call_of(args)[0]))
+        )
         return profiler_range(f"{ENGINE_RANGE} {len(self.seen) - 1}")
 
     def graph_ran(self, graph: GraphNotes, plan: Plan, reasons: Sequence[str | None]) -> None:

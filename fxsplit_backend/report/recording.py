@@ -10,7 +10,7 @@ from typing import Any
 
 from fxsplit_backend.plan import Piece, Plan
 from fxsplit_backend.runtime.events import GraphNotes, Listener, Span
-from fxsplit_backend.runtime.piece import AccPiece, HostPiece
+from fxsplit_backend.runtime.piece import HostPiece
 from fxsplit_backend.runtime.steps import Step
 
 
@@ -61,21 +61,17 @@ class Recording(Listener):
     def piece_runs(self, step: Step, args: Sequence[Any]) -> Span:
         if isinstance(runner := step.runner, HostPiece):
             return _Timer(functools.partial(self._add, "host"))
-        if not isinstance(runner, AccPiece):  # It is being tuned.
-            return _Timer(functools.partial(self._add, "checks"))
-        before = runner.milestones()
+        host_calls, interrupted = runner.host_calls, runner.core.interrupted
 
         def add(seconds: float) -> None:
-            trips, *others = (a != b for a, b in zip(before, runner.milestones(), strict=True))
-            if trips or any(others):
-                self._add("checks" if any(others) else "host", seconds)
+            if step.is_autotuned or runner.core.interrupted != interrupted:
+                self._add("checks", seconds)
+            elif runner.host_calls != host_calls:
+                self._add("host", seconds)
             else:
                 self._add("engines", min(seconds, runner.engine_seconds))
 
         return _Timer(add)
-
-    def host_is_timed(self) -> Span:
-        return _Timer(functools.partial(self._add, "checks"))
 
     def _add(self, place: str, seconds: float) -> None:
         with self._lock:

@@ -1,8 +1,9 @@
 """The way a call takes.
 
-    graph  runs its steps in order, plans again after a move, and tells `events` what happens
-    piece  finds the engine for the call's weights, and builds and checks it if it is new
-           -> an `Outcome`: the results, why the host computed them if it did, and any `Move`
+    serving    graph -> piece -> the first variant of its table that holds -> run -> observe
+                                 none holds -> the builder hears of it, and PyTorch serves
 
-Nothing calls upwards: what a piece has to tell its graph is in the outcome.
+    building   propose -> build -> check -> time -> install, in the worker's thread
+
+Nothing calls upwards: what a piece has to tell its graph is in the `Outcome` of a call.
 """

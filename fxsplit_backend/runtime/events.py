@@ -45,10 +45,6 @@ class Listener:
     def piece_runs(self, step: Step, args: Sequence[Any]) -> Span:
         return contextlib.nullcontext()
 
-    def host_is_timed(self) -> Span:
-        """After the last piece, for a comparison."""
-        return contextlib.nullcontext()
-
     def graph_ran(self, graph: GraphNotes, plan: Plan, reasons: Sequence[str | None]) -> None:
         """For each piece, why the host computed it, or None if its engine did.
 

@@ -1,20 +1,20 @@
 """Finds the nodes whose integers keep tripping an engine's guard, such as those that hash ids."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import Interpreter, Node
 
 from fxsplit_backend import _torch
+from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend._torch.tracing import without_modes
 from fxsplit_backend.plan import Piece, Refusal
-from fxsplit_backend.plan.cut import ORIGINAL
 from fxsplit_backend.runtime.moves import Move
+from fxsplit_backend.targets.build import Example
 
 
 @without_modes()
-def move_large_integers(piece: Piece, module: GraphModule, args: Sequence[Any]) -> Move | None:
+def move_large_integers(piece: Piece, call: Example) -> Move | None:
     """All that reads or makes one on this call goes to the host, and the rest stays."""
     if piece.target is None or not (bits := piece.target.abilities.int_bits):
         return None
@@ -27,8 +27,8 @@ def move_large_integers(piece: Piece, module: GraphModule, args: Sequence[Any]) 
                 large.add(node)
             return result
 
-    Watching(module).run(*args)
-    names = {user.meta.get(ORIGINAL) for node in large for user in (node, *node.users)}
+    Watching(for_the_host(call.module)).run(*call.args)
+    names = {user.name for node in large for user in (node, *node.users)}
     reason = f"its integers keep reaching 2^{bits}, from where the engine is inexact"
     refusals = [
         Refusal.of(n, piece.target, "guard", reason) for n in piece.nodes if n.name in names

@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from fxsplit_backend.frontend.aten import CapturedGraph
 from fxsplit_backend.plan import Piece, Plan, Refusal, make_plan
@@ -41,3 +42,11 @@ def plan_after(moves: Sequence[Move], captured: CapturedGraph, targets: Sequence
     return dataclasses.replace(
         plan, targets=tuple(in_use), pieces=tuple(pieces), refusals=tuple(refusals)
     )
+
+
+def note_timings(moves: Sequence[Move], plan: Plan, notes: dict[Hashable, dict[str, Any]]) -> None:
+    """Adds autotuning's timings to the notes of the pieces that now hold the timed nodes."""
+    timings = {move.piece.nodes[0]: move.timings for move in moves if move.timings}
+    for piece in plan.pieces:
+        if found := [timings[node] for node in piece.nodes if node in timings]:
+            notes.setdefault(piece.identity, {})["autotune"] = found if found[1:] else found[0]

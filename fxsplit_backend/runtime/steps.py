@@ -12,11 +12,10 @@ from fxsplit_backend.graph.values import SAVED
 from fxsplit_backend.plan import Piece, Plan
 from fxsplit_backend.plan.cut import cut, function_between
 from fxsplit_backend.runtime.piece import AccPiece, HostPiece, Outcome
-from fxsplit_backend.runtime.race import Race
 from fxsplit_backend.runtime.threads import with_threads
-from fxsplit_backend.runtime.tuning import Tuner
 
-Runner = HostPiece | AccPiece | Tuner
+Runner = HostPiece | AccPiece
+Run = Callable[[Sequence[Any]], Outcome]
 
 
 @dataclass(frozen=True)
@@ -28,9 +27,11 @@ class Step:
 
     piece: Piece
     runner: Runner
-    run: Callable[[Sequence[Any]], Outcome]
+    run: Run
     take: Picker
     last_uses: list[int]
+    #: Whether `run` has yet to choose the piece's target.
+    is_autotuned: bool
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,12 @@ class Schedule:
     steps: list[Step]
     outputs: Picker
     is_plain: bool
-    race: Race
 
 
-def schedule_of(plan: Plan, runner_for: Callable[[Piece, GraphModule], Runner]) -> Schedule:
+def schedule_of(
+    plan: Plan, runner_for: Callable[[Piece, GraphModule], tuple[Runner, Run | None]]
+) -> Schedule:
+    """`runner_for` also gives the function that autotunes the piece, if any does."""
     root = cut(plan, return_tuple=True, deferred=True)
     calls = root.graph.find_nodes(op="call_module")
     values = [*root.graph.find_nodes(op="placeholder"), *(n for call in calls for n in call.users)]
@@ -56,14 +59,14 @@ def schedule_of(plan: Plan, runner_for: Callable[[Piece, GraphModule], Runner]) 
     beside_engines = any(piece.has_own_threads for piece in plan.pieces)
     steps = []
     for piece, call in zip(plan.pieces, calls, strict=True):
-        runner = runner_for(piece, getattr(root, piece.name))
-        run = with_threads(piece, runner.run, beside_engines)
+        runner, autotune = runner_for(piece, getattr(root, piece.name))
+        run = with_threads(piece, autotune or runner.run, beside_engines)
         take = picker([position[node] for node in call.args])
         ours = [node for node in call.args if node.args or node.meta.get(SAVED)]
         last_uses = [position[node] for node in ours if last_user[node] is call]
-        steps.append(Step(piece, runner, run, take, last_uses))
+        steps.append(Step(piece, runner, run, take, last_uses, autotune is not None))
     outputs = function_between(root, values, root.graph.output_node().args[0])
     is_plain = all(piece.target is None for piece in plan.pieces) and not any(
         isinstance(node.target, HigherOrderOperator) for node in plan.graph.graph.nodes
     )
-    return Schedule(plan, steps, outputs, is_plain, Race([step.runner for step in steps]))
+    return Schedule(plan, steps, outputs, is_plain)

@@ -1,11 +1,5 @@
-"""Holds the engines of one piece, and is the only place that frees them.
+"""A piece's variants: for each set of weights, its engines in the order in which they are tried."""
 
-An engine goes when its weights do, when its piece moves to the host, or when a general engine
-replaces it. Dynamo keeps a model's first graph for good, although it seldom runs again once the
-shapes have changed, and its engine has packed a copy of the weights.
-"""
-
-import enum
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -14,127 +8,109 @@ from typing import Any
 import torch
 
 from fxsplit_backend import _torch
-from fxsplit_backend.graph.values import SYMBOLIC, tensors_of, value_of
+from fxsplit_backend.graph.values import tensors_of
 from fxsplit_backend.locks import ForkSafeLock
-from fxsplit_backend.target import Spec, Target
-from fxsplit_backend.targets.build import Engine, Example
-
-
-class State(enum.Enum):
-    """Of a piece, for one set of weights."""
-
-    UNBUILT = enum.auto()
-    #: Its engine has not yet passed a call, or has since differed from the host.
-    CHECKING = enum.auto()
-    SERVING = enum.auto()
-    ON_HOST = enum.auto()
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """Engines with one `model` hold the same weights, and with one `ranks` do the same job."""
-
-    model: Hashable
-    ranks: Hashable
-    has_fixed_shapes: bool
-
-    @staticmethod
-    def of(example: Example, target: Target) -> "Footprint | None":
-        """A model is known by its largest frozen weight. Without one there is no footprint."""
-        if not example.frozen:
-            return None
-        graph = example.module.graph
-        placeholders = graph.find_nodes(op="placeholder")
-        inputs = [node for i, node in enumerate(placeholders) if i not in example.frozen]
-        ends = [t for n in (*inputs, *graph.output_node().all_input_nodes) for t in tensors_of(n)]
-        sizes = [*map(value_of, inputs), *(size for tensor in ends for size in tensor.shape)]
-        largest = max(example.frozen.values(), key=torch.Tensor.numel)
-        return Footprint(
-            model=(target.name, _torch.address(largest)),
-            ranks=tuple((tensor.dtype, tensor.dim()) for tensor in ends if tensor.dim() > 1),
-            has_fixed_shapes=not any(isinstance(size, SYMBOLIC) for size in sizes),
-        )
+from fxsplit_backend.runtime.core import Call, Core
+from fxsplit_backend.targets.build import Engine
+from fxsplit_backend.tuning.hot_shapes import HotShapes, Sizes
+from fxsplit_backend.tuning.timer import Tally, Turns
+from fxsplit_backend.verify.schedule import CheckSchedule
 
 
 @dataclass(eq=False)
-class Slot:
-    """`lock` is held while the state changes, so only calls with the same weights wait for it."""
+class Variant:
+    """An engine, the calls that it serves, and when it is checked."""
 
-    state: State = State.UNBUILT
-    engine: Engine | None = None
-    #: Which of the engine's calls are checked: `verify`'s `CheckSchedule`, or None if none is.
-    occasions: Any = None
-    #: Engines for single shapes, by `Spec.sizes`, which are faster there.
-    fixed: dict[tuple[int, ...], Engine] = field(default_factory=dict)
-    footprint: Footprint | None = None
-    #: Whether the engine is in float32 only until there are calls to quantize it by.
+    engine: Engine
+    #: Its condition: the value that some of a call's changing sizes must have, by their index.
+    fixed: tuple[tuple[int, int], ...]
+    #: None if no call after the first is checked.
+    checks: CheckSchedule | None
+    #: Whether a call has passed the first check.
+    has_passed: bool = False
+    #: Whether it is in float32 only until there are calls to choose a precision by.
     is_provisional: bool = False
-    #: The spec of an engine that was freed here. If that is needed again, it then stays.
-    freed: Spec | None = None
+    #: While it is timed against the general engine, it serves only in its turns.
+    contest: tuple[Turns[float], Tally] | None = None
+
+    @staticmethod
+    def of(core: Core, engine: Engine, checks: CheckSchedule | None, **state: Any) -> "Variant":
+        """Reads the condition off the engine's `Spec`."""
+        spec, sizes = engine.spec, core.sizes
+        batches = [(i, 1) for i, size in enumerate(sizes.places) if size in sizes.batches]
+        fixed = [*enumerate(spec.sizes)] or (batches if spec.is_single else [])
+        return Variant(engine, tuple(fixed), checks, **state)
+
+    def holds(self, sizes: Sizes) -> bool:
+        for index, size in self.fixed:
+            if sizes[index] != size:
+                return False
+        contest = self.contest
+        return contest is None or contest[0].is_challengers
+
+
+@dataclass(eq=False)
+class Table:
+    """The variants for one set of weights, with the most general last. Only a builder writes it.
+
+    It holds `lock` while it builds, so only calls that have to wait for these weights do.
+    """
+
+    #: Whether an engine that is gone has served this model, with these weights or earlier ones.
+    had_an_engine: bool
+    variants: tuple[Variant, ...] = ()
+    #: Whether building has failed in the background, so that the next try is inside a call.
+    needs_a_call: bool = False
+    hot_shapes: HotShapes = field(default_factory=HotShapes)
     lock: ForkSafeLock = field(default_factory=ForkSafeLock)
+    #: The tables of all pieces and graphs that have the same weights, and its kind of job there.
+    peers: "weakref.WeakSet[Table] | None" = None
+    job: Hashable = None
+    #: An engine for fixed shapes is evicted at most once.
+    may_be_evicted: bool = False
 
+    def find(self, sizes: Sizes) -> Variant | None:
+        for variant in self.variants:
+            if variant.holds(sizes):
+                return variant
+        return None
 
-class EngineTable:
-    """A slot for each key, which is a set of weights, for as long as someone holds that key."""
+    @property
+    def general(self) -> Variant | None:
+        return next(reversed(self.variants), None)
 
-    def __init__(self) -> None:
-        self._slots: weakref.WeakKeyDictionary[object, Slot] = weakref.WeakKeyDictionary()
-        self._is_closed = False
+    @property
+    def has_served(self) -> bool:
+        return self.had_an_engine or any(variant.has_passed for variant in self.variants)
+
+    def start_with(self, *variants: Variant) -> None:
+        """Replaces all variants, since those for hot shapes derive from the general one."""
+        self.had_an_engine, self.variants, self.hot_shapes = self.has_served, variants, HotShapes()
+
+    def make_room(self, core: Core, call: Call) -> int:
+        """Evicts the engines that a new one replaces. Returns how many others copy its weights.
+
+        Dynamo keeps a model's first graph for good, although it seldom runs again once the shapes
+        have changed. A model is known by its largest frozen weight, and a job by its ranks.
+        """
+        if not (frozen := call.binding.frozen):
+            return 0
+        graph, is_general = core.module.graph, bool(core.sizes.places)
+        inputs = [n for i, n in enumerate(graph.find_nodes(op="placeholder")) if i not in frozen]
+        ends = [t for n in (*inputs, *graph.output_node().all_input_nodes) for t in tensors_of(n)]
+        model = core.target.name, _torch.address(max(frozen.values(), key=torch.Tensor.numel))
         with _lock():
-            _tables.add(self)
-
-    def serving(self, key: object) -> Slot | None:
-        """The slot whose engine has passed its checks, if there is one. This takes no lock."""
-        slot = self._slots.get(key)
-        return slot if slot is not None and slot.state is State.SERVING else None
-
-    def slots(self) -> dict[Any, Slot]:
-        with _lock():
-            return dict(self._slots)
-
-    def slot(self, key: object) -> Slot:
-        with _lock():
-            return Slot(State.ON_HOST) if self._is_closed else self._slots.setdefault(key, Slot())
-
-    def discard(self, key: object) -> None:
-        with _lock():
-            self._slots.pop(key, None)
-
-    def clear(self) -> None:
-        """Free every engine, so that the next calls build others."""
-        with _lock():
-            self._slots.clear()
-
-    def close(self) -> None:
-        """Free every engine. From now on the piece is on the host."""
-        with _lock():
-            self._is_closed = True
-            for slot in self._slots.values():
-                slot.state = State.ON_HOST
-            self._slots.clear()
-
-    def _make_room(self, new: Footprint) -> int:
-        kept = 0
-        for key, slot in list(self._slots.items()):
-            engine, old = slot.engine, slot.footprint
-            if engine is None or old is None or old.model != new.model:
-                continue
-            replaced = old.ranks == new.ranks and old.has_fixed_shapes and not new.has_fixed_shapes
-            notable = engine.copies_weights
-            if replaced and notable and slot.freed is None:
-                self._slots[key] = Slot(freed=engine.spec)  # A call under way keeps the old slot.
-            else:
-                kept += notable
-        return kept
+            self.may_be_evicted |= self.peers is None and not is_general
+            self.job = tuple((tensor.dtype, tensor.dim()) for tensor in ends if tensor.dim() > 1)
+            self.peers = _by_model.setdefault(model, weakref.WeakSet())
+            self.peers.add(self)
+            copies = [t for t in self.peers if (v := t.general) and v.engine.copies_weights]
+        replaced = [t for t in copies if is_general and t.may_be_evicted and t.job == self.job]
+        for table in replaced:
+            table.may_be_evicted = False
+            table.start_with()
+        return len({*copies} - {*replaced, self})
 
 
-def make_room(new: Footprint | None) -> int:
-    """Have all tables free the engines that a new one replaces. Returns how many are left that have
-    copied its weights."""
-    with _lock():
-        return 0 if new is None else sum(table._make_room(new) for table in _tables)
-
-
-_tables: weakref.WeakSet[EngineTable] = weakref.WeakSet()
-#: For adding and removing slots, and never held while an engine is built or runs.
+_by_model = weakref.WeakValueDictionary[Hashable, weakref.WeakSet[Table]]()
 _lock = ForkSafeLock()

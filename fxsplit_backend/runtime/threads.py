@@ -5,8 +5,6 @@ that starts meanwhile. So a small host piece never wakes them, and a large acc p
 """
 
 import functools
-import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,21 +13,12 @@ import torch
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.threads import dismiss_threads, on_one_thread
 from fxsplit_backend.graph.values import is_opaque, is_view, is_weight, tensors_of
-from fxsplit_backend.graph.work import flops, result_bytes
+from fxsplit_backend.graph.work import BYTES_A_SECOND, FLOPS_A_SECOND, result_bytes
 from fxsplit_backend.plan import Piece
 from fxsplit_backend.targets.threads import within_quota
 
-# Rough rates of one core. They only have to tell microseconds from milliseconds.
-_FLOPS_A_SECOND = 5e10
-_BYTES_A_SECOND = 5e9
 #: Work of less than this many seconds on one core is not worth starting or dismissing threads for.
 _BRIEF = 1e-3
-#: Dismissing takes longer than this only if there are workers to end.
-_ENDING = 3e-5
-#: Elements enough for PyTorch to share an operator among its workers.
-_SHARED = 1 << 16
-
-_latest = threading.local()
 
 Run = Callable[[Sequence[Any]], Any]
 
@@ -49,22 +38,8 @@ def with_threads(piece: Piece, run: Run, beside_engines: bool) -> Run:
 
 
 def _after_dismissing(run: Run, args: Sequence[Any]) -> Any:
-    start = time.perf_counter()
     dismiss_threads()
-    _latest.dismissal = time.perf_counter() - start
     return run(args)
-
-
-def were_dismissed() -> bool:
-    """Whether this thread's latest piece ended workers. Asking resets it."""
-    return bool(vars(_latest).pop("dismissal", 0) > _ENDING)
-
-
-def seconds_to_start() -> float:
-    """Starts PyTorch's workers."""
-    scratch, start = torch.empty(_SHARED, dtype=torch.uint8, device="cpu"), time.perf_counter()
-    scratch.logical_not_()
-    return time.perf_counter() - start
 
 
 def _by_size(piece: Piece, brief: Run, long: Run) -> Run:
@@ -73,7 +48,7 @@ def _by_size(piece: Piece, brief: Run, long: Run) -> Run:
     moved = sum(
         result_bytes(n) for n in (*sources, *piece.nodes) if not (n in inside and is_view(n))
     )
-    seconds = sum(map(flops, piece.nodes)) / _FLOPS_A_SECOND + moved / _BYTES_A_SECOND
+    seconds = piece.flops / FLOPS_A_SECOND + moved / BYTES_A_SECOND
     inputs = [t for source in sources if not is_weight(source) for t in tensors_of(source)]
     changing = [t.numel() for t in inputs if isinstance(t.numel(), torch.SymInt)]
     if not changing or (piece.target is not None and seconds >= _BRIEF):

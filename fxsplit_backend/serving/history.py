@@ -13,7 +13,8 @@ from torch.nn import Module
 
 from fxsplit_backend.errors import warn
 from fxsplit_backend.precision.graph_calibration import GraphCalibration, inputs_of, places_in
-from fxsplit_backend.runtime.graph import CompiledGraph, is_rehearsing
+from fxsplit_backend.runtime.graph import CompiledGraph
+from fxsplit_backend.runtime.rehearsal import is_rehearsing
 from fxsplit_backend.serving.calls import describe
 
 #: The frame in which a call of the model itself starts. A part's goes by the part's path.

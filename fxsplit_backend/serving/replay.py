@@ -9,7 +9,7 @@ from torch.nn import Module
 
 from fxsplit_backend._torch.threads import dismiss_threads
 from fxsplit_backend.errors import warn
-from fxsplit_backend.runtime.graph import rehearsal
+from fxsplit_backend.runtime.rehearsal import rehearsal
 from fxsplit_backend.serving.calls import versions_of
 from fxsplit_backend.serving.history import FORWARD, LATER, History, Missed, Record
 from fxsplit_backend.serving.made_up import MadeUpCall

@@ -2,20 +2,24 @@
 
 import contextlib
 import time
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from fxsplit_backend._torch.tracing import without_modes
+from fxsplit_backend.precision.samples import Samples
+from fxsplit_backend.runtime.core import Call
 from fxsplit_backend.runtime.events import Listener, Span, listening_to_all_graphs
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.runtime.piece import AccPiece
-from fxsplit_backend.runtime.quantizer import Quantizer
 from fxsplit_backend.runtime.steps import Step
-
-#: A shape is hot if it has more than this share of a piece's calls.
-_HOT_SHARE = 1 / 3
+from fxsplit_backend.runtime.worker import WORKER
+from fxsplit_backend.targets.build import Example
+from fxsplit_backend.targets.threads import within_quota
+from fxsplit_backend.tuning.hot_shapes import HotShapes, Sizes
+from fxsplit_backend.verify.schedule import fingerprint
+from fxsplit_backend.weights.binding import WeightBinding
 
 _under_way: list["_WarmUp"] = []
 
@@ -34,14 +38,15 @@ def warm_up() -> Iterator[None]:
     with progress(calls) as console:
         _under_way.append(calls)
         try:
-            with listening_to_all_graphs(calls):
+            with listening_to_all_graphs(calls), WORKER.waiting():
                 yield
         except BaseException:
             calls.abandon()
             raise
         finally:
             _under_way.remove(calls)
-        calls.finish()
+        with WORKER.waiting():
+            within_quota(calls.finish)()
     if console.is_terminal:
         console.print(calls.summary("warmed up"), highlight=False)
 
@@ -56,55 +61,96 @@ def progress(status: Any) -> Iterator[Any]:
         yield console
 
 
+class _PieceCalls:
+    """Keeps a piece's last call, that of each hot shape, and samples to quantize by."""
+
+    def __init__(self, piece: AccPiece) -> None:
+        self._piece, self._shapes = piece, HotShapes()
+        self._last: Sequence[Any] = ()
+        self._hot: dict[Sizes, Sequence[Any]] = {}
+
+    @without_modes()
+    def add(self, args: Sequence[Any]) -> None:
+        (call, _held), core = self._piece.call_of(args), self._piece.core
+        self._shapes.count(call.sizes)
+        self._last, kept = args, {**self._hot, call.sizes: args}
+        self._hot = {sizes: kept[sizes] for sizes in self._shapes.in_a_warm_up() if sizes in kept}
+        if quantizer := self._piece.builder.quantizer:
+            samples = quantizer.samples.setdefault(call.binding, Samples())
+            if (values := fingerprint(core.module, call.inputs)) is not None:
+                samples.add(Example(core.module, call.inputs, call.binding.frozen), values)
+
+    def take_samples(self) -> dict[WeightBinding, Samples]:
+        if (quantizer := self._piece.builder.quantizer) is None:
+            return {}
+        samples, quantizer.samples = quantizer.samples, {}
+        return samples
+
+    @without_modes()
+    def quantize(self) -> None:
+        sizes = self._piece.core.sizes
+        for binding, samples in self.take_samples().items():
+            if (_held := binding.hold()) is not None and not binding.stale:
+                calls = [Call(call.args, binding, sizes.of(call.args)) for call in samples.calls()]
+                if calls:
+                    self._piece.builder.calibrate(calls)
+
+    def check_ahead(self) -> None:
+        (call, _held), builder = self._piece.call_of(self._last), self._piece.builder
+        if (general := builder.table_for(call).general) and general.has_passed:
+            builder.checker.ahead(general, call)
+
+    def fix_shapes(self) -> None:
+        """Has an engine built for each hot shape, and repeats its call until that is timed."""
+        for args in self._hot.values():
+            (call, _held), builder = self._piece.call_of(args), self._piece.builder
+            builder.try_fixed(table := builder.table_for(call), call)
+            while any(v.contest and v.engine.spec.sizes == call.sizes for v in table.variants):
+                if self._piece.run(args)[1] is not None or call.binding.stale:
+                    break
+
+
 class _WarmUp(Listener):
-    """Keeps the last call of each graph, and of each shape of a piece that may be hot."""
+    """Keeps calls of each graph and each piece."""
 
     def __init__(self) -> None:
         self._start, self._doing = time.monotonic(), "warming up"
         self._graphs: dict[CompiledGraph, Sequence[Any]] = {}
-        self._quantizers: dict[Quantizer, None] = {}
-        self._counts: dict[AccPiece, Counter[tuple[int, ...]]] = defaultdict(Counter)
-        self._examples: dict[AccPiece, dict[tuple[int, ...], Sequence[Any]]] = defaultdict(dict)
+        self._pieces: dict[AccPiece, _PieceCalls] = {}
 
     def call_arrives(self, graph: CompiledGraph, args: Sequence[Any]) -> None:
         if graph.captured.kind == "inference":
             self._graphs[graph] = list(args)
 
     def piece_runs(self, step: Step, args: Sequence[Any]) -> Span:
-        if isinstance(piece := step.runner, AccPiece):
-            piece.sample(args)
-            if piece.quantizer is not None:
-                self._quantizers[piece.quantizer] = None
-        if isinstance(piece, AccPiece) and (sizes := piece.sizes_of(args)):
-            self._counts[piece][sizes] += 1
-            examples = {**self._examples[piece], sizes: args}
-            self._examples[piece] = {s: examples[s] for s in self._hot(piece) if s in examples}
+        if isinstance(piece := step.runner, AccPiece) and not step.is_autotuned:
+            self._pieces.setdefault(piece, _PieceCalls(piece)).add(args)
         return super().piece_runs(step, args)
-
-    def _hot(self, piece: AccPiece) -> list[tuple[int, ...]]:
-        """One call says little about lengths, so it counts only if just the batch changes."""
-        counts = self._counts[piece]
-        often = [(s, n) for s, n in counts.most_common(2) if n > _HOT_SHARE * counts.total()]
-        return [sizes for sizes, count in often if count > 1 or len(sizes) == 1]
 
     @torch.no_grad()
     def finish(self) -> None:
         self._doing = "finishing the engines"
+        WORKER.join()
+        self._settle(races=False)
+        for self._doing, work in (
+            ("quantizing", _PieceCalls.quantize),
+            ("checking other shapes", _PieceCalls.check_ahead),
+            ("trying engines for fixed shapes", _PieceCalls.fix_shapes),
+        ):
+            for calls in self._pieces.values():
+                work(calls)
+        self._doing = "timing the engines against the host"
+        self._settle(races=True)
+
+    def _settle(self, *, races: bool) -> None:
         for graph, args in self._graphs.items():
             # It may be a call that raised, and that the caller has dealt with.
             with contextlib.suppress(IndexError, RuntimeError):
-                graph.settle(args)
-        self._doing = "quantizing"
-        for quantizer in self._quantizers:
-            quantizer.calibrate()
-        self._doing = "trying engines for fixed shapes"
-        for piece, examples in self._examples.items():
-            for args in examples.values():
-                piece.specialise(args)
+                graph.settle(args, races=races)
 
     def abandon(self) -> None:
-        for quantizer in self._quantizers:
-            quantizer.samples = {}
+        for calls in self._pieces.values():
+            calls.take_samples()
 
     def summary(self, doing: str) -> str:
         seconds = time.monotonic() - self._start

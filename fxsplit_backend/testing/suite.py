@@ -9,6 +9,7 @@ import torch
 
 from fxsplit_backend import FxsplitWarning, Target, record
 from fxsplit_backend.report import Report
+from fxsplit_backend.runtime.worker import WORKER
 from fxsplit_backend.testing.cuts import CUTS, HostAt
 from fxsplit_backend.testing.equality import TOLERANCES, assert_runs_equal
 from fxsplit_backend.testing.run import Run, Scenario
@@ -38,7 +39,8 @@ class Suite:
         if not hasattr(self, "target"):
             pytest.fail(f"{type(self).__name__} needs a `target`: a Target, or the name of one")
         torch.compiler.reset()
-        with warnings.catch_warnings():
+        # An engine has to serve each call, also the first after a weight has changed.
+        with warnings.catch_warnings(), WORKER.waiting():
             warnings.simplefilter("error", FxsplitWarning)
             warnings.filterwarnings("ignore", ".* left a call to the host", FxsplitWarning)
             yield

@@ -3,7 +3,6 @@
 import importlib.metadata
 import json
 import statistics
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +17,8 @@ from fxsplit_backend.plan import Piece, Refusal
 from fxsplit_backend.plan.support import ask
 from fxsplit_backend.target import Target
 from fxsplit_backend.targets.registry import ENTRY_POINT_GROUP, target_named
+from fxsplit_backend.targets.threads import engine_threads
+from fxsplit_backend.tuning.timer import MARGIN, timed
 
 #: By the names that reports show. The planned target is the first, and None is the host.
 Candidates = Mapping[str, Target | None]
@@ -27,8 +28,6 @@ Timings = dict[str, Any]
 _FORMAT = 2
 _ROUNDS = 7
 _BURST_SECONDS = 0.02
-#: The planned target stays unless another is this much faster, so that noise changes no plan.
-_MARGIN = 0.97
 
 
 def can_be_timed(piece: Piece) -> bool:
@@ -86,7 +85,7 @@ def choose(
         status.update(f"{title}: timing")
         rounds = [{name: _burst(call) for name, call in calls.items()} for _ in range(_ROUNDS)]
     seconds = {name: statistics.median(r[name] for r in rounds) for name in calls}
-    chosen = min(seconds, key=lambda name: seconds[name] * (_MARGIN if name == planned else 1))
+    chosen = min(seconds, key=lambda name: seconds[name] * (1 if name == planned else MARGIN))
     micro = {name: round(value * 1e6, 1) for name, value in seconds.items()}
     listed = ", ".join(f"{name} {value / 1e3:.3f} ms" for name, value in micro.items())
     console.print(f"{title}: {listed}; chose {chosen}")
@@ -100,11 +99,7 @@ def _burst(call: Callable[[], object]) -> float:
     call()
     times: list[float] = []
     while sum(times) < _BURST_SECONDS:
-        start = time.perf_counter()
-        call()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
+        times.append(timed(call)[1])
     return statistics.median(times)
 
 
@@ -126,7 +121,7 @@ def storage_key(
     given = [(a.shape, a.stride(), a.dtype) if torch.is_tensor(a) else a for a in args]
     engines = [(name, type(t), t and t.describe()) for name, t in candidates.items()]
     settings = options.precision, options.tolerance, options.freeze_weights, options.on_error
-    context = torch.__version__, torch.get_num_threads(), is_cut
+    context = torch.__version__, engine_threads(), is_cut
     return key_of(["tuning", module.code, given, engines, settings, context])
 
 

@@ -161,6 +161,11 @@ class WeightBinding:
                 self.stale.add(i)
         return bool(self.stale or self.compare(args))
 
+    def shows_a_write(self, args: Sequence[Any], stamps: Mapping[int, Stamp]) -> bool:
+        """The same from marks and versions alone. It changes nothing, so any thread may ask."""
+        snapshots = self._snapshots.items()
+        return bool(self.stale) or not all(s.still_has(args[i], stamps[i]) for i, s in snapshots)
+
     def was_bypassed(self, args: Sequence[Any]) -> bool:
         """Whether a weight changed under its mark. All watchers compare it from then on."""
         for i, snapshot in self._snapshots.items():

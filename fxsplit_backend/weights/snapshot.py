@@ -78,6 +78,11 @@ class Snapshot:
             epoch = self.mark.epoch
         return Stamp(epoch, None if weight.is_inference() else memory.version(weight))
 
+    def still_has(self, weight: Tensor, stamp: Stamp) -> bool:
+        """Whether an earlier stamp holds. Unlike `stamp`, this puts no mark on."""
+        mark, is_same = self.mark, stamp.version is None or memory.version(weight) == stamp.version
+        return is_same and (not mark or stamp.epoch in (None, mark.is_on() and mark.epoch))
+
     def _doubt_at(self, weight: Tensor, stamp: Stamp) -> str | None:
         """Why the mark does not vouch for the contents."""
         if self.mark is None or self._lasting_doubt:

@@ -110,7 +110,7 @@ class WeightWatch:
         return binding
 
     def _why_an_input(self, position: int, weight: torch.Tensor) -> str:
-        if not _is_plain(weight):
+        if not is_plain(weight):
             return "it is not a plain tensor"
         if position in self._changing:
             return "it keeps changing"
@@ -138,7 +138,7 @@ class WeightWatch:
 
     def _freeze(self, args: Sequence[Any]) -> dict[int, Snapshot]:
         positions = sorted(self._weights - self._changing)
-        self._changing.update(i for i in positions if not _is_plain(args[i]))
+        self._changing.update(i for i in positions if not is_plain(args[i]))
         return _snapshots(positions, args)
 
     def _drop(self, binding: WeightBinding) -> bool:
@@ -155,10 +155,10 @@ class WeightWatch:
             watch._orphans.append((binding.storages, binding.calls, binding.streak))
 
 
-def _is_plain(weight: torch.Tensor) -> bool:
+def is_plain(weight: torch.Tensor) -> bool:
     is_dense = weight.layout is torch.strided and not (weight.is_nested or weight.is_quantized)
     return type(weight) in (torch.Tensor, torch.nn.Parameter) and is_dense and not weight.is_meta
 
 
 def _snapshots(positions: Iterable[int], args: Sequence[Any]) -> dict[int, Snapshot]:
-    return {i: Snapshot(args[i]) for i in positions if _is_plain(args[i])}
+    return {i: Snapshot(args[i]) for i in positions if is_plain(args[i])}

@@ -273,6 +273,7 @@ def test_a_cache_that_the_host_reads_has_its_traced_strides():
     assert engine_calls(report) and got[1].is_contiguous()
 
 
+@pytest.mark.usefixtures("waiting")
 def test_caches_whose_lengths_come_apart_stay_on_the_engine():
     def program(x, a, b):
         return step(x, *a), step(x + 1, *b)

@@ -80,7 +80,6 @@ def test_a_mask_in_the_result_does_not_hide_the_error(run, mlp, mask):
     [
         (lambda y: y > 0, X.repeat(64, 1).cumsum(0).sin(), "changes an integer"),
         (lambda y: y.argmax(-1), X[:1], "cannot show the error"),
-        (lambda y: y, X * 0, "cannot show the error"),
     ],
 )
 def test_results_that_allow_no_measure_keep_float32(run, function, x, reason):
@@ -93,7 +92,7 @@ def test_results_that_allow_no_measure_keep_float32(run, function, x, reason):
 
 @needs_bf16
 def test_a_declined_first_call_leaves_the_engine_on(run, mlp):
-    with pytest.warns(FxsplitWarning, match="stays in float32|the engine stays on"):
+    with pytest.warns(FxsplitWarning, match="the engine stays on"):
         _, [piece] = run(lambda x, i: (mlp(x), i * 3), X, torch.tensor([2**40]), precision="bf16")
     assert (piece["target"], piece["calls"]["host"]) == ("openvino", 1)
 
@@ -145,7 +144,14 @@ def test_a_search_that_finds_nothing_or_cannot_measure_keeps_float32(run, mlp):
     with pytest.warns(FxsplitWarning, match="bf16 gives an error of"):
         result, [piece] = run(mlp, X, tolerance=1e-5, **options)
     assert piece["calls"]["engine"] == 1 and error(result, mlp(X)) < 1e-5
-    with pytest.warns(FxsplitWarning, match="stays in float32|the engine stays on"):
+    with pytest.warns(FxsplitWarning, match="the engine stays on"):
         _, [piece] = run(lambda x, i: (mlp(x), i * 3), X, torch.tensor([2**40]), **options)
-    assert "left to the host" in piece["notes"]["precision"]["because"]
+    assert "precision" not in piece["notes"]
     assert (piece["target"], piece["calls"]["host"]) == ("openvino", 1)
+
+
+def test_flat_inputs_put_the_search_off(mlp, waiting):
+    options = {"targets": [RoundsWeights()], "precision": "bf16", "tolerance": 0.1}
+    fast = torch.compile(mlp, backend="fxsplit", options=options)
+    assert error(fast(flat := torch.zeros_like(X)), mlp(flat)) < 1e-5
+    assert 1e-4 < error(fast(X), mlp(X)) <= 0.1

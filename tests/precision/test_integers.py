@@ -217,6 +217,7 @@ def test_a_flattened_input_is_quantized():
     assert 1e-3 < error <= 0.1 and precisions(piece)["a"].startswith("int8")
 
 
+@pytest.mark.usefixtures("waiting")
 def test_an_input_that_is_only_joined_to_another_is_watched_for_drift(costs_as_with_vnni):
     model = warmed(Wrapped(lambda m, x: m.a(torch.cat([x, x]))), wide)
     for _ in range(5):
@@ -225,6 +226,7 @@ def test_an_input_that_is_only_joined_to_another_is_watched_for_drift(costs_as_w
         assert served(model, 20 * wide())[0] <= 0.1
 
 
+@pytest.mark.usefixtures("waiting")
 def test_a_short_call_that_drifts_gets_a_safer_mix_and_not_float32(costs_as_with_vnni):
     model = warmed(Wrapped(lambda m, x: m.a(x)), wide)
     with pytest.warns(FxsplitWarning, match="safer mix"):
@@ -264,6 +266,7 @@ def test_a_tolerance_that_no_layer_meets_keeps_float32_and_says_so(run):
     assert precision_error(result, model(x)) < 1e-5
 
 
+@pytest.mark.usefixtures("waiting")
 def test_flat_inputs_put_quantizing_off():
     model = warmed(Blocks(), lambda: torch.zeros(2, 64, WIDTH))
     error, piece = served(model, torch.zeros(2, 64, WIDTH))
@@ -344,6 +347,7 @@ def test_a_piece_with_only_integer_results_stays_in_float32_and_says_so(run):
 
 
 @pytest.mark.parametrize("scale", [30, 0.01])
+@pytest.mark.usefixtures("waiting")
 def test_inputs_that_leave_the_calibrated_range_get_a_safer_mix_at_once(scale):
     model = Blocks()
     for name, parameter in model.named_parameters():
@@ -365,6 +369,7 @@ def test_a_nan_in_an_input_is_not_rounded_away():
     assert "int8, fixed scales" in precisions(served(model, rows())[1]).values()
 
 
+@pytest.mark.usefixtures("waiting")
 def test_a_changed_weight_is_quantized_again_with_the_same_calibration():
     model = warmed(Blocks())
     model.blocks[2][2].weight.neg_()

@@ -106,6 +106,7 @@ def stored(name):
 
 
 @stored("float32.model")
+@pytest.mark.usefixtures("waiting")
 def test_a_saved_model_opens_and_each_of_its_graphs_compiles_once(path, no_grad, tmp_path):
     with pytest.warns(fxsplit.FxsplitWarning, match="fxsplit.* changed.* Up to 1 of its graphs"):
         fxsplit.save(fxsplit.load(record.model(), path), tmp_path / "again")
@@ -131,6 +132,7 @@ def test_a_saved_model_that_describes_its_calls_is_compiled_inside_load(path, no
 
 @stored("int8.model")
 @pytest.mark.filterwarnings("ignore:This CPU has no VNNI")
+@pytest.mark.usefixtures("waiting")
 def test_a_saved_model_keeps_its_calibration_and_its_mix(path, no_grad, tmp_path):
     def mix_of(model):
         with fxsplit.record() as report:
@@ -151,6 +153,7 @@ def test_a_saved_model_keeps_its_calibration_and_its_mix(path, no_grad, tmp_path
 
 @stored("int8.model")
 @pytest.mark.filterwarnings("ignore:This CPU has no VNNI", "ignore:Since")
+@pytest.mark.usefixtures("waiting")
 def test_a_saved_mix_that_has_to_change_says_so(path, no_grad):
     fast = fxsplit.load(record.Encoder(), path)
     with pytest.warns(fxsplit.FxsplitWarning, match="saved int8 mix .* has another one now"):

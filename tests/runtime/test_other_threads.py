@@ -10,7 +10,8 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend._torch.tracing import tracing
+from fxsplit_backend._torch.tracing import tracing, without_modes
+from fxsplit_backend.runtime.worker import WORKER
 from fxsplit_backend.targets import Eager, OnnxRuntime, OpenVINO
 from tests.spies import assert_equals_eager, compiled, perceptron, served
 
@@ -67,9 +68,11 @@ def meanwhile(request, stage):
     def run(work):
         target.work = work
         model[0].bias.add_(1)
+        fast(X)
+        WORKER.join()
         with fxsplit.record() as report:
             assert_equals_eager(fast, model, X)
-        assert target.work is None and served(report)[1] == 0
+        assert target.work is None and served(report) == (1, 0)
         return target.result
 
     run.target = target
@@ -181,6 +184,19 @@ def test_targets_may_export_in_several_threads_at_once():
         list(pool.map(call, models))
     assert not torch.compiler.is_compiling()
     assert not torch.compiler.is_exporting()
+
+
+def test_setting_modes_aside_leaves_another_threads_export_alone():
+    class Pausing(nn.Module):
+        def forward(self, x):
+            with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as stack:
+                pool.submit(stack.enter_context, without_modes()).result()
+                y = x.tanh()
+                pool.submit(stack.close).result()
+            return y
+
+    exported = torch.export.export(Pausing(), (X,), strict=False).module()
+    torch.testing.assert_close(exported(-X), -X.tanh())
 
 
 def test_a_backward_graph_is_planned_while_other_threads_serve():

@@ -35,6 +35,7 @@ def in_threads(count, work):
 
 
 @on_both_engines
+@pytest.mark.usefixtures("waiting")
 def test_eight_threads_make_first_calls_of_two_models_at_many_shapes(engine):
     models, start = [perceptron(), perceptron()], threading.Barrier(8)
     fast = [compiled(model, engine) for model in models]
@@ -109,6 +110,7 @@ def test_threads_do_not_share_graphs_that_differ_only_in_a_constant():
 
 @on_both_engines
 @pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.usefixtures("waiting")
 def test_weights_are_swapped_between_requests_under_load(engine, assign):
     fast = compiled(model := perceptron(), engine)
     between_rounds = threading.Barrier(
@@ -242,6 +244,7 @@ def saved_and_loaded(module):
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
 @pytest.mark.parametrize("target", ["onnxruntime", OpenVINO], ids=["a name", "an instance"])
+@pytest.mark.usefixtures("waiting")
 def test_a_copy_of_a_compiled_model_runs_with_its_own_weights(duplicate, target):
     fast = compiled(model := perceptron(), target if isinstance(target, str) else target())
     before = fast(X)

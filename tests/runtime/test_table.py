@@ -37,7 +37,7 @@ def tracked(engine):
     return Tracked()
 
 
-def test_a_changed_weight_frees_the_old_engine():
+def test_a_changed_weight_frees_the_old_engine(waiting):
     fast = compiled(model := perceptron(), target := tracked(OpenVINO))
     fast(X)
     model[0].bias.add_(1)
@@ -63,7 +63,7 @@ def test_a_fault_frees_the_engines_of_every_instance():
     assert not target.alive()[0]
 
 
-def test_a_general_engine_replaces_a_fixed_one_which_is_checked_again_if_it_comes_back():
+def test_a_general_engine_replaces_a_fixed_one_which_is_checked_again_if_it_comes_back(waiting):
     fast = compiled(model := perceptron(), target := tracked(OpenVINO))
     with fxsplit.record() as report:
         for rows in (1, 3):  # The general graph does not cover a size of 1.

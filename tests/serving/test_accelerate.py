@@ -162,6 +162,7 @@ def test_a_pickled_model_is_a_plain_one():
     assert_same(torch.load(io.BytesIO(buffer.getvalue()), weights_only=False), plain, x)
 
 
+@pytest.mark.usefixtures("waiting")
 def test_it_trains_and_then_serves_the_new_weights(work):
     models = fast, plain = pair(perceptron())
     fast(x := torch.randn(4, 8))
@@ -340,7 +341,7 @@ class TestWarmUp:
         assert states[0] == states[1]
 
     def test_a_hot_shape_gets_an_engine_if_that_is_faster(self, monkeypatch):
-        monkeypatch.setattr("fxsplit_backend.runtime.hot_shapes._WORTHWHILE", float("inf"))
+        monkeypatch.setattr("fxsplit_backend.tuning.timer.MARGIN", 0)
         fast, plain = pair(perceptron())
         with fxsplit.warm_up():
             for size in (4, 4, 4, 3):

@@ -152,7 +152,7 @@ def test_a_loaded_model_can_be_saved_again(saved, work):
 
 @pytest.mark.parametrize("shapes", [[(2, 5), (3, 4)], [(3, 4), (2, 5)]])
 def test_a_hot_shapes_engine_is_saved_beside_the_general_one(saved, work, monkeypatch, shapes):
-    monkeypatch.setattr("fxsplit_backend.runtime.hot_shapes._WORTHWHILE", float("inf"))
+    monkeypatch.setattr("fxsplit_backend.tuning.timer.MARGIN", 0)
     fast = fxsplit.load(Model(), saved(Model(), lambda model: [call(model), call(model)]))
     with work() as done, fxsplit.record() as report:
         for shape in shapes:
@@ -163,6 +163,7 @@ def test_a_hot_shapes_engine_is_saved_beside_the_general_one(saved, work, monkey
 class TestWeights:
     @pytest.mark.parametrize("name", ["table.weight", "layers.0.weight", "layers.2.bias"])
     @pytest.mark.parametrize("when", ["before loading", "before the first call", "later"])
+    @pytest.mark.usefixtures("waiting")
     def test_other_values_are_never_stale(self, saved, work, name, when):
         fast, plain, file = Model(), Model(), saved(Model(), call)
         steps = [lambda: fxsplit.load(fast, file), lambda: call(fast)]
@@ -174,6 +175,7 @@ class TestWeights:
             assert_same(fast, plain, ids(3, 4))
         assert done <= {"translate"}
 
+    @pytest.mark.usefixtures("waiting")
     def test_a_replaced_parameter_is_seen(self, saved, work):
         fast, plain = fxsplit.load(Model(), saved(Model(), call)), Model()
         call(fast)
@@ -306,6 +308,7 @@ class TestSaving:
         ("fxsplit", {"trace", "plan", "translate"}),
     ],
 )
+@pytest.mark.usefixtures("waiting")
 def test_a_change_of_surroundings_is_one_warning_and_keeps_the_rest(
     saved, work, monkeypatch, changed, expected
 ):
@@ -356,6 +359,7 @@ def test_a_copy_of_a_loaded_model_is_right(saved, work):
         assert_same(copy.deepcopy(fast), Model(), ids(2, 2))
 
 
+@pytest.mark.usefixtures("waiting")
 def test_a_file_of_format_1_from_an_earlier_release_opens_with_its_options(file):
     """Written out here, so that no change of the code changes it too. Its pickles stay closed."""
     model = {

@@ -12,6 +12,7 @@ from fxsplit_backend.frontend.guards import managers
 from fxsplit_backend.graph.values import CACHE
 from fxsplit_backend.kv_cache import buffers
 from fxsplit_backend.precision.tokens import next_token
+from fxsplit_backend.runtime.worker import WORKER
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -52,6 +53,7 @@ def served(report):
     return len(graphs)
 
 
+@pytest.mark.usefixtures("waiting")
 def test_three_graphs_serve_any_chat_and_can_be_saved(tmp_path):
     model = decoder()
     want, twin = chat(model), copy.deepcopy(model)
@@ -189,6 +191,11 @@ def test_a_step_is_built_for_one_chat_until_a_batch_comes(openvino_programs, tmp
     for each in (model, fxsplit.load(twin, tmp_path / "one", {"on_miss": "raise"})):
         talk(each, 1)
         openvino_programs.clear()
+        with fxsplit.record() as report:
+            settings = {"inputs": torch.randint(1, 512, (3, 6)), "max_new_tokens": 2}
+            assert torch.equal(each.generate(**settings), eager.generate(**settings))
+        assert "its engine is being built" in str(report)
+        WORKER.join()
         talk(each, 3, 1, 2)
         assert batches() == [-1]
 

@@ -90,6 +90,7 @@ def test_one_graph_serves_a_diffusers_pipeline(deployed):
     assert deployed(make, draw, typical=2, batches=[2, 5]) == 1
 
 
+@pytest.mark.usefixtures("waiting")
 def test_lora_weights_are_swapped_in_place_with_no_new_trace(saved, work, tmp_path):
     import peft
     from transformers import AutoModel

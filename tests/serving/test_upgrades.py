@@ -173,6 +173,7 @@ def toggled(model):
         (Net, lambda m: m(torch.eye(8), note=[None] * 30_000), "could not be described"),
     ],
 )
+@pytest.mark.usefixtures("waiting")
 def test_a_call_that_cannot_be_made_up_may_compile_later(saved, upgraded, file, kind, call, reason):
     saved(kind(), call, on_miss="raise")
     with file.open("rb") as opened:

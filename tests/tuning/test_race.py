@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import types
 
 import pytest
 import torch
@@ -10,8 +9,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxsplit_backend as fxsplit
-from fxsplit_backend.runtime import race
+from fxsplit_backend.runtime import trials
 from fxsplit_backend.runtime.graph import CompiledGraph
+from fxsplit_backend.runtime.worker import WORKER
+from fxsplit_backend.tuning import race
+from tests.spies import served
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -22,14 +24,18 @@ def latest(fast, *args):
     return report.to_dict()["graphs"][0]
 
 
-def set_clocks(monkeypatch, on_host):
-    """Each piece takes 10 ms as it is planned."""
-    ticks = itertools.count()
-    monkeypatch.setattr(race, "_BRISK_FLOPS", 2e10)
-    monkeypatch.setattr(race, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks) / 100))
-    monkeypatch.setattr(
-        race, "_on_the_host", lambda laps: {lap.piece.name: on_host(lap.piece) for lap in laps}
-    )
+def set_clocks(monkeypatch, on_host, planned=0.01):
+    """A piece takes `planned` seconds as planned, and `on_host(piece)` in the host's turns."""
+    usual, taken = trials.RacedCall.run, []
+
+    def run(call, step, args):
+        taken.append(on_host(step.piece) if call._on_host else planned)
+        return usual(call, step, args)
+
+    monkeypatch.setattr(race, "_BRISK", 0.4)
+    monkeypatch.setattr(race, "_LONG", 0.02)
+    monkeypatch.setattr(trials.RacedCall, "run", run)
+    monkeypatch.setattr(trials, "timed", lambda function, args: (function(args), taken.pop()))
 
 
 @pytest.mark.parametrize(
@@ -37,12 +43,12 @@ def set_clocks(monkeypatch, on_host):
     [
         ([0.002], {}, False),
         ([0.002] * 9 + [9], {}, False),
-        ([0.002] * 2 + [9], {}, True),
-        ([0.0001], {}, True),
+        ([0.002, 0.011, 0.011], {}, True),
+        ([0.0099], {}, True),
         ([0.002], {"targets": ["openvino"]}, True),
         ([0.002], {"require_full": True}, True),
     ],
-    ids=["slower", "with an outlier", "noisy", "small", "named", "required"],
+    ids=["slower", "with an outlier", "noisy", "a tie", "named", "required"],
 )
 def test_a_piece_leaves_only_if_it_stays_clearly_slower(host, options, stays, mlp, monkeypatch):
     host = itertools.cycle(host)
@@ -50,6 +56,7 @@ def test_a_piece_leaves_only_if_it_stays_clearly_slower(host, options, stays, ml
     fast, x = torch.compile(mlp, backend="fxsplit", options=options), torch.randn(4, 64)
     for _ in range(130):
         assert_close(fast(x), mlp(x), atol=1e-4, rtol=1e-4)
+    WORKER.join()
     graph = latest(fast, x)
     assert [p["calls"]["engine"] for p in graph["pieces"]] == [int(stays)]
     assert stays or "10 ms with its cuts, and 2 ms on" in graph["refusals"][0]["reason"]
@@ -69,6 +76,7 @@ def test_a_cut_graph_keeps_only_the_pieces_that_pay(host, left, what, mlp, monke
     assert [p["calls"]["engine"] for p in latest(fast, x)["pieces"]] == [1, 0, 1]
     for _ in range(60):
         assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
+    WORKER.join()
     graph = latest(fast, x)
     assert sum(p["calls"]["engine"] for p in graph["pieces"]) == left
     assert {r["reason"][:9] for r in graph["refusals"] if r["rule"] == "slower"} == {what}
@@ -89,6 +97,34 @@ def test_an_island_that_cannot_pay_for_its_cuts_stays_on_the_host(options, islan
     assert [p["name"] for p in planned["pieces"]] == [p["name"] for p in graph["pieces"]]
 
 
+def test_a_small_graph_is_never_served_by_the_host(mlp, monkeypatch):
+    set_clocks(monkeypatch, lambda _: 1e-5, planned=1e-4)
+    fast, x = torch.compile(mlp, backend="fxsplit"), torch.randn(4, 64)
+    with fxsplit.record() as report:
+        for _ in range(40):
+            fast(x)
+    assert served(report) == (40, 0)
+
+
+def test_each_call_of_a_race_is_computed_once_and_the_report_says_by_whom(mlp, monkeypatch):
+    set_clocks(monkeypatch, lambda _: 0.011)
+    fast, x = torch.compile(mlp, backend="fxsplit"), torch.randn(4, 64)
+    fast(x)
+    with fxsplit.record() as report, torch.profiler.profile() as profile:
+        for _ in range(40):
+            fast(x)
+    assert served(report) == (36, 4) and trials.RACED in str(report)
+    assert sum(event.name == "aten::gelu" for event in profile.events()) == 4 * 8
+
+
+def test_a_race_is_decided_although_the_sizes_keep_changing(mlp, monkeypatch, waiting):
+    set_clocks(monkeypatch, lambda _: 0.002)
+    fast = torch.compile(mlp, backend="fxsplit", dynamic=True)
+    for rows in torch.randint(2, 60, (120,)).tolist():
+        fast(torch.randn(rows, 64))
+    assert latest(fast, torch.randn(4, 64))["refusals"][0]["rule"] == "slower"
+
+
 class Hashed(nn.Module):
     def __init__(self):
         super().__init__()
@@ -107,7 +143,9 @@ def test_a_guard_that_keeps_tripping_moves_only_its_integers(target, every, requ
     for call in range(10 * every):
         ids = torch.randint(1000 if (call + 1) % every else large, (6,))
         assert_close(fast(ids), model(ids), atol=1e-5, rtol=1e-5)
-    pieces = latest(fast, torch.randint(large, (6,)))["pieces"]
+    WORKER.join()
+    with WORKER.waiting():
+        pieces = latest(fast, torch.randint(large, (6,)))["pieces"]
     if every > 1 or required:
         assert [p["target"] for p in pieces] == [target]
     else:
@@ -179,13 +217,13 @@ def test_an_error_on_the_host_leaves_gradients_on():
         assert torch.is_grad_enabled()
 
 
-def test_much_larger_inputs_get_the_engine_back(mlp, monkeypatch):
+def test_much_larger_inputs_get_the_engine_back(mlp, monkeypatch, waiting):
     set_clocks(monkeypatch, lambda _: 0.002)
     fast = torch.compile(mlp, backend="fxsplit", dynamic=True)
     with fxsplit.record() as report:
-        for _ in range(54):
+        for _ in range(72):
             fast(torch.randn(2, 64))
-    assert "and earlier calls on openvino (4" in str(report)
+    assert "and earlier calls on openvino (" in str(report)
     for rows, calls in [(8, 0), (9, 1)]:
         fast(x := torch.randn(rows, 64))
         assert [p["calls"]["engine"] for p in latest(fast, x)["pieces"]] == [calls]

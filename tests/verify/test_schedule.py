@@ -152,7 +152,8 @@ class Clock:
     def __init__(self, monkeypatch):
         self.now = 0.0
         monkeypatch.setattr("fxsplit_backend.runtime.piece.time", self)
-        monkeypatch.setattr("fxsplit_backend.runtime.piece.differs", self._differs)
+        monkeypatch.setattr("fxsplit_backend.runtime.checker.time", self)
+        monkeypatch.setattr("fxsplit_backend.runtime.checker.differs", self._differs)
 
     def perf_counter(self):
         self.now += 1

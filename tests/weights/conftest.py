@@ -9,6 +9,11 @@ def _marks_count_at_once(monkeypatch):
     monkeypatch.setattr(snapshot, "SETTLING_SECONDS", 0)
 
 
+@pytest.fixture(autouse=True)
+def _an_engine_serves_each_change(waiting):
+    """PyTorch would serve meanwhile, and so hide a stale engine."""
+
+
 @pytest.fixture
 def no_samples(monkeypatch):
     """They cover most of a small weight, and would hide a write that the marks had missed."""

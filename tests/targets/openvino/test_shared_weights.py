@@ -177,6 +177,7 @@ class Spike(nn.Module):
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e4])
+@pytest.mark.usefixtures("waiting")
 def test_a_value_that_grows_large_inside_leaves_its_neighbours_exact(scale):
     conv = nn.Conv2d(128, 128, 3, padding=1, bias=False)
     conv.weight.data *= scale

@@ -1,0 +1,164 @@
+"""Compares a variant's results with the host's, and notes what has passed."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from fxsplit_backend._torch.random import RandomState
+from fxsplit_backend._torch.tracing import without_modes
+from fxsplit_backend.errors import Declined, is_out_of_memory
+from fxsplit_backend.runtime.core import Call, Core
+from fxsplit_backend.runtime.failures import EARLIER, Pending
+from fxsplit_backend.runtime.table import Variant
+from fxsplit_backend.target import Spec
+from fxsplit_backend.targets.build import Example, Fault, Results
+from fxsplit_backend.verify.ahead import calls_of_other_shapes
+from fxsplit_backend.verify.check import check, differs, enough_memory
+from fxsplit_backend.verify.measures import precision_error
+from fxsplit_backend.verify.rows import some_rows
+from fxsplit_backend.verify.schedule import DOUBT, SHAPE, fingerprint
+from fxsplit_backend.weights.snapshot import BYPASSED
+
+WRITTEN = "a weight was written while the piece was being lowered or checked"
+_BYPASSED = f"a frozen weight was stale, perhaps on earlier calls too: {BYPASSED}"
+_UNQUANTIZABLE = "on flat inputs, NaNs or infinities its integer precision is past the tolerance"
+
+
+class Inaccurate(Declined):
+    """A quantized engine is past its tolerance on a call that can calibrate a safer one."""
+
+
+class Checker:
+    """Belongs to one piece, whose quantized engines may be off by `tolerance`."""
+
+    def __init__(self, core: Core, tolerance: float) -> None:
+        self._core, self._tolerance = core, tolerance
+
+    @without_modes()
+    def first(
+        self, variant: Variant, call: Call, was_written: Callable[[], bool] | None = None
+    ) -> Results | Declined | Fault:
+        """Runs an engine that has not passed a call yet, or that has just differed."""
+        core, example = self._core, self._core.example(call)
+        was_written, versions = was_written or core.watch_writes(call), core.versions(call)
+        compare = core.verifies and variant.engine.spec.precision is None
+        before, results = RandomState(core.generators), None
+        with enough_memory():
+            results = check(variant.engine, example, compare=compare)
+        if is_skipped := results is None:
+            before.restore()
+        results = check(variant.engine, example, compare=False) if results is None else results
+        if isinstance(results, Fault):
+            if is_out_of_memory(results.cause) and core.is_repeatable:
+                return Declined("it ran out of memory")
+            # Stale weights are no fault of the engine's.
+            if core.is_repeatable and (core.versions(call) != versions or was_written()):
+                return Declined(WRITTEN)
+            is_bypassed = core.is_repeatable and call.binding.was_bypassed(call.inputs)
+            return Declined(_BYPASSED) if is_bypassed else results
+        if not isinstance(results, Declined):
+            if compare:
+                why = DOUBT if variant.has_passed else None
+                self._passed(why, variant, example, results, 0, is_skipped)
+            variant.has_passed = True
+        return results
+
+    @without_modes()
+    def later(
+        self,
+        why: str,
+        variant: Variant,
+        call: Call,
+        results: Results,
+        seconds: float,
+        before: RandomState | None,
+    ) -> Results | Declined | Fault:
+        """Checks the results that the engine has computed in `seconds`: some rows, or all."""
+        core, spec, start = self._core, variant.engine.spec, time.perf_counter()
+        example, wrong, is_skipped, times = core.example(call), None, True, list[float]()
+        with enough_memory():
+            part, its_results = some_rows(example, results, why)
+            if part is example or self.wrong(spec, part, its_results):
+                wrong = self.wrong(spec, example, results, before, times)
+            is_skipped = False
+        if wrong is None:
+            # On a new shape both sides make kernels, and a GPU's work is not waited for.
+            if times and not is_skipped and why != SHAPE and core.abilities.is_timed_on_cpu:
+                sums: Any = Counter(core.notes.get("timed checks"))
+                sums.update({"calls": 1, "engine": seconds, "host": sum(times)})
+                core.notes["timed checks"] = dict(sums)
+            self._passed(why, variant, example, results, time.perf_counter() - start, is_skipped)
+            return results
+        return wrong if isinstance(wrong, Declined) else self._second_try(wrong, variant, call)
+
+    @without_modes()
+    def ahead(self, variant: Variant, call: Call) -> None:
+        """Checks other kinds of shape than this call's, so that no request has to."""
+        if (checks := variant.checks) is None or variant.engine.spec.reduced:
+            return
+        with enough_memory():
+            for other in calls_of_other_shapes(self._core.example(call), checks):
+                if not variant.holds(self._core.sizes.of(other.args)):
+                    continue
+                got, spec = variant.engine.run(other.inputs), variant.engine.spec
+                if not (isinstance(got, Declined | Fault) or self.wrong(spec, other, got)):
+                    self._passed(SHAPE, variant, other, got, 0, False)
+
+    def wrong(
+        self,
+        spec: Spec,
+        example: Example,
+        got: Results,
+        before: RandomState | None = None,
+        times: list[float] | None = None,
+    ) -> str | Declined | None:
+        """How results differ from the host's. In a lower precision that is no fault."""
+        if spec.mix is None:
+            how = differs(example, got, before, roughly=bool(spec.precision), times=times)
+            return Declined(f"in its lower precision it {how}") if how and spec.precision else how
+        start, wanted = time.perf_counter(), example.on_host()
+        if times is not None:
+            times.append(time.perf_counter() - start)
+        if (error := max(map(precision_error, got, wanted), default=0)) <= self._tolerance:
+            if times is not None and "error" in (note := self._core.notes.get("precision", {})):
+                self._core.notes["precision"] = {**note, "error": max(note["error"], error)}
+            return None
+        if error == math.inf or fingerprint(example.module, example.args) is None:
+            return Declined(_UNQUANTIZABLE)
+        allowed = f"its tolerance is {self._tolerance:.2e}"
+        return Inaccurate(f"was off by {error:.2e} in {spec.precision}, and {allowed}")
+
+    def _second_try(self, wrong: str, variant: Variant, call: Call) -> Results | Declined | Fault:
+        """A difference may come of another thread's write, so it has to show again to count."""
+        assert variant.checks is not None
+        variant.checks.doubt()
+        if call.binding.compare(call.inputs):
+            return Pending(WRITTEN)
+        if not isinstance(again := self.first(variant, call), Declined | Fault):
+            self._core.warn(
+                f"{self._core} was wrong on one call, and right on a second try: it {wrong}. "
+                "Either another thread wrote to an input or a weight, or the engine is "
+                f"unreliable. {EARLIER}"
+            )
+        return again
+
+    def _passed(
+        self,
+        why: str | None,
+        variant: Variant,
+        example: Example,
+        results: Results,
+        seconds: float,
+        is_skipped: bool,
+    ) -> None:
+        """A check that was skipped is not due again any sooner than one that passed."""
+        assert variant.checks is not None
+        core, why = self._core, variant.checks.passed(why, example.args, results, seconds)
+        if is_skipped:
+            core.notes["checks skipped"] = core.notes.get("checks skipped", 0) + 1
+            core.warn(f"{core} ran unchecked on a call, since there was no memory for the check.")
+        else:
+            counts = core.notes.get("checks", {})
+            core.notes["checks"] = {**counts, why: counts.get(why, 0) + 1}

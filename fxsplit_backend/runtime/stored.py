@@ -1,0 +1,63 @@
+"""A piece's tables as data, for a process with the same weights."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fxsplit_backend.runtime.core import Call, Core
+from fxsplit_backend.runtime.table import Table, Variant
+from fxsplit_backend.targets.build import Fault
+from fxsplit_backend.targets.stored import StoredEngine
+from fxsplit_backend.tuning.hot_shapes import Sizes
+from fxsplit_backend.verify.schedule import CheckSchedule
+from fxsplit_backend.weights.binding import WeightBinding
+
+_LASTING_NOTES = ("precision", "layers", "rebuilt", "fixed shapes")
+
+
+@dataclass(frozen=True)
+class StoredTable:
+    """`checks` has the verdicts of the general engine, which is the last, once it has passed."""
+
+    engines: list[StoredEngine]
+    checks: CheckSchedule | None
+    has_passed: bool
+    is_provisional: bool
+    tried: frozenset[Sizes]
+    notes: dict[str, Any]
+
+    def restore(self, core: Core, table: Table, call: Call) -> None:
+        """Fills an empty table. Only the engine for this call is loaded at once."""
+        if table.variants:
+            return
+        due = next((e for e in self.engines if e.spec.sizes == call.sizes), self.engines[-1])
+        is_same = all(stored.contents is not None for stored in self.engines)
+        has_passed = is_same and self.has_passed and bool(self.checks or not core.verifies)
+        checks = core.new_checks(self.checks if has_passed else None)
+        variants = []
+        for stored in self.engines:
+            engine = stored.engine(core.example(call), is_due=stored is due)
+            if isinstance(engine, Fault):
+                return core.warn(f"{core} is compiled again, since its saved engine {engine}.")
+            variants.append(Variant.of(core, engine, checks, has_passed=has_passed))
+        variants[-1].is_provisional = self.is_provisional
+        core.notes.update(self.notes, cache="loaded")
+        table.variants, table.hot_shapes.tried = tuple(variants), self.tried
+
+
+def store(core: Core, tables: Mapping[WeightBinding, Table]) -> dict[Hashable, StoredTable]:
+    """By the contents of their weights. A table whose weights have changed is left out."""
+    found = {}
+    notes = {key: note for key, note in core.notes.items() if key in _LASTING_NOTES}
+    for binding, table in tables.items():
+        variants, held = [v for v in table.variants if not v.contest], binding.hold()
+        if variants and held is not None and binding.is_in_place():
+            engines, general = [StoredEngine.of(v.engine) for v in variants], variants[-1]
+            checks = general.checks and general.checks.carried_over()
+            tried = table.hot_shapes.tried - {
+                v.engine.spec.sizes for v in table.variants if v.contest
+            }
+            if binding.is_intact():
+                facts = general.has_passed, general.is_provisional, tried, notes
+                found[binding.contents] = StoredTable(engines, checks, *facts)
+    return found

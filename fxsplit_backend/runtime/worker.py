@@ -1,0 +1,113 @@
+"""The one thread in which engines are built while requests are served."""
+
+import atexit
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
+from types import FrameType
+
+#: A thread that wants the GIL waits 5 ms for it, and a call in eager wants it after each operator.
+#: So the worker runs for a slice, and then pauses some times as long, up to a limit.
+_SLICE, _PAUSE, _LONGEST_PAUSE = 0.002, 4, 0.05
+_NAME = "fxsplit-builder"
+
+
+class _Cancelled(BaseException):
+    """Python is exiting."""
+
+
+class Worker:
+    """Runs jobs in order. Its thread lives only while there are any."""
+
+    def __init__(self) -> None:
+        self._start_afresh()
+        #: The open `waiting` blocks.
+        self.waits: list[None] = []
+        self._is_exiting = False
+        atexit.register(self._stop)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._start_afresh)
+
+    def _start_afresh(self) -> None:
+        #: By their keys. The first is under way.
+        self.jobs: dict[Hashable, Callable[[], object]] = {}
+        self._changed = threading.Condition()
+        self._hurried: list[None] = []
+
+    def submit(self, key: Hashable, job: Callable[[], object]) -> None:
+        """Queues a job, unless one with this key is there already."""
+        with self._changed:
+            if key in self.jobs or self._is_exiting:
+                return
+            with contextlib.suppress(RuntimeError):  # No thread starts once Python is exiting.
+                if not self.jobs:
+                    threading.Thread(target=self._work, name=_NAME, daemon=True).start()
+                self.jobs[key] = job
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Inside, calls from any thread wait for all that they need built."""
+        self.waits.append(None)
+        try:
+            yield
+        finally:
+            self.waits.pop()
+
+    @contextlib.contextmanager
+    def hurried(self) -> Iterator[None]:
+        """Inside, the worker makes no pauses, since someone waits for it."""
+        (hurried := self._hurried).append(None)
+        try:
+            yield
+        finally:
+            hurried.pop()
+
+    def join(self) -> None:
+        """Waits until no job is left."""
+        with self.hurried(), self._changed:
+            self._changed.wait_for(lambda: not self.jobs)
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                key = next(iter(self.jobs), None)  # A Ctrl-C may have cut `submit` short.
+            with contextlib.suppress(_Cancelled):
+                if key is not None and not self._is_exiting:
+                    self._run(self.jobs[key])
+            with self._changed:
+                self.jobs.pop(key, None)
+                key = None  # It may hold an engine.
+                if not self.jobs:
+                    return self._changed.notify_all()
+
+    def _run(self, job: Callable[[], object]) -> None:
+        resumed = time.perf_counter()
+
+        def on_each_function_call(frame: FrameType, _event: str, _arg: object) -> None:
+            nonlocal resumed
+            if (worked := time.perf_counter() - resumed) > _SLICE:
+                if self._is_exiting and not frame.f_code.co_name.startswith("__"):
+                    raise _Cancelled
+                if not self._hurried:
+                    time.sleep(min(_PAUSE * worked, _LONGEST_PAUSE))
+                resumed = time.perf_counter()
+
+        sys.settrace(on_each_function_call)
+        try:
+            job()
+        except Exception:
+            logging.getLogger(__name__).exception("fxsplit failed in the background")
+        finally:
+            sys.settrace(None)
+
+    def _stop(self) -> None:
+        """A thread that comes back from torch or an engine during shutdown aborts the process."""
+        self._is_exiting = True
+        self.join()
+
+
+WORKER = Worker()
