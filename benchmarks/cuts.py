@@ -16,7 +16,8 @@ from benchmarks.models import CASES
 
 
 def checked_pieces(fast: Callable[..., Any], model: nn.Module, *inputs: torch.Tensor) -> int:
-    """The number of acc pieces, after checking the result and that each ran on its engine."""
+    """The number of acc pieces once steady. It checks the result, and that their engines ran."""
+    timing.make_steady([partial(fast, *inputs)], most_seconds=6)
     with fxsplit.record() as report:
         torch.testing.assert_close(fast(*inputs), model(*inputs), rtol=1e-4, atol=1e-4)
     acc = [p for graph in report.to_dict()["graphs"] for p in graph["pieces"] if p["target"]]

@@ -26,13 +26,12 @@ WAYS: dict[str, Callable[[Job], Runner]] = {
     "inductor": contenders.CONTENDERS["inductor"],
     "export": contenders.CONTENDERS["openvino-export"],
 }
-#: Enough for a guard to move its nodes, and then for a slow piece to be given up.
-_WARM_CALLS, _TOLERANCE = 60, 1e-3
+_TOLERANCE = 1e-3
 
 
-def _share(runner: Runner, job: Job) -> str:
+def _share(call: Callable[[], object]) -> str:
     with fxsplit.record() as report:
-        runner.call(*job.inputs[0])
+        call()
     pieces = [piece for graph in report.to_dict()["graphs"] for piece in graph["pieces"]]
     work = [sum(p["flops"] * p["calls"][at] for p in pieces) for at in ("engine", "host")]
     return f" ({work[0] / sum(work):.0%} of {len(pieces)})" if sum(work) else " (no graph)"
@@ -45,14 +44,13 @@ def measure(name: str, ways: list[str], rounds: int) -> tuple[list[str], dict[st
     torch.manual_seed(0)
     model = MODELS[name]().eval()
     inputs = [model.inputs() for _ in range(4)]
-    calls, cells = {"eager": partial(model, *inputs[0])}, {}
+    calls, cells = {"eager": partial(model, *inputs[0])}, dict.fromkeys(ways, "")
     for way in ways:
         job = Job(copy.deepcopy(model), inputs, False, Path())
         try:
             with contextlib.redirect_stderr(io.StringIO()):
                 runner = WAYS[way](job)
-                for number in range(_WARM_CALLS):
-                    runner.call(*inputs[number % 3])
+                timing.make_steady([partial(runner.call, *each) for each in inputs[:3]])
             error = peak_error(runner.call(*inputs[3]), model(*inputs[3]))
         except Exception:
             if way in ("fxsplit", "accelerate"):
@@ -61,10 +59,10 @@ def measure(name: str, ways: list[str], rounds: int) -> tuple[list[str], dict[st
             continue
         if error <= _TOLERANCE:
             calls[way] = partial(runner.call, *inputs[0])
-            cells[way] = _share(runner, job) if way in ("fxsplit", "accelerate") else ""
         else:
             cells[way] = "wrong"
     times = timing.interleave({way: partial(timing.burst, calls[way]) for way in calls}, rounds)
+    cells |= {way: _share(calls[way]) for way in ("fxsplit", "accelerate") if way in calls}
     speeds = {way: times["eager"].mean / times[way].mean for way in ways if way in times}
     row = [(f"{speeds[way]:.2f}" if way in speeds else "") + cells[way] for way in ways]
     return [name, f"{times['eager'].mean * 1e3:.2f}", *row], speeds

@@ -8,7 +8,7 @@ import math
 import statistics
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 ROUNDS = 30
@@ -18,6 +18,8 @@ _WARM_SECONDS = 0.03
 _BURST_SECONDS = 0.06
 _SETTLE_STEP_SECONDS = 0.02
 _SETTLE_STEPS = 25
+#: Enough for a guard to move its nodes, a hot shape to get its engine, and a slow piece to leave.
+_STRETCHES, _STRETCH_CALLS = 3, 60
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,10 @@ def seconds_of(call: Callable[[], object]) -> float:
 
 
 def burst(call: Callable[[], object]) -> float:
-    """Warm `call` up, time it for a moment, and return the median seconds of a call."""
+    """Warm `call` up, time it for a moment, and return the median seconds of a call.
+
+    It starts again if the calls have set fxsplit's builder to work, once that has finished.
+    """
     warmed = 0.0
     for _ in range(_WARM_CALLS):
         warmed += seconds_of(call)
@@ -64,12 +69,30 @@ def burst(call: Callable[[], object]) -> float:
     deadline = time.perf_counter() + _BURST_SECONDS
     while not samples or time.perf_counter() < deadline:
         samples.append(seconds_of(call))
+        if is_building():
+            settle()
+            return burst(call)
     settle()
     return statistics.median(samples)
 
 
+def make_steady(calls: Sequence[Callable[[], object]], most_seconds: float = math.inf) -> None:
+    """Make the early calls, in which fxsplit times its engines, and wait for what it builds.
+
+    `calls` take turns. Slow ones may stop early, since fxsplit does not time those.
+    """
+    for _ in range(_STRETCHES):
+        deadline = time.perf_counter() + most_seconds / _STRETCHES
+        for number in range(_STRETCH_CALLS):
+            calls[number % len(calls)]()
+            if time.perf_counter() > deadline:
+                break
+        settle()
+
+
 def settle() -> None:
-    """Wait for this process's thread pools to stop spinning, or they slow whoever is next."""
+    """Wait for this process's builder and thread pools to rest, or they slow whoever is next."""
+    wait_for_builder()
     for _ in range(_SETTLE_STEPS):
         before = time.process_time()
         time.sleep(_SETTLE_STEP_SECONDS)

@@ -242,14 +242,14 @@ class Cuts(Case):
     is_saved = False
 
     def model(self) -> Any:
-        self._ids = torch.randint(1000, 20_000, (100, 1, 128), generator=torch.manual_seed(0))
+        self._ids = torch.randint(1000, 20_000, (150, 1, 128), generator=torch.manual_seed(0))
         return models.CASES["distilbert"].load().eval()
 
     def serve(self, model: Any, run: Run) -> Run:
         mask = torch.ones_like(self._ids[0])
-        times = [run.time(partial(model, ids, mask)) for ids in self._ids[:70]]
+        times = [run.time(partial(model, ids, mask)) for ids in self._ids[:120]]
         timing.wait_for_builder()
-        steady = [run.time(partial(model, ids, mask)) for ids in self._ids[70:]]
+        steady = [run.time(partial(model, ids, mask)) for ids in self._ids[120:]]
         run.figures["mean of calls 2 to 20"] = statistics.mean(times[1:20])
         run.figures["steady time"] = statistics.median(steady)
         return run

@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal
@@ -29,6 +30,7 @@ from benchmarks.models import CASES
 
 _PATIENCE_SECONDS = 900
 _EXIT_SECONDS = 3
+_STEADYING_SECONDS = 3
 _CAUSE_LENGTH = 300
 
 _Request = Literal["first_call", "burst", "finish"]
@@ -120,7 +122,8 @@ class _Measurement:
         self._runner = self._prepare(self._job)
         outputs = [output.numpy().copy() for output in self._outputs()]
         seconds = time.perf_counter() - start
-        timing.settle()
+        calls = [partial(self._runner.call, *inputs) for inputs in self._job.inputs]
+        timing.make_steady(calls, _STEADYING_SECONDS)
         return FirstCall(seconds, outputs)
 
     def burst(self) -> float:
