@@ -18,7 +18,7 @@ from fxsplit_backend.verify.ahead import calls_of_other_shapes
 from fxsplit_backend.verify.check import check, differs, enough_memory
 from fxsplit_backend.verify.measures import precision_error
 from fxsplit_backend.verify.rows import some_rows
-from fxsplit_backend.verify.schedule import DOUBT, SHAPE, fingerprint
+from fxsplit_backend.verify.schedule import DOUBT, MADE_UP, SHAPE, fingerprint
 from fxsplit_backend.weights.snapshot import BYPASSED
 
 WRITTEN = "a weight was written while the piece was being lowered or checked"
@@ -104,7 +104,7 @@ class Checker:
                     continue
                 got, spec = variant.engine.run(other.inputs), variant.engine.spec
                 if not (isinstance(got, Declined | Fault) or self.wrong(spec, other, got)):
-                    self._passed(SHAPE, variant, other, got, 0, False)
+                    self._passed(MADE_UP, variant, other, got, 0, False)
 
     def wrong(
         self,

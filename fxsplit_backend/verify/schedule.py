@@ -116,7 +116,8 @@ class CheckSchedule:
         flat, kind, values = _look_at(args, self._inputs)
         if why in (None, FLAT, VALUES):
             self._checked[kind].add(values)
-        if why == MADE_UP and kind == VALUES:
+        # A quantized engine's error depends on the values, so it needs real ones.
+        if why == MADE_UP and kind == VALUES and self._magnitudes is None:
             near = {(i, scale + by) for i, scale in self._scales_of(args) for by in (-1, 0, 1)}
             self._scales = near | (self._scales or set())
         if why == ROUTINE:

@@ -42,6 +42,14 @@ def test_made_up_calls_stand_in_only_for_varied_values_of_their_scale():
     assert schedule.before([torch.randn(3, 9)]) == VALUES
 
 
+def test_made_up_calls_do_not_stand_in_for_a_quantized_engines_new_values():
+    x, y = torch.rand(2, 3, 9)
+    schedule = CheckSchedule(traced(torch.tanh, x.clone()).module, routine=True)
+    schedule.watch_magnitudes([[x]])
+    schedule.passed(MADE_UP, [x], [x], 0)
+    assert schedule.before([y]) == VALUES
+
+
 def test_made_up_calls_make_no_nan_trusted():
     def root(x):
         return (2.5 - torch.ones_like(x).sum(0)).sqrt() * x

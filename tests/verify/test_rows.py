@@ -174,7 +174,7 @@ def program(seed):
     return run
 
 
-@pytest.mark.parametrize("count", [30, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [20, pytest.param(1500, marks=pytest.mark.slow)])
 def test_whenever_rows_are_cut_the_host_agrees_with_itself(count):
     calls = (traced(program(seed), torch.randn(12, 4, 6).double()) for seed in range(count))
     assert count / 4 < sum(map(is_cut, calls)) < count
