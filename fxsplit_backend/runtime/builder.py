@@ -6,6 +6,8 @@ import time
 import weakref
 from collections.abc import Hashable, Sequence
 
+import torch
+
 from fxsplit_backend._torch.tracing import without_modes
 from fxsplit_backend.errors import Declined, FxsplitError, Unsuited
 from fxsplit_backend.kv_cache.nodes import is_a_step
@@ -17,6 +19,7 @@ from fxsplit_backend.runtime.failures import EARLIER, Failures, Pending
 from fxsplit_backend.runtime.jobs import Jobs, Order
 from fxsplit_backend.runtime.stored import StoredTable
 from fxsplit_backend.runtime.table import Table, Variant
+from fxsplit_backend.runtime.worker import WORKER
 from fxsplit_backend.target import Spec
 from fxsplit_backend.targets.build import Fault, build
 from fxsplit_backend.tuning.timer import Tally, Turns
@@ -150,8 +153,12 @@ class Builder:
         if isinstance(variant, Fault):
             self._blame(variant, order)
             return None
-        if not order.is_awaited:  # Unless it passes here, the next call checks it as it is served.
+        # A check of an image has no rows to leave out, so its other sizes are checked ahead.
+        checks_ahead = _has_images_of_any_size(self._core) and not (WORKER.waits or self.quantizer)
+        if checks_ahead or not order.is_awaited:  # Until it passes, a call checks it as it serves.
             self.checker.first(variant, call, order.was_written)
+            if checks_ahead and variant.has_passed:
+                self.checker.ahead(variant, call)
             if order.was_written():
                 return Declined(WRITTEN)
         table.start_with(variant)
@@ -266,3 +273,11 @@ class Builder:
         self.stored = {}
         for table in self.tables().values():
             table.start_with()
+
+
+def _has_images_of_any_size(core: Core) -> bool:
+    convolution = torch.ops.aten.convolution.default
+    has_two_sides = len(core.sizes.places) - len(core.sizes.batches) > 1
+    return has_two_sides and bool(
+        core.module.graph.find_nodes(op="call_function", target=convolution)
+    )
