@@ -41,7 +41,8 @@ with torch.no_grad(), fxsplit.record() as report, torch.profiler.profile() as pr
     for _ in range(2):
         torch.testing.assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
     model[0].weight.mul_(2)
-    torch.testing.assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
+    with fxsplit.warm_up():
+        torch.testing.assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
 for piece in report.to_dict()["graphs"][0]["pieces"][::2]:
     assert (piece["target"], piece["calls"]["engine"]) == ("openvino", 3), piece
     notes = [note for key, note in piece["notes"].items() if "weights" in key]

@@ -52,7 +52,7 @@ def on_threads(count: int, function: Callable[..., Result], *args: Any) -> Resul
 
 
 def is_count_set() -> bool:
-    """Whether this thread's count comes from `torch.set_num_threads`.
+    """Whether this thread's count comes from torch's `set_num_threads`.
 
     That gives each thread its own count for MKL. Without MKL, only a number that differs from
     torch's default shows.

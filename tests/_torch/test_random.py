@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend._torch.tracing import lowering
+from fxsplit_backend.runtime.worker import WORKER
 from fxsplit_backend.targets import Eager
 from tests.spies import assert_equals_eager, compiled, perceptron, served
 
@@ -112,5 +113,7 @@ def test_a_lowering_leaves_another_threads_seeded_sequence_alone():
     with ThreadPoolExecutor(1) as pool:
         calls = pool.submit(call)
         got = sequence(turn.wait)
-        assert calls.result()[1] == 0
+        assert calls.result() == (0, 1)
+    WORKER.join()
+    assert call() == (1, 0)
     assert [*got, torch.rand(())] == want

@@ -22,7 +22,9 @@ def test_no_other_file_of_the_library_changes_torchs_state():
     }
     writers = {name for name, path in library.items() if WRITES.search(path.read_text())}
     of_tracing = "dynamo_cache", "export", "recording", "shared_sizes", "sizes_from_one", "tracing"
-    assert writers == {f"_torch/{name}.py" for name in (*of_tracing, "random", "thread_patch")}
+    assert writers == {
+        f"_torch/{name}.py" for name in (*of_tracing, "guards", "random", "thread_patch")
+    }
 
 
 def test_each_test_that_the_page_names_exists():

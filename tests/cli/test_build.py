@@ -26,6 +26,7 @@ def assert_served_from_the_file(model, call):
     assert served(report) == (1, 0)
 
 
+@pytest.mark.usefixtures("waiting")
 def test_a_factorys_model_is_built_for_any_batch(capsys):
     assert (
         main(["build", "tests.spies:perceptron", "--input", "2x8", "-o", "out/model.fxsplit"]) == 0

@@ -61,14 +61,14 @@ def test_iterations_are_calls_of_the_model_however_many_graphs_it_has(tmp_path, 
         fast(X)
         config.start()
     for call in range(1, 8):
-        fast(torch.ones(2 if call < 3 else call, 4))
+        fast(torch.ones(8 if call < 3 else call, 4))
         assert len(list(tmp_path.iterdir())) == (call >= 5)
     config.stop()
     ranges = [e for e in events(tmp_path) if e["name"].startswith("_run_on_acc_0")]
     assert len(ranges) == 6
     sines = [e["args"]["Input Dims"][0] for e in events(tmp_path) if e["name"] == "aten::sin"]
     assert {batch for batch, _ in sines if batch} >= {3, 4, 5}
-    assert not {batch for batch, _ in sines} & {2, 6, 7}
+    assert not {batch for batch, _ in sines} & {6, 7, 8}
 
 
 def test_a_graph_that_runs_many_times_in_a_call_and_a_call_that_raises_count_once(tmp_path):

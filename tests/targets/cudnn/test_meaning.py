@@ -109,6 +109,7 @@ def test_each_shape_is_built_once_and_shapes_past_the_limit_go_to_the_host():
 
 
 @pytest.mark.parametrize("freeze", [True, False])
+@pytest.mark.usefixtures("waiting")
 def test_a_folded_batch_norm_follows_its_statistics(freeze):
     model, x = ready(nn.Conv2d(8, 8, 1), batch_norm(8)), image(2, 8, 3, 3)
     target = Interpreted()
