@@ -2,6 +2,7 @@
 
 import abc
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -22,8 +23,6 @@ LOAD, MEMORY = "load", "peak memory"
 ENCODERS = {size: f"sentence-transformers/all-MiniLM-{size}-v2" for size in ("L12", "L6")}
 
 _WORST, _USUAL = "worst request", "median request"
-#: Of serving until something has happened.
-_MOST_SECONDS = 120
 _SHORT_TEXTS = (
     "Good morning.",
     "The ferry leaves at noon, and takes about two hours.",
@@ -41,9 +40,12 @@ class Run:
     """What one process measured. An eager one is given the number of `requests` that fxsplit had.
 
     `warnings` grows while it serves, and `calls` counts those of pieces, on engines and the host.
+    It `is_cut_short` if it has served beside the builder for `most_seconds`.
     """
 
     requests: int = 0
+    most_seconds: float = math.inf
+    is_cut_short: bool = False
     figures: dict[str, float] = field(default_factory=dict)
     outputs: list[np.ndarray] = field(default_factory=list)
     warnings: list[Any] = field(default_factory=list)
@@ -77,7 +79,7 @@ class Case(abc.ABC):
     checkpoint: str
     ratios: tuple[Ratio, ...]
     options: Mapping[str, Any] = MappingProxyType({})
-    is_saved, on_miss, tolerance = True, "raise", 1e-3
+    is_saved, on_miss, tolerance, rounds = True, "raise", 1e-3, 3
 
     @abc.abstractmethod
     def model(self) -> Any:
@@ -122,7 +124,7 @@ class SaferMix(Case):
     checkpoint = "intfloat/e5-small-v2"
     ratios = Ratio(_WORST), Ratio(_USUAL), Ratio(MEMORY)
     options = MappingProxyType({"precision": "int8"})
-    on_miss, tolerance = "eager", 0.3
+    on_miss, tolerance, rounds = "eager", 0.3, 2
 
     def model(self) -> Any:
         self._queries = [f"query: {t}" for t in real_inputs.paragraphs() if 20 < len(t) < 400]
@@ -180,20 +182,23 @@ def _serve_through(
 ) -> Run:
     """Serves until a build has begun and ended, and then `afterwards` more requests."""
     numbers, done = itertools.count(), dict[int, tuple[np.ndarray, float]]()
-    deadline, end = time.perf_counter() + _MOST_SECONDS, run.requests or afterwards
+    deadline, end = time.perf_counter() + run.most_seconds, run.requests or afterwards
 
     def work() -> None:
         nonlocal end
         while (number := next(numbers)) < end:
             done[number] = _timed(partial(request, number))
             if not run.requests and (not has_begun() or timing.is_building()):
-                end = max(end, number + 1 + afterwards)
-                if time.perf_counter() > deadline:
-                    raise TimeoutError(f"no build began and ended in {_MOST_SECONDS} s")
+                if time.perf_counter() < deadline:
+                    end = max(end, number + 1 + afterwards)
+                else:
+                    run.is_cut_short = True
 
     with ThreadPoolExecutor(threads) as pool:
         for future in [pool.submit(work) for _ in range(threads)]:
             future.result()
+    if not run.requests and not has_begun():
+        raise TimeoutError(f"no build began in {run.most_seconds} s, so there is nothing to time")
     served = [done[n] for n in itertools.takewhile(done.__contains__, itertools.count())]
     run.requests, run.outputs = len(served), [output for output, _ in served]
     times = [seconds for _, seconds in done.values()]

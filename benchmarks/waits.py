@@ -56,8 +56,8 @@ def _in_eager(case: Case, requests: int) -> Run:
         return _with_memory(case.serve(case.model(), Run(requests=requests)))
 
 
-def _with_fxsplit(case: Case, checkout: Path, file: Path, counts: bool) -> Run:
-    model, run = case.model(), Run()
+def _with_fxsplit(case: Case, checkout: Path, file: Path, seconds: float, counts: bool) -> Run:
+    model, run = case.model(), Run(most_seconds=seconds)
     with tempfile.TemporaryDirectory() as cache, torch.no_grad(), contextlib.ExitStack() as stack:
         run.warnings = stack.enter_context(warnings.catch_warnings(record=True))
         start, fxsplit = time.perf_counter(), _fxsplit_of(checkout)
@@ -68,7 +68,10 @@ def _with_fxsplit(case: Case, checkout: Path, file: Path, counts: bool) -> Run:
             options = {**case.options, "cache_dir": cache}
             model = torch.compile(model, backend="fxsplit", options=options)
         with fxsplit.record() if counts else contextlib.nullcontext() as report:
-            _with_memory(case.serve(model, run))
+            case.serve(model, run)
+        with fxsplit.warm_up():  # Leaving it finishes the builder's work, whose memory counts.
+            pass
+        _with_memory(run)
     if counts:
         pieces = [p for graph in report.to_dict()["graphs"] for p in graph["pieces"]]
         calls = [piece["calls"] for piece in pieces if piece["target"]]
@@ -108,24 +111,31 @@ def _line(ratio: Ratio, rounds: Sequence[tuple[Run, Run]]) -> str:
 
 
 def _measure(
-    case: Case, checkout: Path, file: Path, count: int, in_a_process: Callable[..., Any]
+    case: Case,
+    checkout: Path,
+    file: Path,
+    count: int,
+    seconds: float,
+    in_a_process: Callable[..., Any],
 ) -> list[str]:
     if case.is_saved and not file.exists():
         in_a_process(_build, case, checkout, file)
     rounds = []
     for _ in range(count):
-        ours = in_a_process(_with_fxsplit, case, checkout, file, False)
+        ours = in_a_process(_with_fxsplit, case, checkout, file, seconds, False)
         rounds.append((ours, in_a_process(_in_eager, case, ours.requests)))
     if not (error := max(_error(*pair) for pair in rounds)) <= case.tolerance:
         raise SystemExit(f"{file.stem}: a result differs from eager's by {error:.1e}")
     lines = [_line(ratio, rounds) for ratio in case.ratios]
     if case.is_saved:
         lines.append(f"import and load: {_spread([run.figures[LOAD] for run, _ in rounds])} s")
-    engine, host = in_a_process(_with_fxsplit, case, checkout, file, True).calls
+    engine, host = in_a_process(_with_fxsplit, case, checkout, file, seconds, True).calls
     lines.append(
         f"{_spread([run.requests for run, _ in rounds], 0)} requests, off by {error:.1e} at most; "
         f"engines served {engine / max(engine + host, 1):.1%} of {engine + host} calls of pieces"
     )
+    if cut := sum(run.is_cut_short for run, _ in rounds):
+        lines.append(f"in {cut} round(s) the builder was still at work after --seconds {seconds:g}")
     return lines + [f"warning: {text}" for text in dict.fromkeys(rounds[0][0].warnings)]
 
 
@@ -138,7 +148,8 @@ def _source_of(checkout: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.waits", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="by default 3, or 2 for safer-mix")
+    parser.add_argument("--seconds", type=float, default=25, help="of serving beside the builder")
     parser.add_argument("--encoder", choices=list(ENCODERS), default="L12", help="which MiniLM")
     parser.add_argument("--folder", type=Path, help="keeps the built files for later runs")
     here = Path(__file__).parents[1]
@@ -161,7 +172,12 @@ def main() -> None:
             case, start = cases[name], time.perf_counter()
             file = folder / f"{name}-{Path(case.checkpoint).name}-{_source_of(checkout)}.fxsplit"
             lines = _measure(
-                case, checkout, file, given.rounds, lambda *call: pool.submit(*call).result()
+                case,
+                checkout,
+                file,
+                given.rounds or case.rounds,
+                given.seconds,
+                lambda *call: pool.submit(*call).result(),
             )
             title = f"{name}, {case.checkpoint} (measured in {time.perf_counter() - start:.0f} s)"
             print(title, *lines, sep="\n  ", flush=True)
