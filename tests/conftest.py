@@ -50,7 +50,7 @@ def _verified_after_every_pass(monkeypatch):
 @pytest.fixture(autouse=True)
 def _no_plan_depends_on_a_timing(monkeypatch):
     monkeypatch.setattr(race, "_LONG", -1)
-    monkeypatch.setattr(race, "_BRISK", -1)
+    monkeypatch.setattr(race, "_NEAR_PEAK", -1)
     monkeypatch.setattr(hot_shapes, "_CALLS", 10**9)
 
 

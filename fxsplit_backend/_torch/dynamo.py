@@ -143,7 +143,12 @@ class Convention:
                 torch.set_grad_enabled(self.grad_mode)
             return results
 
-        return run if self.is_plain else call
+        def plain(args: list[Any]) -> Any:
+            # AOTAutograd turns these modes off while it compiles, so only a call shows them.
+            is_in_a_mode = torch.is_grad_enabled() or torch._C._is_any_autocast_enabled()
+            return call(args) if is_in_a_mode else run(args)
+
+        return plain if self.is_plain else call
 
 
 def convention(aten: GraphModule, inputs: Sequence[Any]) -> Convention | None:
@@ -162,8 +167,7 @@ def convention(aten: GraphModule, inputs: Sequence[Any]) -> Convention | None:
     ):
         return None
     grad_mode = facts.grad_enabled_mutation
-    in_a_mode = torch.is_grad_enabled() or torch._C._is_any_autocast_enabled()
-    is_plain = not (written or returned or in_a_mode) and grad_mode is None
+    is_plain = not (written or returned) and grad_mode is None
     return Convention(written, tuple(returned.items()), grad_mode, is_plain)  # type: ignore[arg-type]
 
 

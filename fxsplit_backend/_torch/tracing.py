@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -28,6 +29,23 @@ def without_modes() -> Iterator[None]:
             dispatch._push_mode(mode)
 
 
+class MustNotTrace(BaseException):
+    """Raised by `tracing` inside `without_tracing`. It is no fault of the code that traces."""
+
+
+_this_thread = threading.local()
+
+
+@contextlib.contextmanager
+def without_tracing() -> Iterator[None]:
+    """For work beside the user's program, whose own traces and exports take no lock."""
+    _this_thread.must_not_trace = True
+    try:
+        yield
+    finally:
+        del _this_thread.must_not_trace
+
+
 @contextlib.contextmanager
 def tracing() -> Iterator[None]:
     """Dynamo's lock, and `is_compiling()` for all threads, as while Dynamo itself traces.
@@ -35,6 +53,8 @@ def tracing() -> Iterator[None]:
     Tracing in one thread breaks tracing in another, and without the flag every compiled function
     that runs meanwhile takes it for a mistake.
     """
+    if hasattr(_this_thread, "must_not_trace"):
+        raise MustNotTrace
     if hasattr(torch.compiler, "_compile_session_context"):
         flag = torch.compiler._compile_session_context()
     else:  # Up to torch 2.12.
@@ -102,3 +122,8 @@ def meta_constants(allowed: bool) -> Iterator[None]:
         yield
     finally:
         fake_tensor_tls.allow_non_fake_inputs_override = before
+
+
+def without_autocast() -> contextlib.AbstractContextManager[None]:
+    """On every device. A traced graph has its casts in it."""
+    return torch._C._DisableAutocast()

@@ -4,10 +4,11 @@ Tracing a definition may add guards, so it has to happen during planning, while 
 them. Lowering sees a copy of the node, and finds the definition again by the node's signature.
 """
 
+import copy
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
@@ -24,10 +25,29 @@ class _Definition:
 #: A definition lives as long as any graph that has asked for it.
 _by_signature: weakref.WeakValueDictionary[Hashable, _Definition] = weakref.WeakValueDictionary()
 _by_graph: weakref.WeakKeyDictionary[Graph, set[_Definition]] = weakref.WeakKeyDictionary()
+_operators: set[Any] = set()
+#: The key in `meta` for a definition that was changed along with its node.
+_OWN = "fxsplit_definition"
+
+
+def change_values(graph: Graph, change: Callable[[Any], Any]) -> None:
+    """Changes each traced value, also in the definitions that are known, so none is traced anew."""
+    candidates = (node for node in graph.nodes if node.target in _operators)
+    known = {node: _by_signature.get(_signature(node)) for node in candidates}
+    changed: dict[_Definition, GraphModule] = {}
+    for node in graph.nodes:
+        node.meta = {**node.meta, "val": _torch.tree_map(change, value_of(node))}
+        if (definition := known.get(node)) and definition.module:
+            if definition not in changed:
+                changed[definition] = copy.deepcopy(definition.module)
+                change_values(changed[definition].graph, change)
+            node.meta[_OWN] = changed[definition]
 
 
 def definition_of(node: Node) -> GraphModule | None:
     """Traced once for all nodes like this one."""
+    if _OWN in node.meta:
+        return cast(GraphModule, node.meta[_OWN])
     signature = _signature(node)
     definition = _by_signature.get(signature)
     if definition is None:
@@ -36,6 +56,7 @@ def definition_of(node: Node) -> GraphModule | None:
         except Exception:  # A definition may reject arguments in any way it likes.
             definition = _Definition(None)
         _by_signature[signature] = definition
+        _operators.add(node.target)
     _by_graph.setdefault(node.graph, set()).add(definition)
     return definition.module
 

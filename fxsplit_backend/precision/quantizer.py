@@ -1,6 +1,7 @@
 """Proposes a piece's engine in the precision that the user has asked for."""
 
 import dataclasses
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -14,20 +15,20 @@ from fxsplit_backend.precision.calibration import Calibration
 from fxsplit_backend.precision.halves import Choice, choose_parts, stays, unchanged
 from fxsplit_backend.precision.integers import choose_mix, with_saved_mix
 from fxsplit_backend.precision.samples import Samples
-from fxsplit_backend.target import INTEGER_BITS, Spec
+from fxsplit_backend.target import INTEGER_BITS, Spec, Target
 from fxsplit_backend.targets.build import Engine, Example, Fault, Results
 from fxsplit_backend.verify.schedule import fingerprint
 from fxsplit_backend.weights.binding import WeightBinding
 
 
 class Quantizer:
-    """Belongs to one piece, which has `share` of the tolerance.
+    """Chooses the precision of one piece, which has `share` of the tolerance.
 
     `latest` is where new weights start from, since they are mostly the old ones, changed a little.
     """
 
-    def __init__(self, options: Options, share: float) -> None:
-        self._options, self.share = options, share
+    def __init__(self, target: Target, options: Options, share: float) -> None:
+        self._target, self._options, self.share = target, options, share
         self.tolerance = options.tolerance * share
         self.latest: Calibration | None = None
         #: The calibration that came from a file, if any did.
@@ -35,6 +36,14 @@ class Quantizer:
         #: The calls of a warm-up that is under way.
         self.samples: dict[WeightBinding, Samples] = {}
         self._own = weakref.WeakKeyDictionary[WeightBinding, Calibration]()
+
+    @functools.cached_property
+    def obstacle(self) -> str | None:
+        """Why the target cannot use the precision here, whatever the calls are."""
+        if (ability := self._target.abilities.low_precision) is None:
+            return f"the {self._target.name} target cannot lower its precision"
+        assert self._options.precision is not None
+        return ability.precision_obstacle(self._options.precision)
 
     def resume(self, spec: Spec, made_up: Example) -> Choice | None:
         """Builds the mix of `latest` without measuring it, if that is for this tolerance."""
@@ -50,11 +59,8 @@ class Quantizer:
 
         None if they show no error, since the engine declines them or their results have a NaN.
         """
-        precision, target = self._options.precision, now.spec.target
-        assert precision is not None
-        ability, obstacle = target.abilities.low_precision, None
-        if ability is None or (obstacle := ability.precision_obstacle(precision)):
-            because = obstacle or f"the {target.name} target cannot lower its precision"
+        precision = self._options.precision
+        if because := self.obstacle:
             warning = f"precision={precision!r} is not used, and float32 stays float32: {because}."
             return unchanged(because, warning)
         if not (calls := [call for call in calls if _has_numbers(now.run(call.inputs))]):

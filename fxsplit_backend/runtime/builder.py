@@ -9,32 +9,29 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from fxsplit_backend._torch.tracing import without_modes
-from fxsplit_backend.errors import Declined, FxsplitError, Unsuited
+from fxsplit_backend.errors import Declined, Unsuited
 from fxsplit_backend.kv_cache.nodes import is_a_step
 from fxsplit_backend.precision.halves import Choice
 from fxsplit_backend.precision.quantizer import Quantizer
 from fxsplit_backend.runtime.checker import WRITTEN, Checker, Inaccurate
 from fxsplit_backend.runtime.core import Call, Core
 from fxsplit_backend.runtime.failures import EARLIER, Failures, Pending
-from fxsplit_backend.runtime.jobs import Jobs, Order
+from fxsplit_backend.runtime.fixed_shapes import FixedShapes
+from fxsplit_backend.runtime.jobs import Jobs, Task
 from fxsplit_backend.runtime.stored import StoredTable
 from fxsplit_backend.runtime.table import Table, Variant
 from fxsplit_backend.runtime.worker import WORKER
 from fxsplit_backend.target import Spec
 from fxsplit_backend.targets.build import Fault, build
-from fxsplit_backend.tuning.timer import Tally, Turns
 from fxsplit_backend.verify.schedule import fingerprint
 from fxsplit_backend.weights.binding import WeightBinding
 
 _PENDING = Pending("its engine is being built")
-#: At most so many engines for one shape each stand beside the general one.
-_MOST_FIXED = 2
-#: Outside a warm-up, a hot shape gets no engine that would copy more bytes of weights than this.
-_MOST_COPIED = 256 << 20
+_PROVISIONAL = {"used": "float32", "because": "no call with varied inputs has shown the error yet"}
 
 
 class Builder:
-    """Belongs to one piece, which has `share` of the tolerance.
+    """Builds the engines of one piece, which has `share` of the tolerance.
 
     `stored` has the tables of an earlier process, by the contents of their weights.
     """
@@ -43,7 +40,10 @@ class Builder:
         self._core, self._jobs = core, Jobs(core)
         self.checker = Checker(core, core.options.tolerance * share)
         self.failures = Failures(core)
-        self.quantizer = Quantizer(core.options, share) if core.options.precision else None
+        self.fixed_shapes = FixedShapes(core, self._jobs, self.checker)
+        self.quantizer = (
+            Quantizer(core.target, core.options, share) if core.options.precision else None
+        )
         self.stored: dict[Hashable, StoredTable] = {}
         #: Whether a call may wait for the first engine of its weights.
         self.may_wait = core.options.on_miss == "compile"
@@ -74,10 +74,11 @@ class Builder:
     # What serving tells it
 
     def provide(self, table: Table, call: Call) -> Variant | Declined:
-        """No variant holds for the call, or only a provisional one."""
+        """Gets a variant for a call that has none, or only a provisional one."""
         if not table.variants and (stored := self.stored.get(call.binding.contents)):
             with without_modes(), table.lock():
-                stored.restore(self._core, table, call)
+                if not stored.restore(self._core, table, call):
+                    self.stored.pop(call.binding.contents, None)
         found, waits, why = table.find(call.sizes), self.may_wait and not table.has_served, None
         if found is None and self.failures.reason is None:
             why = self._jobs.do(self._build_general, table, call, waits=waits)
@@ -93,6 +94,9 @@ class Builder:
         if isinstance(problem, Fault):
             if problem.cause is not None and not core.is_repeatable:
                 raise problem.cause
+            if problem.stage == "compare" and variant.engine.spec.sizes:
+                self.fixed_shapes.drop_faulty(table, variant, call, problem)
+                return None
             is_lasting = problem.stage == "compare" or not variant.has_passed
             return self._give_up(problem, table, call) if is_lasting else problem
         if isinstance(problem, Unsuited) and not variant.engine.spec.plain:
@@ -110,27 +114,7 @@ class Builder:
             table.start_with()
         return None
 
-    def observe(self, table: Table, variant: Variant, call: Call, seconds: float) -> None:
-        """A variant has served a call whose sizes may change."""
-        for fixed in table.variants:
-            if fixed.contest and fixed.engine.spec.sizes == call.sizes:
-                self._score(table, fixed, variant is fixed, seconds)
-        is_hot = table.hot_shapes.count(call.sizes) and not self._jobs.has(self._build_fixed, table)
-        if is_hot and self._jobs.can_skip_waiting(table, call):
-            size = sum(weight.nbytes for weight in call.binding.frozen.values())
-            if size <= _MOST_COPIED or not variant.engine.copies_weights:
-                self.try_fixed(table, call)
-
     # What a warm-up and a rehearsal ask of it
-
-    def try_fixed(self, table: Table, call: Call) -> None:
-        """Proposes an engine for this call's shape alone."""
-        general, core = table.general, self._core
-        if not general or not general.has_passed or general.is_provisional or core.generators:
-            return
-        gains = core.abilities.gains_from_fixed_sizes and not general.engine.spec.reduced
-        if gains and len(table.variants) <= _MOST_FIXED and table.hot_shapes.take(call.sizes):
-            self._jobs.do(self._build_fixed, table, call, waits=False)
 
     def calibrate(self, calls: Sequence[Call]) -> None:
         """Chooses a precision by typical calls, which all have the same weights."""
@@ -143,67 +127,74 @@ class Builder:
 
     # The jobs
 
-    def _build_general(self, order: Order) -> Declined | None:
-        table, call = order.table, order.call
+    def _build_general(self, task: Task) -> Declined | None:
+        table, call = task.table, task.call
         if self.failures.reason is not None or table.find(call.sizes):
             return None
-        variant = self._new_general(order)
-        if order.was_written():
+        variant = self._new_general(task)
+        if task.was_written():
             return Declined(WRITTEN)
         if isinstance(variant, Fault):
-            self._blame(variant, order)
+            self._blame(variant, task)
             return None
         # A check of an image has no rows to leave out, so its other sizes are checked ahead.
         checks_ahead = _has_images_of_any_size(self._core) and not (WORKER.waits or self.quantizer)
-        if checks_ahead or not order.is_awaited:  # Until it passes, a call checks it as it serves.
-            self.checker.first(variant, call, order.was_written)
+        if (
+            checks_ahead or not task.is_in_the_call
+        ):  # Until it passes, a call checks it as it serves.
+            self.checker.check_first(variant, call, task.was_written)
             if checks_ahead and variant.has_passed:
-                self.checker.ahead(variant, call)
-            if order.was_written():
+                self.checker.check_ahead(variant, call)
+            if task.was_written():
                 return Declined(WRITTEN)
-        table.start_with(variant)
-        return self._quantize(order) if self._can_quantize_by(variant, call) else None
+        if self.failures.reason is None:
+            table.start_with(variant)
+        return self._quantize(task) if self._can_quantize_by(variant, call) else None
 
-    def _build_unchecked(self, order: Order) -> None:
+    def _build_unchecked(self, task: Task) -> None:
         core, quantizer = self._core, self.quantizer
-        if order.table.variants or isinstance(variant := self._new_general(order), Fault):
+        if task.table.variants or isinstance(variant := self._new_general(task), Fault):
             return
-        example, spec = core.example(order.call), variant.engine.spec
+        example, spec = core.example(task.call), variant.engine.spec
         if quantizer and core.verifies and (choice := quantizer.resume(spec, example)):
             variant = self._chosen(choice, variant, [])
-        if not order.was_written():
-            order.table.start_with(variant)
+        if not task.was_written():
+            task.table.start_with(variant)
 
-    def _new_general(self, order: Order) -> Variant | Fault:
-        core, call, start = self._core, order.call, time.perf_counter()
+    def _new_general(self, task: Task) -> Variant | Fault:
+        core, call, start = self._core, task.call, time.perf_counter()
         if self._spec.is_single and not core.sizes.is_single(call.inputs):
             self._spec = dataclasses.replace(self._spec, is_single=False)
-        spec = dataclasses.replace(self._spec, copies=order.table.make_room(core, call))
+        spec = dataclasses.replace(self._spec, copies=task.table.make_room(core, call))
         if isinstance(engine := build(core.example(call).region(), spec), Fault):
             return engine
         core.notes.update(engine.notes, lowering_seconds=round(time.perf_counter() - start, 3))
+        if self.quantizer:
+            core.notes["precision"] = _PROVISIONAL
+            core.notes.pop("layers", None)
         return Variant.of(core, engine, core.new_checks(), is_provisional=bool(self.quantizer))
 
     def _can_quantize_by(self, variant: Variant, call: Call) -> bool:
         """Outside a warm-up, the first call whose inputs are not flat chooses the precision."""
-        if (
-            not (self.quantizer and variant.is_provisional)
-            or call.binding in self.quantizer.samples
-        ):
+        quantizer, binding = self.quantizer, call.binding
+        if not (quantizer and variant.is_provisional) or binding in quantizer.samples:
             return False
-        return fingerprint(self._core.module, call.inputs) is not None
+        if binding.calls % 2 ** min(variant.failed_searches, 10):
+            return False
+        return bool(quantizer.obstacle) or fingerprint(self._core.module, call.inputs) is not None
 
-    def _quantize(self, order: Order, calls: Sequence[Call] = ()) -> Declined | None:
-        table, now = order.table, order.table.general
+    def _quantize(self, task: Task, calls: Sequence[Call] = ()) -> Declined | None:
+        table, now = task.table, task.table.general
         if self.quantizer is None or now is None or not (calls or now.is_provisional):
             return None
         if not now.has_passed:
-            self.checker.first(now, order.call, order.was_written)
-        fitting = [self._core.example(c) for c in calls or [order.call] if now.holds(c.sizes)]
-        choice = now.has_passed and self.quantizer.choose(now.engine, order.call.binding, fitting)
+            self.checker.check_first(now, task.call, task.was_written)
+        fitting = [self._core.example(c) for c in calls or [task.call] if now.holds(c.sizes)]
+        choice = now.has_passed and self.quantizer.choose(now.engine, task.call.binding, fitting)
         if not choice:
+            now.failed_searches += 1
             return None
-        if order.was_written():
+        if task.was_written():
             return Declined(WRITTEN)
         chosen = self._chosen(choice, now, [example.args for example in fitting])
         if table.general is now:
@@ -222,40 +213,8 @@ class Builder:
         engine = choice.engine or now.engine
         return dataclasses.replace(now, engine=engine, has_passed=True, is_provisional=False)
 
-    def _build_fixed(self, order: Order) -> None:
-        core, table, call, general = self._core, order.table, order.call, order.table.general
-        if general is None:
-            return
-        spec = dataclasses.replace(general.engine.spec, sizes=call.sizes, cache=self._spec.cache)
-        engine = build((example := core.example(call)).region(), spec)
-        got = engine if isinstance(engine, Fault) else engine.run(example.inputs)
-        wrong = got if isinstance(got, Declined | Fault) else self.checker.wrong(spec, example, got)
-        if order.was_written() or table.general is not general:
-            return
-        if wrong is None and not isinstance(engine, Fault):
-            fixed = Variant.of(core, engine, general.checks, has_passed=True)
-            fixed.contest = Turns(), Tally()
-            table.variants = fixed, *table.variants
-        elif not isinstance(wrong, Declined):
-            core.notes["no fixed shape"] = what = f"its engine for {list(call.sizes)} {wrong}"
-            if core.options.on_error == "raise":
-                raise FxsplitError(f"{core} keeps its general engine, since {what}")
-
-    def _score(self, table: Table, fixed: Variant, has_served: bool, seconds: float) -> None:
-        if (contest := fixed.contest) is None:
-            return
-        turns, tally = contest
-        if (general := turns.add(has_served, seconds)) is not None:
-            tally.add(general, seconds)
-        if tally.has_won(turns):
-            fixed.contest = None
-            kept = (v.engine.spec.sizes for v in table.variants if not v.contest)
-            self._core.notes["fixed shapes"] = sorted(map(list, filter(None, kept)))
-        elif turns.is_over or not tally.is_open:
-            table.variants = tuple(variant for variant in table.variants if variant is not fixed)
-
     def _give_up(self, fault: Fault, table: Table, call: Call) -> Declined:
-        """The search for the nodes at fault holds a call up only if that may compile."""
+        """Has the nodes at fault sought, which holds the call up only if that may compile."""
         core, options = self._core, self._core.options
         waits = options.on_miss == "compile" or options.on_error == "raise"
         if not (waits := waits or fault.stage != "compare") and self.failures.reason is None:
@@ -265,8 +224,8 @@ class Builder:
         self._jobs.do(functools.partial(self._blame, fault), table, call, waits=waits)
         return _PENDING
 
-    def _blame(self, fault: Fault, order: Order) -> None:
-        self.failures.blame(fault, order.call, any(t.has_served for t in self.tables().values()))
+    def _blame(self, fault: Fault, task: Task) -> None:
+        self.failures.blame(fault, task.call, any(t.has_served for t in self.tables().values()))
         self._close()
 
     def _close(self) -> None:

@@ -31,13 +31,13 @@ class Inaccurate(Declined):
 
 
 class Checker:
-    """Belongs to one piece, whose quantized engines may be off by `tolerance`."""
+    """Checks the variants of one piece, whose quantized engines may be off by `tolerance`."""
 
     def __init__(self, core: Core, tolerance: float) -> None:
         self._core, self._tolerance = core, tolerance
 
     @without_modes()
-    def first(
+    def check_first(
         self, variant: Variant, call: Call, was_written: Callable[[], bool] | None = None
     ) -> Results | Declined | Fault:
         """Runs an engine that has not passed a call yet, or that has just differed."""
@@ -66,7 +66,7 @@ class Checker:
         return results
 
     @without_modes()
-    def later(
+    def check_later(
         self,
         why: str,
         variant: Variant,
@@ -80,8 +80,8 @@ class Checker:
         example, wrong, is_skipped, times = core.example(call), None, True, list[float]()
         with enough_memory():
             part, its_results = some_rows(example, results, why)
-            if part is example or self.wrong(spec, part, its_results):
-                wrong = self.wrong(spec, example, results, before, times)
+            if part is example or self.compare(spec, part, its_results):
+                wrong = self.compare(spec, example, results, before, times)
             is_skipped = False
         if wrong is None:
             # On a new shape both sides make kernels, and a GPU's work is not waited for.
@@ -94,7 +94,7 @@ class Checker:
         return wrong if isinstance(wrong, Declined) else self._second_try(wrong, variant, call)
 
     @without_modes()
-    def ahead(self, variant: Variant, call: Call) -> None:
+    def check_ahead(self, variant: Variant, call: Call) -> None:
         """Checks other kinds of shape than this call's, so that no request has to."""
         if (checks := variant.checks) is None or variant.engine.spec.reduced:
             return
@@ -103,10 +103,14 @@ class Checker:
                 if not variant.holds(self._core.sizes.of(other.args)):
                     continue
                 got, spec = variant.engine.run(other.inputs), variant.engine.spec
-                if not (isinstance(got, Declined | Fault) or self.wrong(spec, other, got)):
+                if isinstance(got, Declined | Fault):
+                    continue
+                if (wrong := self.compare(spec, other, got)) is None:
                     self._passed(MADE_UP, variant, other, got, 0, False)
+                elif isinstance(wrong, str):  # The first real call of its kind is checked.
+                    self._core.notes["not checked ahead"] = f"on a made-up call it {wrong}"
 
-    def wrong(
+    def compare(
         self,
         spec: Spec,
         example: Example,
@@ -114,7 +118,7 @@ class Checker:
         before: RandomState | None = None,
         times: list[float] | None = None,
     ) -> str | Declined | None:
-        """How results differ from the host's. In a lower precision that is no fault."""
+        """Says how results differ from the host's. In a lower precision that is no fault."""
         if spec.mix is None:
             how = differs(example, got, before, roughly=bool(spec.precision), times=times)
             return Declined(f"in its lower precision it {how}") if how and spec.precision else how
@@ -136,7 +140,7 @@ class Checker:
         variant.checks.doubt()
         if call.binding.compare(call.inputs):
             return Pending(WRITTEN)
-        if not isinstance(again := self.first(variant, call), Declined | Fault):
+        if not isinstance(again := self.check_first(variant, call), Declined | Fault):
             self._core.warn(
                 f"{self._core} was wrong on one call, and right on a second try: it {wrong}. "
                 "Either another thread wrote to an input or a weight, or the engine is "

@@ -76,11 +76,11 @@ class Core:
 
         Only a passive one may be asked outside the call, since the other renews trust in marks.
         """
-        test = call.binding.shows_a_write if passively else call.binding.was_touched
+        test = call.binding.has_lost_a_stamp if passively else call.binding.was_touched
         return functools.partial(test, call.inputs, call.binding.stamps(call.inputs))
 
     def versions(self, call: Call) -> list[int]:
-        """Of all weights, frozen or not."""
+        """Returns the versions of all weights, frozen or not."""
         return [version(call.inputs[i]) for i in self._weights if not call.inputs[i].is_inference()]
 
     def can_copy(self, call: Call) -> bool:

@@ -18,7 +18,7 @@ class Pending(Declined):
 
 
 class Failures:
-    """Belongs to one piece. Once there is a `reason`, the host serves all its calls."""
+    """Handles one piece's failures. Once there is a `reason`, the host serves all its calls."""
 
     def __init__(self, core: Core) -> None:
         self._core, self._trips = core, 0

@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.breaks import Tracing
 from fxsplit_backend._torch.random import RandomState
+from fxsplit_backend._torch.tracing import MustNotTrace
 from fxsplit_backend.errors import WarnOnce, warn
 from fxsplit_backend.frontend.aten import CapturedGraph
 from fxsplit_backend.graph.values import acts_on_the_world, is_opaque, is_tensor, value_of
@@ -77,7 +78,7 @@ class CompiledGraph:
         inputs = captured.graph.graph.find_nodes(op="placeholder")
         counts = [value_of(node).numel() if is_tensor(node) else 0 for node in inputs]
         self._changing = {i: n for i, n in enumerate(counts) if isinstance(n, torch.SymInt)}
-        self._inherited = stored.calibration
+        self._inherited, self._deferred = stored.calibration, list[_Change]()
         self._arrange(list(stored.moves), [], stored.plan)
         self._race.is_open &= not (stored.plan and stored.is_raced)
         for acc in self._acc_pieces():
@@ -154,6 +155,8 @@ class CompiledGraph:
             return rehearse(self._schedule, args)
         if self._up_to < math.inf and (elements := self._elements(args)) > self._up_to:
             self._change("larger", lambda moves: [m for m in moves if m.up_to >= elements])
+        while self._deferred:
+            self._replan(self._deferred.pop(), may_wait=False)
         schedule, listeners = self._schedule, audience(self._listeners)
         if not listeners:
             return self._run(schedule, args, listeners, [])
@@ -206,10 +209,16 @@ class CompiledGraph:
 
     def _change(self, key: Hashable, change: _Change, is_due: bool = False) -> None:
         """Plans again: at once after a fault or autotuning, and otherwise beside the requests."""
-        if is_due or WORKER.waits:
-            self._replan(change, may_wait=True)
-        else:
-            WORKER.submit((self, key), partial(self._replan, change, may_wait=False))
+        job = partial(self._replan_in_the_background, change)
+        if is_due or WORKER.waits or not WORKER.submit((self, key), job):
+            with WORKER.without_pauses():
+                self._replan(change, may_wait=True)
+
+    def _replan_in_the_background(self, change: _Change) -> None:
+        try:
+            self._replan(change, may_wait=False)
+        except MustNotTrace:  # A loaded graph has yet to take some of its operators apart.
+            self._deferred.append(change)
 
     def _replan(self, change: _Change, *, may_wait: bool) -> None:
         with self._lock():
@@ -238,7 +247,7 @@ class CompiledGraph:
             """It gives no warnings until it is in a plan."""
             piece = dataclasses.replace(piece, target=target)
             acc = AccPiece(piece, module, options, shares[piece.name], _log.info)
-            acc.builder.may_wait &= may_wait
+            acc.builder.may_wait &= may_wait or bool(self._to_time)
             self._hand_down([acc])
             return acc
 

@@ -36,7 +36,7 @@ class HostPiece:
 
 
 class AccPiece:
-    """`share` is its share of the `tolerance` option."""
+    """Runs a piece on a target. `share` is its share of the `tolerance` option."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class AccPiece:
         self.engine_seconds = math.inf
 
     def call_of(self, args: Sequence[Any]) -> tuple[Call, object]:
-        """Also returns what has to be kept for as long as the call's weights are read."""
+        """Makes the core's call, and returns with it what keeps its weights readable."""
         inputs = self._boundary.enter(args)
         binding, held = self.core.watch.bind(inputs)
         return Call(inputs, binding, self.core.sizes.of(inputs)), held
@@ -80,7 +80,7 @@ class AccPiece:
     def _serve(self, table: Table, variant: Variant, call: Call) -> Results | Declined | Fault:
         if not variant.has_passed:
             self.core.interrupted += 1
-            return self.builder.checker.first(variant, call)
+            return self.builder.checker.check_first(variant, call)
         checks, generators = variant.checks, self.core.generators
         before = RandomState(generators) if checks and generators else None
         # Half precision was measured against the user's own tolerance, but it may overflow.
@@ -92,9 +92,9 @@ class AccPiece:
         self.engine_seconds = seconds = time.perf_counter() - start
         if checks and (why := why or checks.after(results, seconds)):
             self.core.interrupted += 1
-            return self.builder.checker.later(why, variant, call, results, seconds, before)
+            return self.builder.checker.check_later(why, variant, call, results, seconds, before)
         if call.sizes:
-            self.builder.observe(table, variant, call, seconds)
+            self.builder.fixed_shapes.observe(table, variant, call, seconds)
         return results
 
     def on_host(self, call: Call, args: Sequence[Any]) -> Results:

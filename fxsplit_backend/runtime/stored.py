@@ -26,10 +26,10 @@ class StoredTable:
     tried: frozenset[Sizes]
     notes: dict[str, Any]
 
-    def restore(self, core: Core, table: Table, call: Call) -> None:
-        """Fills an empty table. Only the engine for this call is loaded at once."""
+    def restore(self, core: Core, table: Table, call: Call) -> bool:
+        """Fills an empty table, or returns False. Only this call's engine is loaded at once."""
         if table.variants:
-            return
+            return True
         due = next((e for e in self.engines if e.spec.sizes == call.sizes), self.engines[-1])
         is_same = all(stored.contents is not None for stored in self.engines)
         has_passed = is_same and self.has_passed and bool(self.checks or not core.verifies)
@@ -38,11 +38,13 @@ class StoredTable:
         for stored in self.engines:
             engine = stored.engine(core.example(call), is_due=stored is due)
             if isinstance(engine, Fault):
-                return core.warn(f"{core} is compiled again, since its saved engine {engine}.")
+                core.warn(f"{core} is compiled again, since its saved engine {engine}.")
+                return False
             variants.append(Variant.of(core, engine, checks, has_passed=has_passed))
         variants[-1].is_provisional = self.is_provisional
         core.notes.update(self.notes, cache="loaded")
         table.variants, table.hot_shapes.tried = tuple(variants), self.tried
+        return True
 
 
 def store(core: Core, tables: Mapping[WeightBinding, Table]) -> dict[Hashable, StoredTable]:
@@ -50,12 +52,12 @@ def store(core: Core, tables: Mapping[WeightBinding, Table]) -> dict[Hashable, S
     found = {}
     notes = {key: note for key, note in core.notes.items() if key in _LASTING_NOTES}
     for binding, table in tables.items():
-        variants, held = [v for v in table.variants if not v.contest], binding.hold()
+        variants, held = [v for v in table.variants if not v.timing], binding.hold()
         if variants and held is not None and binding.is_in_place():
             engines, general = [StoredEngine.of(v.engine) for v in variants], variants[-1]
             checks = general.checks and general.checks.carried_over()
             tried = table.hot_shapes.tried - {
-                v.engine.spec.sizes for v in table.variants if v.contest
+                v.engine.spec.sizes for v in table.variants if v.timing
             }
             if binding.is_intact():
                 facts = general.has_passed, general.is_provisional, tried, notes

@@ -30,8 +30,10 @@ class Variant:
     has_passed: bool = False
     #: Whether it is in float32 only until there are calls to choose a precision by.
     is_provisional: bool = False
+    #: How many calls were no good for that. Each makes the next try rarer.
+    failed_searches: int = 0
     #: While it is timed against the general engine, it serves only in its turns.
-    contest: tuple[Turns[float], Tally] | None = None
+    timing: tuple[Turns[float], Tally] | None = None
 
     @staticmethod
     def of(core: Core, engine: Engine, checks: CheckSchedule | None, **state: Any) -> "Variant":
@@ -45,15 +47,16 @@ class Variant:
         for index, size in self.fixed:
             if sizes[index] != size:
                 return False
-        contest = self.contest
-        return contest is None or contest[0].is_challengers
+        timing = self.timing
+        return timing is None or timing[0].is_challengers
 
 
 @dataclass(eq=False)
 class Table:
-    """The variants for one set of weights, with the most general last. Only a builder writes it.
+    """The variants for one set of weights, with the most general last.
 
-    It holds `lock` while it builds, so only calls that have to wait for these weights do.
+    Only builders write it, by replacing the tuple. One holds `lock` while it builds for it, so only
+    the calls that wait for these weights are held up.
     """
 
     #: Whether an engine that is gone has served this model, with these weights or earlier ones.

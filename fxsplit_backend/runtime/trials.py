@@ -16,6 +16,7 @@ from fxsplit_backend.runtime.moves import Move
 from fxsplit_backend.runtime.piece import AccPiece, HostPiece, Outcome
 from fxsplit_backend.runtime.steps import Runner, Step
 from fxsplit_backend.runtime.threads import with_threads
+from fxsplit_backend.runtime.worker import WORKER
 from fxsplit_backend.target import Target
 from fxsplit_backend.targets.threads import within_quota
 from fxsplit_backend.tuning import autotune
@@ -58,6 +59,8 @@ class RacedCall:
         is_whole, by_host = len(self._laps) == len(self._steps), bool(self._on_host)
         if is_whole and (refusals := self._race.score(self._laps, by_host, self._elements)):
             move = move or Move(step.piece, tuple(refusals), up_to=self._race.holds_up_to)
+        elif not is_whole and step is self._steps[-1]:
+            self._race.skip(by_host)
         return results, reason, move
 
 
@@ -93,7 +96,8 @@ class Autotuning:
         self._lock = threading.Lock()
 
     def run(self, args: Sequence[Any]) -> Outcome:
-        if self._lock.acquire(blocking=False):
+        may_wait = self._planned.core.options.on_miss == "compile" or WORKER.waits
+        if may_wait and self._lock.acquire(blocking=False):
             try:
                 if self._move is None and (unserved := self._choose(args)) is not None:
                     return unserved

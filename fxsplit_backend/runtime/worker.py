@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from types import FrameType
 
+from fxsplit_backend._torch.tracing import MustNotTrace, without_tracing
+
 #: A thread that wants the GIL waits 5 ms for it, and a call in eager wants it after each operator.
 #: So the worker runs for a slice, and then pauses some times as long, up to a limit.
 _SLICE, _PAUSE, _LONGEST_PAUSE = 0.002, 4, 0.05
@@ -36,17 +38,17 @@ class Worker:
         #: By their keys. The first is under way.
         self.jobs: dict[Hashable, Callable[[], object]] = {}
         self._changed = threading.Condition()
-        self._hurried: list[None] = []
+        self._waiters: list[None] = []
 
-    def submit(self, key: Hashable, job: Callable[[], object]) -> None:
-        """Queues a job, unless one with this key is there already."""
-        with self._changed:
-            if key in self.jobs or self._is_exiting:
-                return
-            with contextlib.suppress(RuntimeError):  # No thread starts once Python is exiting.
+    def submit(self, key: Hashable, job: Callable[[], object]) -> bool:
+        """Queues a job, unless one has this key. Returns False if no thread can run it."""
+        with self._changed, contextlib.suppress(RuntimeError):
+            if not self._is_exiting:
                 if not self.jobs:
                     threading.Thread(target=self._work, name=_NAME, daemon=True).start()
-                self.jobs[key] = job
+                self.jobs.setdefault(key, job)
+                return True
+        return False
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -58,17 +60,17 @@ class Worker:
             self.waits.pop()
 
     @contextlib.contextmanager
-    def hurried(self) -> Iterator[None]:
+    def without_pauses(self) -> Iterator[None]:
         """Inside, the worker makes no pauses, since someone waits for it."""
-        (hurried := self._hurried).append(None)
+        (waiters := self._waiters).append(None)
         try:
             yield
         finally:
-            hurried.pop()
+            waiters.pop()
 
     def join(self) -> None:
         """Waits until no job is left."""
-        with self.hurried(), self._changed:
+        with self.without_pauses(), self._changed:
             self._changed.wait_for(lambda: not self.jobs)
 
     def _work(self) -> None:
@@ -92,14 +94,15 @@ class Worker:
             if (worked := time.perf_counter() - resumed) > _SLICE:
                 if self._is_exiting and not frame.f_code.co_name.startswith("__"):
                     raise _Cancelled
-                if not self._hurried:
+                if not self._waiters:
                     time.sleep(min(_PAUSE * worked, _LONGEST_PAUSE))
                 resumed = time.perf_counter()
 
         sys.settrace(on_each_function_call)
         try:
-            job()
-        except Exception:
+            with without_tracing():
+                job()
+        except (Exception, MustNotTrace):
             logging.getLogger(__name__).exception("fxsplit failed in the background")
         finally:
             sys.settrace(None)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fxsplit_backend._torch.tracing import without_modes
+from fxsplit_backend._torch.tracing import without_autocast, without_modes
 from fxsplit_backend.precision.samples import Samples
 from fxsplit_backend.runtime.core import Call
 from fxsplit_backend.runtime.events import Listener, Span, listening_to_all_graphs
@@ -18,6 +18,7 @@ from fxsplit_backend.runtime.worker import WORKER
 from fxsplit_backend.targets.build import Example
 from fxsplit_backend.targets.threads import within_quota
 from fxsplit_backend.tuning.hot_shapes import HotShapes, Sizes
+from fxsplit_backend.tuning.timer import MOST_CALLS
 from fxsplit_backend.verify.schedule import fingerprint
 from fxsplit_backend.weights.binding import WeightBinding
 
@@ -38,15 +39,14 @@ def warm_up() -> Iterator[None]:
     with progress(calls) as console:
         _under_way.append(calls)
         try:
-            with listening_to_all_graphs(calls), WORKER.waiting():
-                yield
-        except BaseException:
-            calls.abandon()
-            raise
+            with WORKER.waiting():
+                with listening_to_all_graphs(calls):
+                    yield
+                with without_autocast():
+                    within_quota(calls.finish)()
         finally:
             _under_way.remove(calls)
-        with WORKER.waiting():
-            within_quota(calls.finish)()
+            calls.drop_samples()
     if console.is_terminal:
         console.print(calls.summary("warmed up"), highlight=False)
 
@@ -88,26 +88,30 @@ class _PieceCalls:
 
     @without_modes()
     def quantize(self) -> None:
-        sizes = self._piece.core.sizes
+        sizes, builder = self._piece.core.sizes, self._piece.builder
         for binding, samples in self.take_samples().items():
-            if (_held := binding.hold()) is not None and not binding.stale:
+            if (_storages := binding.hold()) is not None and not binding.stale:
                 calls = [Call(call.args, binding, sizes.of(call.args)) for call in samples.calls()]
                 if calls:
-                    self._piece.builder.calibrate(calls)
+                    builder.calibrate(calls)
+        call, _held = self._piece.call_of(self._last)
+        if (general := builder.table_for(call).general) and general.is_provisional:
+            builder.provide(builder.table_for(call), call)  # It may have to warn of an obstacle.
 
     def check_ahead(self) -> None:
         (call, _held), builder = self._piece.call_of(self._last), self._piece.builder
         if (general := builder.table_for(call).general) and general.has_passed:
-            builder.checker.ahead(general, call)
+            builder.checker.check_ahead(general, call)
 
     def fix_shapes(self) -> None:
         """Has an engine built for each hot shape, and repeats its call until that is timed."""
         for args in self._hot.values():
             (call, _held), builder = self._piece.call_of(args), self._piece.builder
-            builder.try_fixed(table := builder.table_for(call), call)
-            while any(v.contest and v.engine.spec.sizes == call.sizes for v in table.variants):
-                if self._piece.run(args)[1] is not None or call.binding.stale:
+            builder.fixed_shapes.try_now(table := builder.table_for(call), call)
+            for _ in range(MOST_CALLS):  # A call that is checked or declined is not timed.
+                if not any(v.timing and v.engine.spec.sizes == call.sizes for v in table.variants):
                     break
+                self._piece.run(args)
 
 
 class _WarmUp(Listener):
@@ -148,7 +152,7 @@ class _WarmUp(Listener):
             with contextlib.suppress(IndexError, RuntimeError):
                 graph.settle(args, races=races)
 
-    def abandon(self) -> None:
+    def drop_samples(self) -> None:
         for calls in self._pieces.values():
             calls.take_samples()
 

@@ -10,13 +10,12 @@ from typing import Any, Literal
 import torch
 from torch.fx import GraphModule
 
-from fxsplit_backend import _torch
 from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend._torch.symbolic import with_sizes
 from fxsplit_backend._torch.tracing import lowering
 from fxsplit_backend.errors import Declined, Unsuited
 from fxsplit_backend.graph.sizes import ChangingSizes
-from fxsplit_backend.graph.values import value_of
+from fxsplit_backend.ir.definitions import change_values
 from fxsplit_backend.target import Lowered, Region, Spec, Target
 
 Results = Sequence[Any]
@@ -135,9 +134,7 @@ def _fix_sizes(module: GraphModule, spec: Spec) -> None:
         known = dict(zip(changing.places, spec.sizes, strict=True))
     else:
         known = dict.fromkeys(changing.batches, 1)
-    fixed = functools.partial(with_sizes, known=known)
-    for node in module.graph.nodes:
-        node.meta = {**node.meta, "val": _torch.tree_map(fixed, value_of(node))}
+    change_values(module.graph, functools.partial(with_sizes, known=known))
 
 
 def build(region: Region, spec: Spec) -> Engine | Fault:

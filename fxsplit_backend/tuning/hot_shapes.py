@@ -25,15 +25,9 @@ class HotShapes:
             self._counts, self._total = Counter(), 0
         self._total += 1
         self._counts[sizes] = count = self._counts.get(sizes, 0) + 1
-        return count % _CALLS == 0 and count > _SHARE * self._total and self._may_try(sizes)
+        return count % _CALLS == 0 and count > _SHARE * self._total and self.may_try(sizes)
 
-    def take(self, sizes: Sizes) -> bool:
-        """Returns whether the shape may be tried, and notes that it has been."""
-        if may_try := self._may_try(sizes):
-            self.tried |= {sizes}
-        return may_try
-
-    def _may_try(self, sizes: Sizes) -> bool:
+    def may_try(self, sizes: Sizes) -> bool:
         return sizes not in self.tried and len(self.tried) < _MOST_TRIED
 
     def in_a_warm_up(self) -> list[Sizes]:

@@ -10,7 +10,7 @@ from fxsplit_backend.tuning.timer import Tally, Turns
 #: So many calls come first, in which the engines warm up and are checked.
 _WARM_CALLS = 12
 #: A piece that takes this many seconds, at this share of a core's rate, needs no race.
-_LONG, _BRISK = 0.02, 0.4
+_LONG, _NEAR_PEAK = 0.02, 0.4
 #: A graph that is all one piece stays on its engine if that takes less than this.
 _SMALL_SECONDS = 3e-4
 #: A verdict holds for inputs of up to this many times the elements that it was reached on.
@@ -41,6 +41,11 @@ class Race:
     def holds_up_to(self) -> float:
         return _HOLDS_FOR * self._most_elements or math.inf
 
+    def skip(self, by_host: bool) -> None:
+        """Counts a call that cannot be scored, so that the host's turn ends."""
+        if by_host:
+            self._turns.skip()
+
     def score(self, laps: Laps, by_host: bool, elements: int) -> list[Refusal]:
         """Takes a call with no check, build or fallback. Returns why pieces leave, once they do."""
         self.calls += 1
@@ -48,7 +53,7 @@ class Race:
         if self.calls <= _WARM_CALLS:
             growth = elements / self._traced if self._traced else 1
             pieces = self._pieces.items()
-            self._pieces = {n: p for n, p in pieces if not _is_brisk(p, growth, laps[n])}
+            self._pieces = {n: p for n, p in pieces if not _is_near_peak(p, growth, laps[n])}
             is_small = len(laps) == 1 and max(laps.values()) < _SMALL_SECONDS
             self.is_open &= bool(self._pieces) and not (is_small and self.calls == _WARM_CALLS)
         elif ours := self._turns.add(by_host, laps, elements):
@@ -84,5 +89,5 @@ class Race:
         return [Refusal.of(node, piece.target, "slower", reason) for node in piece.nodes]
 
 
-def _is_brisk(piece: Piece, growth: float, seconds: float) -> bool:
-    return seconds > _LONG and piece.flops * growth > _BRISK * FLOPS_A_SECOND * seconds
+def _is_near_peak(piece: Piece, growth: float, seconds: float) -> bool:
+    return seconds > _LONG and piece.flops * growth > _NEAR_PEAK * FLOPS_A_SECOND * seconds

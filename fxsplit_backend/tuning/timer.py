@@ -16,7 +16,9 @@ import torch
 MARGIN = 1.02
 
 #: Calls in a turn. The first is not scored: the other side's data and threads are in its way.
-_TURN, _MOST_TURNS = 4, 24
+_TURN = 4
+#: After so many calls of both sides, the timing is over.
+MOST_CALLS = 24 * _TURN
 #: Two calls are compared only if their sizes are within this factor.
 _ALIKE = 1.15
 #: The leads at which the challenger has won and lost. A loss by `_CLEAR` times counts twice.
@@ -47,7 +49,10 @@ class Turns(Generic[Times]):
 
     @property
     def is_over(self) -> bool:
-        return self._calls >= _TURN * _MOST_TURNS
+        return self._calls >= MOST_CALLS
+
+    def skip(self) -> None:
+        self._calls += 1
 
     def add(self, by_challenger: bool, times: Times, size: int = 0) -> Times | None:
         """Counts a call. For the challenger's, returns the times of a like call of the other."""

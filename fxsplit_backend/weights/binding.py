@@ -161,10 +161,15 @@ class WeightBinding:
                 self.stale.add(i)
         return bool(self.stale or self.compare(args))
 
-    def shows_a_write(self, args: Sequence[Any], stamps: Mapping[int, Stamp]) -> bool:
-        """The same from marks and versions alone. It changes nothing, so any thread may ask."""
+    def shows_writes(self, args: Sequence[Any]) -> bool:
+        """Whether the marks would show even a write that is undone again. Ask it inside a call."""
         snapshots = self._snapshots.items()
-        return bool(self.stale) or not all(s.still_has(args[i], stamps[i]) for i, s in snapshots)
+        return not self.compare(args) and all(s.shows_writes(args[i]) for i, s in snapshots)
+
+    def has_lost_a_stamp(self, args: Sequence[Any], stamps: Mapping[int, Stamp]) -> bool:
+        """`was_touched` for any thread at any time: it puts no mark on, and trusts none."""
+        are_on = all(s.still_has(args[i], stamps[i]) for i, s in self._snapshots.items())
+        return not (are_on and self.is_intact())
 
     def was_bypassed(self, args: Sequence[Any]) -> bool:
         """Whether a weight changed under its mark. All watchers compare it from then on."""

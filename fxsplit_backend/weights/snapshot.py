@@ -78,6 +78,11 @@ class Snapshot:
             epoch = self.mark.epoch
         return Stamp(epoch, None if weight.is_inference() else memory.version(weight))
 
+    def shows_writes(self, weight: Tensor) -> bool:
+        """Whether any write that starts from now on takes the mark off."""
+        is_new = self.doubt is SETTLING and not self._lasting_doubt and not exposure.holders(weight)
+        return self.trusted is not None or is_new
+
     def still_has(self, weight: Tensor, stamp: Stamp) -> bool:
         """Whether an earlier stamp holds. Unlike `stamp`, this puts no mark on."""
         mark, is_same = self.mark, stamp.version is None or memory.version(weight) == stamp.version

@@ -15,13 +15,19 @@ import torch
 from torch import nn
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend._torch import marks
+from fxsplit_backend.precision.quantizer import Quantizer
 from fxsplit_backend.runtime.worker import WORKER
 from fxsplit_backend.targets import OnnxRuntime, OpenVINO
 from fxsplit_backend.tuning import hot_shapes, timer
 from fxsplit_backend.verify.measures import precision_error
+from fxsplit_backend.weights import snapshot
 from tests.spies import assert_equals_eager, compiled, perceptron, pieces, served
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = [
+    pytest.mark.usefixtures("no_grad"),
+    pytest.mark.skipif(marks.hook_fields() is None, reason="without marks, calls build"),
+]
 
 X = torch.linspace(-1, 1, 16).view(2, 8)
 DEADLINE = 60
@@ -102,6 +108,101 @@ def test_an_engine_that_may_have_read_a_passing_value_is_not_installed(monkeypat
     fast(X)
     WORKER.join()
     assert who_serves(fast, model, X) == (1, 0)
+
+
+def test_a_weight_whose_writes_may_not_show_is_built_inside_the_call(monkeypatch):
+    monkeypatch.setattr(snapshot, "SETTLING_SECONDS", 0)
+    fast, model = changed()
+    _alias = model[0].weight.detach().numpy()
+    assert who_serves(fast, model, X) == (1, 0)
+
+
+def test_a_target_that_traces_does_so_inside_a_call():
+    class Traces(OpenVINO):
+        def lower(self, region):
+            torch.fx.symbolic_trace(lambda x: threads.add(threading.current_thread()) or x)
+            return super().lower(region)
+
+    threads = set()
+    fast, model = changed(Traces())
+    fast(X)
+    WORKER.join()
+    assert who_serves(fast, model, X) == (1, 0) and threads == {threading.current_thread()}
+
+
+def test_a_hot_shape_needs_no_trace_for_an_operator_that_is_taken_apart(monkeypatch):
+    class Lerps(nn.Linear):
+        def forward(self, x):
+            return torch.lerp(super().forward(x), x, 0.3).nan_to_num()
+
+    monkeypatch.setattr(hot_shapes, "_CALLS", 2)
+    monkeypatch.setattr(timer, "MARGIN", 0)
+    plain = Lerps(8, 8)
+    fast = fxsplit.accelerate(copy.deepcopy(plain))
+    with fxsplit.record() as report:
+        for _ in range(30):
+            assert_equals_eager(fast, plain, X)
+            WORKER.join()
+    assert pieces(report)[0]["notes"]["fixed shapes"] == [[2]]
+
+
+def test_an_engine_for_a_hot_shape_that_goes_wrong_later_is_dropped_alone(monkeypatch):
+    usual = OpenVINO.lower
+
+    def lower(target, region):
+        run = usual(target, region)
+        spoilt = lambda *args: [y / (args[-1].abs().max() < 5) for y in run(*args)]  # noqa: E731
+        return spoilt if region.spec.sizes else run
+
+    monkeypatch.setattr(OpenVINO, "lower", lower)
+    monkeypatch.setattr(timer, "MARGIN", 0)
+    plain = perceptron()
+    with fxsplit.warm_up():
+        (fast := fxsplit.accelerate(copy.deepcopy(plain)))(X)
+    with pytest.warns(fxsplit.FxsplitWarning, match="drops its engine for one shape"):
+        assert who_serves(fast, plain, 9 * X, X) == (2, 0)
+
+
+@pytest.mark.filterwarnings("ignore:This CPU has no VNNI")
+def test_a_warm_up_ends_although_each_of_its_calls_is_checked():
+    class Biased(nn.Linear):
+        def forward(self, x, bias):
+            return (super().forward(x) + bias).softmax(-1)
+
+    fast = fxsplit.accelerate(Biased(256, 1024), {"precision": "int8", "tolerance": 0.5})
+    with fxsplit.record() as report, fxsplit.warm_up():
+        fast(torch.randn(32, 256), torch.randn(1024).index_fill(0, torch.tensor(3), -torch.inf))
+    assert pieces(report)[0]["notes"]["precision"]["used"] == "int8"
+
+
+def test_calls_that_can_show_no_error_are_seldom_tried_and_the_report_says_so(monkeypatch):
+    tries, usual = [], Quantizer.choose
+    monkeypatch.setattr(Quantizer, "choose", lambda *args: tries.append(1) or usual(*args))
+    layer = nn.Linear(8, 8)
+    fast = compiled(lambda x: layer(x).log(), precision="int8")
+    with fxsplit.record() as report:
+        for x in torch.randn(60, 4, 8):
+            fast(x)
+            WORKER.join()
+    assert len(tries) < 8 and pieces(report)[0]["notes"]["precision"]["used"] == "float32"
+
+
+class PartlyFloat32(nn.Sequential):
+    def forward(self, x):
+        y = self[0](x)
+        with torch.autocast("cpu", enabled=False):
+            return self[2](y.float())
+
+
+@pytest.mark.parametrize("entry", [compiled, fxsplit.accelerate])
+def test_neither_a_call_nor_a_warm_up_lets_autocast_into_the_graph(entry):
+    plain = PartlyFloat32(*perceptron())
+    with torch.autocast("cpu"), fxsplit.record() as report:
+        with fxsplit.warm_up():
+            got = entry(copy.deepcopy(plain))(X)
+        torch.testing.assert_close(got, plain(X), atol=2e-2, rtol=2e-2)
+    assert served(report) == (1, 0)
+    assert not {"no fixed shape", "not checked ahead"} & pieces(report)[0]["notes"].keys()
 
 
 def test_a_call_waits_for_a_models_first_engine_and_in_a_warm_up():

@@ -32,7 +32,7 @@ def set_clocks(monkeypatch, on_host, planned=0.01):
         taken.append(on_host(step.piece) if call._on_host else planned)
         return usual(call, step, args)
 
-    monkeypatch.setattr(race, "_BRISK", 0.4)
+    monkeypatch.setattr(race, "_NEAR_PEAK", 0.4)
     monkeypatch.setattr(race, "_LONG", 0.02)
     monkeypatch.setattr(trials.RacedCall, "run", run)
     monkeypatch.setattr(trials, "timed", lambda function, args: (function(args), taken.pop()))
