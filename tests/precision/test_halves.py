@@ -146,7 +146,7 @@ def test_a_search_that_finds_nothing_or_cannot_measure_keeps_float32(run, mlp):
     assert piece["calls"]["engine"] == 1 and error(result, mlp(X)) < 1e-5
     with pytest.warns(FxsplitWarning, match="the engine stays on"):
         _, [piece] = run(lambda x, i: (mlp(x), i * 3), X, torch.tensor([2**40]), **options)
-    assert "precision" not in piece["notes"]
+    assert piece["notes"]["precision"]["used"] == "float32"
     assert (piece["target"], piece["calls"]["host"]) == ("openvino", 1)
 
 
