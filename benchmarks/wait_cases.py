@@ -39,7 +39,7 @@ _SHORT_TEXTS = (
 class Run:
     """What one process measured. An eager one is given the number of `requests` that fxsplit had.
 
-    `warnings` grows while it serves, and `calls` counts those of pieces, on engines and the host.
+    `warnings` grows while it serves. `calls` counts those on engines and the host, and the pieces.
     It `is_cut_short` if it has served beside the builder for `most_seconds`.
     """
 
@@ -49,7 +49,7 @@ class Run:
     figures: dict[str, float] = field(default_factory=dict)
     outputs: list[np.ndarray] = field(default_factory=list)
     warnings: list[Any] = field(default_factory=list)
-    calls: tuple[int, int] = 0, 0
+    calls: tuple[int, int, int] = 0, 0, 0
 
     def time(self, request: Callable[[], Any]) -> float:
         """Makes the request, keeps its output and returns its seconds."""

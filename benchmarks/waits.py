@@ -75,7 +75,7 @@ def _with_fxsplit(case: Case, checkout: Path, file: Path, seconds: float, counts
     if counts:
         pieces = [p for graph in report.to_dict()["graphs"] for p in graph["pieces"]]
         calls = [piece["calls"] for piece in pieces if piece["target"]]
-        run.calls = sum(c["engine"] for c in calls), sum(c["host"] for c in calls)
+        run.calls = sum(c["engine"] for c in calls), sum(c["host"] for c in calls), len(calls)
     run.warnings = [str(w.message) for w in run.warnings if w.category is fxsplit.FxsplitWarning]
     return run
 
@@ -129,10 +129,11 @@ def _measure(
     lines = [_line(ratio, rounds) for ratio in case.ratios]
     if case.is_saved:
         lines.append(f"import and load: {_spread([run.figures[LOAD] for run, _ in rounds])} s")
-    engine, host = in_a_process(_with_fxsplit, case, checkout, file, seconds, True).calls
+    engine, host, pieces = in_a_process(_with_fxsplit, case, checkout, file, seconds, True).calls
     lines.append(
         f"{_spread([run.requests for run, _ in rounds], 0)} requests, off by {error:.1e} at most; "
-        f"engines served {engine / max(engine + host, 1):.1%} of {engine + host} calls of pieces"
+        f"engines served {engine / max(engine + host, 1):.1%} of {engine + host} calls, "
+        f"of the {pieces} acc piece(s) that were left at the end"
     )
     if cut := sum(run.is_cut_short for run, _ in rounds):
         lines.append(f"in {cut} round(s) the builder was still at work after --seconds {seconds:g}")
