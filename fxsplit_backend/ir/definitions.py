@@ -8,7 +8,7 @@ import copy
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
@@ -26,28 +26,39 @@ class _Definition:
 _by_signature: weakref.WeakValueDictionary[Hashable, _Definition] = weakref.WeakValueDictionary()
 _by_graph: weakref.WeakKeyDictionary[Graph, set[_Definition]] = weakref.WeakKeyDictionary()
 _operators: set[Any] = set()
-#: The key in `meta` for a definition that was changed along with its node.
-_OWN = "fxsplit_definition"
+#: The key in `meta` for a node's definition, where its signature would not find that.
+_ATTACHED = "fxsplit_definition"
+
+
+def attach_definitions(graph: Graph) -> None:
+    """Puts the known definitions into the nodes' `meta`, so that a copy or a file has them too."""
+    for node in graph.nodes:
+        if node.target in _operators and _ATTACHED not in node.meta:
+            definition = _by_signature.get(_signature(node))
+            if definition and definition.module:
+                attach_definitions(definition.module.graph)
+                node.meta = {**node.meta, _ATTACHED: definition.module}
 
 
 def change_values(graph: Graph, change: Callable[[Any], Any]) -> None:
-    """Changes each traced value, also in the definitions that are known, so none is traced anew."""
-    candidates = (node for node in graph.nodes if node.target in _operators)
-    known = {node: _by_signature.get(_signature(node)) for node in candidates}
-    changed: dict[_Definition, GraphModule] = {}
+    """Changes each traced value, also in the definitions, so that none has to be traced anew."""
+    attach_definitions(graph)
+    changed: dict[GraphModule, GraphModule] = {}
     for node in graph.nodes:
         node.meta = {**node.meta, "val": _torch.tree_map(change, value_of(node))}
-        if (definition := known.get(node)) and definition.module:
-            if definition not in changed:
-                changed[definition] = copy.deepcopy(definition.module)
-                change_values(changed[definition].graph, change)
-            node.meta[_OWN] = changed[definition]
+        if module := node.meta.get(_ATTACHED):
+            if module not in changed:
+                changed[module] = copy.deepcopy(module)
+                change_values(changed[module].graph, change)
+            node.meta[_ATTACHED] = changed[module]
 
 
 def definition_of(node: Node) -> GraphModule | None:
     """Traced once for all nodes like this one."""
-    if _OWN in node.meta:
-        return cast(GraphModule, node.meta[_OWN])
+    attached: GraphModule | None = node.meta.get(_ATTACHED)
+    # A cut may have merged two sizes that were arguments of their own.
+    if attached and len(attached.graph.find_nodes(op="placeholder")) == len(node.all_input_nodes):
+        return attached
     signature = _signature(node)
     definition = _by_signature.get(signature)
     if definition is None:

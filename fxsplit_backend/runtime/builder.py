@@ -102,17 +102,19 @@ class Builder:
         if isinstance(problem, Unsuited) and not variant.engine.spec.plain:
             self._spec = dataclasses.replace(self._spec, plain=True)
             core.notes["rebuilt"] = f"because {problem}"
-        elif isinstance(problem, Inaccurate):
+        elif not isinstance(problem, Inaccurate):
+            return problem
+        elif variant in table.variants:
+            table.too_hard = core.copy_of_values(call)
             core.warn(
                 f"{core} {problem}. PyTorch or float32 serves until it has a safer mix. Earlier "
                 "results may have been as far off; to avoid that, make such calls inside warm_up()."
             )
-        else:
-            return problem
         self.stored.pop(call.binding.contents, None)
         if variant in table.variants:
             table.start_with()
-        return None
+        found = self.provide(table, call)
+        return found if isinstance(found, Declined) else None
 
     # What a warm-up and a rehearsal ask of it
 
@@ -189,7 +191,10 @@ class Builder:
             return None
         if not now.has_passed:
             self.checker.check_first(now, task.call, task.was_written)
-        fitting = [self._core.example(c) for c in calls or [task.call] if now.holds(c.sizes)]
+        inputs = [table.too_hard.get(i, given) for i, given in enumerate(task.call.inputs)]
+        calls = calls or [Call(inputs, task.call.binding, self._core.sizes.of(inputs))]
+        fitting = [self._core.example(call) for call in calls if now.holds(call.sizes)]
+        table.too_hard = {}
         choice = now.has_passed and self.quantizer.choose(now.engine, task.call.binding, fitting)
         if not choice:
             now.failed_searches += 1

@@ -29,6 +29,10 @@ _UNQUANTIZABLE = "on flat inputs, NaNs or infinities its integer precision is pa
 class Inaccurate(Declined):
     """A quantized engine is past its tolerance on a call that can calibrate a safer one."""
 
+    def __init__(self, how: str, on_host: Results) -> None:
+        super().__init__(how)
+        self.on_host = on_host
+
 
 class Checker:
     """Checks the variants of one piece, whose quantized engines may be off by `tolerance`."""
@@ -132,7 +136,7 @@ class Checker:
         if error == math.inf or fingerprint(example.module, example.args) is None:
             return Declined(_UNQUANTIZABLE)
         allowed = f"its tolerance is {self._tolerance:.2e}"
-        return Inaccurate(f"was off by {error:.2e} in {spec.precision}, and {allowed}")
+        return Inaccurate(f"was off by {error:.2e} in {spec.precision}, and {allowed}", wanted)
 
     def _second_try(self, wrong: str, variant: Variant, call: Call) -> Results | Declined | Fault:
         """A difference may come of another thread's write, so it has to show again to count."""

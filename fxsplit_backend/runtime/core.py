@@ -93,11 +93,13 @@ class Core:
         """Makes the call safe to read after it has returned, for as long as `pinned` is open."""
         if not pinned.enter_context(call.binding.pinned()):
             return None
-        inputs = list(call.inputs)
-        for position, given in enumerate(inputs):
-            if position not in self._weights:
-                inputs[position] = given.clone() if torch.is_tensor(given) else given
-            elif position not in call.binding.frozen:
-                pinned.enter_context(pins.pinned(given.untyped_storage()))
-                inputs[position] = borrow(given)
-        return call._replace(inputs=inputs)
+        own = self.copy_of_values(call)
+        for position in self._weights.difference(call.binding.frozen):
+            pinned.enter_context(pins.pinned(call.inputs[position].untyped_storage()))
+            own[position] = borrow(call.inputs[position])
+        return call._replace(inputs=[own.get(i, given) for i, given in enumerate(call.inputs)])
+
+    def copy_of_values(self, call: Call) -> dict[int, Any]:
+        """Copies the arguments that are no weights, by position."""
+        others = ((i, given) for i, given in enumerate(call.inputs) if i not in self._weights)
+        return {i: given.clone() if torch.is_tensor(given) else given for i, given in others}

@@ -217,7 +217,7 @@ class CompiledGraph:
     def _replan_in_the_background(self, change: _Change) -> None:
         try:
             self._replan(change, may_wait=False)
-        except MustNotTrace:  # A loaded graph has yet to take some of its operators apart.
+        except MustNotTrace:  # A target may have to take an operator apart to judge it.
             self._deferred.append(change)
 
     def _replan(self, change: _Change, *, may_wait: bool) -> None:

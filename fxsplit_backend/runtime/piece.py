@@ -15,6 +15,7 @@ from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Piece
 from fxsplit_backend.runtime.boundary import Boundary
 from fxsplit_backend.runtime.builder import Builder
+from fxsplit_backend.runtime.checker import Inaccurate
 from fxsplit_backend.runtime.core import Call, Core
 from fxsplit_backend.runtime.moves import Move
 from fxsplit_backend.runtime.table import Table, Variant
@@ -74,7 +75,10 @@ class AccPiece:
             results = self._serve(table, found, call)
             if not isinstance(results, (Declined, Fault)):
                 return self._boundary.leave(results, call.inputs, args), None, None
-            if (why := builder.respond(results, table, found, call)) is not None:
+            why = builder.respond(results, table, found, call)
+            if isinstance(results, Inaccurate) and why is not None:  # The check has PyTorch's.
+                return self._boundary.leave(results.on_host, call.inputs, args), str(why), None
+            if why is not None:
                 return self._fall_back(why, call, args)
 
     def _serve(self, table: Table, variant: Variant, call: Call) -> Results | Declined | Fault:

@@ -62,6 +62,8 @@ class Table:
     #: Whether an engine that is gone has served this model, with these weights or earlier ones.
     had_an_engine: bool
     variants: tuple[Variant, ...] = ()
+    #: The arguments, by position and without weights, on which a mix was past its tolerance.
+    too_hard: dict[int, Any] = field(default_factory=dict)
     #: Whether building has failed in the background, so that the next try is inside a call.
     needs_a_call: bool = False
     hot_shapes: HotShapes = field(default_factory=HotShapes)

@@ -13,8 +13,8 @@ from types import FrameType
 from fxsplit_backend._torch.tracing import MustNotTrace, without_tracing
 
 #: A thread that wants the GIL waits 5 ms for it, and a call in eager wants it after each operator.
-#: So the worker runs for a slice, and then pauses some times as long, up to a limit.
-_SLICE, _PAUSE, _LONGEST_PAUSE = 0.002, 4, 0.05
+#: So the worker runs for a slice, and then pauses until that is its share of the time.
+_SLICE, _SHARE, _LONGEST_PAUSE = 0.002, 0.2, 0.05
 _NAME = "fxsplit-builder"
 
 
@@ -87,16 +87,17 @@ class Worker:
                     return self._changed.notify_all()
 
     def _run(self, job: Callable[[], object]) -> None:
-        resumed = time.perf_counter()
+        resumed, used = time.perf_counter(), time.thread_time()
 
         def on_each_function_call(frame: FrameType, _event: str, _arg: object) -> None:
-            nonlocal resumed
-            if (worked := time.perf_counter() - resumed) > _SLICE:
+            nonlocal resumed, used
+            if (elapsed := time.perf_counter() - resumed) > _SLICE:
                 if self._is_exiting and not frame.f_code.co_name.startswith("__"):
                     raise _Cancelled
-                if not self._waiters:
-                    time.sleep(min(_PAUSE * worked, _LONGEST_PAUSE))
-                resumed = time.perf_counter()
+                pause = (time.thread_time() - used) / _SHARE - elapsed
+                if pause > 0 and not self._waiters:
+                    time.sleep(min(pause, _LONGEST_PAUSE))
+                resumed, used = time.perf_counter(), time.thread_time()
 
         sys.settrace(on_each_function_call)
         try:

@@ -16,6 +16,7 @@ import torch
 from fxsplit_backend._torch import pickling
 from fxsplit_backend.assembly import assemble
 from fxsplit_backend.files.cache import key_of
+from fxsplit_backend.ir.definitions import attach_definitions
 from fxsplit_backend.options import Options
 from fxsplit_backend.precision.graph_calibration import GraphCalibration
 from fxsplit_backend.runtime.graph import CompiledGraph, StoredGraph
@@ -82,6 +83,7 @@ def dump_graph(graph: CompiledGraph, shelve: Shelve | None = None) -> bytes:
             return "array", shelve(thing)
         return ("options", None) if isinstance(thing, Options) else None
 
+    attach_definitions(graph.captured.graph.graph)
     return pickling.dumps((graph.store(), list(graph.targets)), outside)
 
 

@@ -396,7 +396,7 @@ def test_the_globals_of_a_module_that_goes_by_anothers_name_are_stored_by_refere
     assert pickling.Namespace.resolve(pickling.loads(stored)) is scope
 
 
-def test_an_operator_without_a_rule_is_lowered_again_from_a_loaded_graph(saved, work):
+def test_an_operator_without_a_rule_is_lowered_again_with_no_trace(saved, work, monkeypatch):
     class Normalized(nn.Linear):
         def forward(self, x):
             return nn.functional.normalize(super().forward(x))
@@ -405,6 +405,7 @@ def test_an_operator_without_a_rule_is_lowered_again_from_a_loaded_graph(saved, 
         Normalized(8, 4).eval(), lambda model: model(torch.randn(3, 8)), targets="openvino"
     )
     model = fxsplit.load(Normalized(8, 4).eval(), file, {"on_miss": "raise"})
+    monkeypatch.delattr("fxsplit_backend._torch.decompose")
     with work() as done, fxsplit.warm_up():
         for x in (torch.randn(3, 8), torch.randn(1, 8)):
             torch.testing.assert_close(model(x), Normalized.forward(model, x))
