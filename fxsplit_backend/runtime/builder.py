@@ -69,7 +69,7 @@ class Builder:
             self._jobs.error = None
             raise error
         found = self._tables.get(call.binding)
-        return found or self._tables.setdefault(call.binding, Table(call.binding.streak > 0))
+        return found or self._tables.setdefault(call.binding, Table(call.binding.is_a_change))
 
     # What serving tells it
 

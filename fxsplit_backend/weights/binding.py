@@ -35,6 +35,8 @@ class WeightBinding:
     ) -> None:
         self._snapshots, self.not_frozen = snapshots, not_frozen
         self.streak, self.calls = streak, 0
+        #: Whether it follows another of the same model. One with all new tensors is a new model.
+        self.is_a_change = False
         #: These do not keep their memory alive: see `hold`.
         self.frozen = {i: snapshot.value for i, snapshot in snapshots.items()}
         #: The weights that are known to have changed. Once there is one, no call fits.
@@ -45,7 +47,7 @@ class WeightBinding:
         self._others, self._weights = picker(others), picker(list(snapshots))
         self._unfrozen = [place for place, i in enumerate(others) if i in weights]
         # Not weak references, which torch.utils.swap_tensors forbids.
-        self._ids = list(map(id, self._weights(args)))
+        self.ids = list(map(id, self._weights(args)))
         self._addresses = list(map(_address, self.frozen.values()))
         self._trust = _Trust(snapshots)
         me = weakref.ref(self)
@@ -122,7 +124,7 @@ class WeightBinding:
 
     def was_made_for(self, args: Sequence[Any]) -> bool:
         """Whether the call's weights are the same tensors or storages, whatever they hold now."""
-        return list(map(id, self._weights(args))) == self._ids or all(
+        return list(map(id, self._weights(args))) == self.ids or all(
             ref() is args[i].untyped_storage()
             and args[i].storage_offset() == self.frozen[i].storage_offset()
             for i, ref in self.storages.items()

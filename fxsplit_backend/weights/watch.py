@@ -40,8 +40,8 @@ class WeightWatch:
         self._notes = notes
         self._lock = ForkSafeLock()
         self._live: list[WeightBinding] = []
-        #: Of each binding whose weights were freed: the positions of those, its calls, its streak.
-        self._orphans: list[tuple[dict[int, weakref.ref[Any]], int, int]] = []
+        #: Of each binding whose weights were freed: its storages, `ids`, calls and streak.
+        self._orphans: list[tuple[dict[int, weakref.ref[Any]], list[int], int, int]] = []
         self._unfrozen: WeightBinding | None = None
         self._changing: set[int] = set()
         self._under_review: dict[int, Snapshot] = {}
@@ -93,19 +93,23 @@ class WeightWatch:
                     return own
                 streak = self._note_change(changed, own.calls, own.streak)
             self._drop(own)
+        is_a_change = own is not None
         while self._orphans:
-            storages, calls, earlier = self._orphans.pop()
+            storages, ids, calls, earlier = self._orphans.pop()
             freed = {position for position, ref in storages.items() if ref() is None}
             streak = max(streak, self._note_change(freed, calls, earlier))
+            is_a_change |= len(freed) < len(storages) or ids == [id(args[i]) for i in storages]
         frozen = {} if self._freezes_no_more() else self._freeze(args)
         inputs = {i: self._why_an_input(i, args[i]) for i in self._weights.difference(frozen)}
         if not frozen:
             self._unfrozen = self._unfrozen or WeightBinding({}, inputs, args, self._all)
+            self._unfrozen.is_a_change |= is_a_change
             return self._unfrozen
         me = weakref.ref(self)
         binding = WeightBinding(
             frozen, inputs, args, self._all, streak, lambda dead: WeightWatch._orphan(me(), dead)
         )
+        binding.is_a_change = is_a_change
         self._live.append(binding)
         return binding
 
@@ -152,7 +156,7 @@ class WeightWatch:
     def _orphan(watch: "WeightWatch | None", binding: WeightBinding) -> None:
         """Drops a binding, and so its engine, as soon as one of its weights is freed."""
         if watch is not None and watch._drop(binding):
-            watch._orphans.append((binding.storages, binding.calls, binding.streak))
+            watch._orphans.append((binding.storages, binding.ids, binding.calls, binding.streak))
 
 
 def is_plain(weight: torch.Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import os
 import random
 import signal
@@ -80,6 +81,17 @@ def test_pytorch_serves_while_the_engine_for_a_changed_weight_is_built(held_up):
         building()
         assert who_serves(fast, copy.deepcopy(model), X, -X) == (0, 2)
     assert "its engine is being built" in str(report)
+    assert who_serves(fast, model, X) == (1, 0)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_nor_does_a_call_wait_after_weights_get_other_memory(held_up, count):
+    fast = compiled(model := perceptron())
+    fast(X)
+    for weight in list(model.parameters())[:count]:
+        weight.data = weight.data * 2
+    with held_up():
+        assert who_serves(fast, copy.deepcopy(model), X) == (0, 1)
     assert who_serves(fast, model, X) == (1, 0)
 
 
@@ -207,8 +219,11 @@ def test_neither_a_call_nor_a_warm_up_lets_autocast_into_the_graph(entry):
 
 def test_a_call_waits_for_a_models_first_engine_and_in_a_warm_up():
     fast, _ = changed()
-    other = perceptron()
-    assert who_serves(compiled(other), other, X) == (1, 0)
+    for _ in range(2):  # The second comes after the first has been freed.
+        other = perceptron()
+        assert who_serves(compiled(other), other, X) == (1, 0)
+        del other
+        gc.collect()
     with fxsplit.warm_up():
         assert who_serves(fast, fast._orig_mod, X) == (1, 0)
 

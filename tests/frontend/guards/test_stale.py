@@ -216,6 +216,7 @@ class TestShallowCopy:
             torch.testing.assert_close(call(X), Model(_scaled, scale=5)(X))
         torch.testing.assert_close(model(X), Model(_scaled, scale=2)(X))
 
+    @pytest.mark.usefixtures("waiting")
     def test_it_needs_no_trace(self, model, work):
         with work() as done:
             copy.copy(copy.deepcopy(model))(X)
@@ -261,6 +262,7 @@ def test_a_replaced_layer_is_freed_by_the_next_call():
     assert weight() is None
 
 
+@pytest.mark.usefixtures("waiting")
 def test_an_unchanged_model_is_spared_most_guards(monkeypatch):
     model, checked, check = warm(Model()), set(), guards.Manager.check
     monkeypatch.setattr(guards.Manager, "check", lambda m, a: checked.add(m) or check(m, a))

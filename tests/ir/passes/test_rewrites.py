@@ -62,6 +62,7 @@ def test_wide_layers_keep_nans_and_infinities(run):
     torch.testing.assert_close(result, model(x), rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
+@pytest.mark.usefixtures("waiting")
 def test_a_retired_engine_comes_back_once_if_its_graph_runs_again(mlp):
     target = watched(OpenVINO)
     fast = torch.compile(mlp, backend="fxsplit", options={"targets": [target]})

@@ -12,6 +12,7 @@ from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.frontend.guards import managers
+from fxsplit_backend.runtime.worker import WORKER
 from tests.frontend.guards.oracle.changes import (
     CAUGHT_BY_US_ALONE,
     CHANGES,
@@ -94,6 +95,7 @@ def judge(scene, oracle):
 
 
 @torch.no_grad()
+@WORKER.waiting()
 def run(seed, file, *, new, serving, loaded):
     """Makes so many changes under a new trace, under a loaded one that has served, and between a
     `load` and its first call.
