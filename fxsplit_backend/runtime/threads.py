@@ -17,8 +17,11 @@ from fxsplit_backend.graph.work import BYTES_A_SECOND, FLOPS_A_SECOND, result_by
 from fxsplit_backend.plan import Piece
 from fxsplit_backend.targets.threads import within_quota
 
-#: Work of less than this many seconds on one core is not worth starting or dismissing threads for.
-_BRIEF = 1e-3
+#: Seconds of work on one core, below which a host piece is not worth starting the workers for.
+_WORTH_STARTING = 1e-3
+#: Below this, an acc piece is not worth ending them for. New ones may start on their caller's core,
+#: and then stall it for several time slices.
+_WORTH_ENDING = 2e-2
 
 Run = Callable[[Sequence[Any]], Any]
 
@@ -30,10 +33,14 @@ def with_threads(piece: Piece, run: Run, beside_engines: bool) -> Run:
     """
     run = within_quota(run)
     if piece.has_own_threads:
-        return _by_size(piece, brief=run, long=functools.partial(_after_dismissing, run))
+        return _by_size(
+            piece, _WORTH_ENDING, brief=run, long=functools.partial(_after_dismissing, run)
+        )
     # Nothing says how much work is inside an opaque node.
     if beside_engines and piece.target is None and not any(map(is_opaque, piece.nodes)):
-        return _by_size(piece, brief=functools.partial(on_one_thread, run), long=run)
+        return _by_size(
+            piece, _WORTH_STARTING, brief=functools.partial(on_one_thread, run), long=run
+        )
     return run
 
 
@@ -42,7 +49,7 @@ def _after_dismissing(run: Run, args: Sequence[Any]) -> Any:
     return run(args)
 
 
-def _by_size(piece: Piece, brief: Run, long: Run) -> Run:
+def _by_size(piece: Piece, limit: float, brief: Run, long: Run) -> Run:
     inside = set(piece.nodes)
     sources = {s for node in piece.nodes for s in node.all_input_nodes if s not in inside}
     moved = sum(
@@ -51,12 +58,12 @@ def _by_size(piece: Piece, brief: Run, long: Run) -> Run:
     seconds = piece.flops / FLOPS_A_SECOND + moved / BYTES_A_SECOND
     inputs = [t for source in sources if not is_weight(source) for t in tensors_of(source)]
     changing = [t.numel() for t in inputs if isinstance(t.numel(), torch.SymInt)]
-    if not changing or (piece.target is not None and seconds >= _BRIEF):
-        return brief if seconds < _BRIEF else long
+    if not changing or (piece.target is not None and seconds >= limit):
+        return brief if seconds < limit else long
     # Take the work to grow with the elements of the inputs.
     traced = sum(map(_torch.hint, changing))
     fixed = sum(t.numel() for s in sources for t in tensors_of(s) if type(t.numel()) is int)
-    most = fixed + traced * _BRIEF / max(seconds, 1e-9)
+    most = fixed + traced * limit / max(seconds, 1e-9)
     return lambda args: (brief if _elements(args) < most else long)(args)
 
 

@@ -64,8 +64,9 @@ def test_a_large_acc_piece_starts_without_torchs_workers(monkeypatch):
 
     ended = []
     monkeypatch.setattr(threads, "dismiss_threads", dismiss)
-    torch.compile(lambda x: x @ x, backend="fxsplit")(torch.ones(512, 512))
-    assert len(ended) == 1 and ended[0]
+    for size, count in ((512, 0), (1024, 1)):
+        torch.compile(lambda x: x @ x, backend="fxsplit", dynamic=False)(torch.ones(size, size))
+        assert len(ended) == count and all(ended)
 
 
 def test_cuts_leave_the_thread_count_and_cause_no_recompile(mlp):

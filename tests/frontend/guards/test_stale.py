@@ -238,6 +238,7 @@ def _scaled(model, y):
 
 
 @pytest.mark.parametrize("has_a_break", [False, True])
+@pytest.mark.usefixtures("waiting")
 def test_modules_that_were_arguments_are_freed(has_a_break):
     class Head(nn.Linear):
         def forward(self, y):
