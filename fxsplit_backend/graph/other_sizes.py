@@ -60,7 +60,10 @@ class OtherSizes:
     ) -> dict[Any, Any]:
         """A symbol follows another with its value, or else a sum in the graph that has it."""
         leaders: dict[Any, Any] = {}
-        for first, second in itertools.combinations(now, 2):
+        # Where a square image's sides are equal, its mask's width follows its width.
+        axes = {size: axis - len(shape) for shape in shapes for axis, size in enumerate(shape)}
+        pairs = itertools.combinations(now, 2)
+        for first, second in sorted(pairs, key=lambda two: axes.get(two[0]) != axes.get(two[1])):
             is_alike = (first in self._batches) == (second in self._batches)
             is_apart = any(first in shape and second in shape for shape in shapes)
             if is_alike and not is_apart and now[first] == now[second]:
@@ -96,7 +99,8 @@ class OtherSizes:
         else:
             low, high = 1, max(_LONGEST, 2 * seen)
         steps = [2**bits + more for bits in range(high.bit_length()) for more in (0, 1)]
-        near = [seen, seen + 1, seen // 2 * 2 + 2] if low > 1 else [seen, 6, 15]
+        even = [size // 2 * 2 + 2 for size in (low, seen)]
+        near = [seen, seen + 1, *even] if low > 1 else [seen, 6, 15]
         return sorted({n for n in (*steps, *near) if max(low, 1) <= n <= high})
 
     def value(self, term: Any, point: Point) -> Any:

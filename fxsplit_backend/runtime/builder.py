@@ -146,7 +146,7 @@ class Builder:
         ):  # Until it passes, a call checks it as it serves.
             self.checker.check_first(variant, call, task.was_written)
             if checks_ahead and variant.has_passed:
-                self.checker.check_ahead(variant, call)
+                self.checker.check_ahead(variant, call, batches=False)
             if task.was_written():
                 return Declined(WRITTEN)
         if self.failures.reason is None:

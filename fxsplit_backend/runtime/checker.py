@@ -98,12 +98,12 @@ class Checker:
         return wrong if isinstance(wrong, Declined) else self._second_try(wrong, variant, call)
 
     @without_modes()
-    def check_ahead(self, variant: Variant, call: Call) -> None:
+    def check_ahead(self, variant: Variant, call: Call, *, batches: bool = True) -> None:
         """Checks other kinds of shape than this call's, so that no request has to."""
         if (checks := variant.checks) is None or variant.engine.spec.reduced:
             return
         with enough_memory():
-            for other in calls_of_other_shapes(self._core.example(call), checks):
+            for other in calls_of_other_shapes(self._core.example(call), checks, batches=batches):
                 if not variant.holds(self._core.sizes.of(other.args)):
                     continue
                 got, spec = variant.engine.run(other.inputs), variant.engine.spec

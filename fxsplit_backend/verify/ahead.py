@@ -22,11 +22,14 @@ _WORK_PER_NODE, _MOST_WORK = 5e8, 4e11
 _MEMORY = 256 << 20
 
 
-def calls_of_other_shapes(example: Example, schedule: CheckSchedule) -> Iterator[Example]:
+def calls_of_other_shapes(
+    example: Example, schedule: CheckSchedule, *, batches: bool = True
+) -> Iterator[Example]:
     """Calls, made of `example`'s values, whose sizes have traits that `schedule` has not seen.
 
     They are few, the cheapest come first, and the host has a result for each. A KV cache's step
-    gets its lengths before its batches, since its engine may be for a batch of one.
+    gets its lengths before its batches, since its engine may be for a batch of one. Without
+    `batches`, all have the batch of `example`.
     """
     if not _can_be_made_up(example):
         return
@@ -35,8 +38,8 @@ def calls_of_other_shapes(example: Example, schedule: CheckSchedule) -> Iterator
     room = max(_MEMORY, space.memory(space.seen))
     wanted = {p: traits for p in space.points() if (traits := schedule.unseen(space.sizes(p)))}
     work = {p: space.work(p) for p in wanted if space.memory(p) <= room}
-    rounds = [list(work)]
-    if is_a_step(graph) and ChangingSizes(graph).is_single(example.args):
+    rounds = [list(work)] if batches else []
+    if not batches or (is_a_step(graph) and ChangingSizes(graph).is_single(example.args)):
         rounds.insert(0, [p for p in work if not any(_beyond(p, [space.seen], space.is_batch))])
     # If its rows are independent, another batch cannot make the host raise.
     has_rows = bool(wanted) and independent_batch(graph) is not None

@@ -199,6 +199,18 @@ def test_calls_that_can_show_no_error_are_seldom_tried_and_the_report_says_so(mo
     assert len(tries) < 8 and pieces(report)[0]["notes"]["precision"]["used"] == "float32"
 
 
+def test_the_first_image_has_other_sizes_checked_although_it_is_square():
+    class Masked(nn.Conv2d):
+        def forward(self, image, mask):
+            return super().forward(image), mask.sum((1, 2))
+
+    fast = fxsplit.accelerate(Masked(3, 4, 3), dynamic=True)
+    with fxsplit.record() as report:
+        for sides in [(32, 32), (30, 40), (40, 30), (25, 33), (34, 21)]:
+            fast(torch.randn(1, 3, *sides), torch.rand(1, *sides))
+    assert served(report) == (5, 0) and "new shape" not in pieces(report)[0]["notes"]["checks"]
+
+
 class PartlyFloat32(nn.Sequential):
     def forward(self, x):
         y = self[0](x)
