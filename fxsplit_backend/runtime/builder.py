@@ -89,7 +89,7 @@ class Builder:
     def respond(
         self, problem: Declined | Fault, table: Table, variant: Variant, call: Call
     ) -> Declined | Fault | None:
-        """A variant has not served the call. Returns why the host does, or None to look again."""
+        """Acts on a variant's problem. Returns why the host serves, or None to look again."""
         core = self._core
         if isinstance(problem, Fault):
             if problem.cause is not None and not core.is_repeatable:
@@ -141,9 +141,8 @@ class Builder:
             return None
         # A check of an image has no rows to leave out, so its other sizes are checked ahead.
         checks_ahead = _has_images_of_any_size(self._core) and not (WORKER.waits or self.quantizer)
-        if (
-            checks_ahead or not task.is_in_the_call
-        ):  # Until it passes, a call checks it as it serves.
+        # Otherwise the call that waits checks the engine as it is served.
+        if checks_ahead or not task.is_in_the_call:
             self.checker.check_first(variant, call, task.was_written)
             if checks_ahead and variant.has_passed:
                 self.checker.check_ahead(variant, call, batches=False)
@@ -177,7 +176,7 @@ class Builder:
         return Variant.of(core, engine, core.new_checks(), is_provisional=bool(self.quantizer))
 
     def _can_quantize_by(self, variant: Variant, call: Call) -> bool:
-        """Outside a warm-up, the first call whose inputs are not flat chooses the precision."""
+        """Whether the call may choose the precision: outside a warm-up, and if it is not flat."""
         quantizer, binding = self.quantizer, call.binding
         if not (quantizer and variant.is_provisional) or binding in quantizer.samples:
             return False
@@ -222,7 +221,8 @@ class Builder:
         """Has the nodes at fault sought, which holds the call up only if that may compile."""
         core, options = self._core, self._core.options
         waits = options.on_miss == "compile" or options.on_error == "raise"
-        if not (waits := waits or fault.stage != "compare") and self.failures.reason is None:
+        waits |= fault.stage != "compare"
+        if not waits and self.failures.reason is None:
             self.failures.reason = f"it {fault}"
             self._close()
             core.warn(f"{core} {fault}, so PyTorch serves while the cause is sought. {EARLIER}")
@@ -241,7 +241,5 @@ class Builder:
 
 def _has_images_of_any_size(core: Core) -> bool:
     convolution = torch.ops.aten.convolution.default
-    has_two_sides = len(core.sizes.places) - len(core.sizes.batches) > 1
-    return has_two_sides and bool(
-        core.module.graph.find_nodes(op="call_function", target=convolution)
-    )
+    found = core.module.graph.find_nodes(op="call_function", target=convolution)
+    return bool(found) and len(core.sizes.places) - len(core.sizes.batches) > 1

@@ -1,5 +1,6 @@
 """Compares a variant's results with the host's, and notes what has passed."""
 
+import contextlib
 import math
 import time
 from collections import Counter
@@ -102,7 +103,8 @@ class Checker:
         """Checks other kinds of shape than this call's, so that no request has to."""
         if (checks := variant.checks) is None or variant.engine.spec.reduced:
             return
-        with enough_memory():
+        # The host may refuse a made-up value, such as an index that was cropped out of range.
+        with enough_memory(), contextlib.suppress(IndexError, RuntimeError):
             for other in calls_of_other_shapes(self._core.example(call), checks, batches=batches):
                 if not variant.holds(self._core.sizes.of(other.args)):
                     continue

@@ -81,13 +81,13 @@ class CompiledGraph:
         self._inherited, self._deferred = stored.calibration, list[_Change]()
         self._arrange(list(stored.moves), [], stored.plan)
         self._race.is_open &= not (stored.plan and stored.is_raced)
-        for acc in self._acc_pieces():
+        for acc in self.acc_pieces():
             acc.builder.stored = stored.engines.get(acc.core.piece.name, {})
 
     def start_from(self, calibration: GraphCalibration) -> None:
         """Its pieces take the ranges and the mix of another trace of the same layers."""
         self._inherited = calibration
-        self._hand_down(self._acc_pieces())
+        self._hand_down(self.acc_pieces())
 
     def _hand_down(self, pieces: Sequence[AccPiece]) -> None:
         if self._inherited and self._inherited.precision == self.captured.options.precision:
@@ -100,7 +100,7 @@ class CompiledGraph:
 
     def calibration(self) -> GraphCalibration | None:
         """What its pieces have learnt, over what it started from."""
-        quantizers = filter(None, (acc.builder.quantizer for acc in self._acc_pieces()))
+        quantizers = filter(None, (acc.builder.quantizer for acc in self.acc_pieces()))
         total = self.captured.options.tolerance
         learnt = [(c, total * (c.tolerance / q.tolerance)) for q in quantizers if (c := q.latest)]
         return joined(self.captured.graph, learnt, self._inherited) if learnt else self._inherited
@@ -109,7 +109,7 @@ class CompiledGraph:
         """Waits for what is being built, so that the file has it."""
         WORKER.join()
         with self._lock():
-            plan, moves, pieces = self._schedule.plan, list(self._moves), self._acc_pieces()
+            plan, moves, pieces = self._schedule.plan, list(self._moves), self.acc_pieces()
         stored = {
             acc.core.piece.name: store(acc.core, acc.builder.tables()) or acc.builder.stored
             for acc in pieces
@@ -130,7 +130,7 @@ class CompiledGraph:
             return False
         return self._up_to == math.inf or self._elements(args) <= self._up_to
 
-    def _acc_pieces(self) -> list[AccPiece]:
+    def acc_pieces(self) -> list[AccPiece]:
         """With the winners of autotuning, which the next plan takes over."""
         runners = [step.runner for step in self._schedule.steps]
         runners += [autotuning.best for autotuning in self._autotunings]
@@ -142,7 +142,7 @@ class CompiledGraph:
         races &= not any(map(is_opaque, nodes))
         repeats = _MOST_REPEATS * (not any(map(acts_on_the_world, nodes)))
         while repeats:
-            is_ready = all(acc.builder.is_ready() for acc in self._acc_pieces())
+            is_ready = all(acc.builder.is_ready() for acc in self.acc_pieces())
             if is_ready and not (races and self._race.is_open):
                 return
             race, scored = self._race, self._race.calls
@@ -224,7 +224,7 @@ class CompiledGraph:
         with self._lock():
             before, moves = self._moves, change(self._moves)
             if moves != before:
-                self._arrange(moves, self._acc_pieces(), may_wait=may_wait)
+                self._arrange(moves, self.acc_pieces(), may_wait=may_wait)
         for move in moves:
             if move.warning is not None and move not in before:
                 warn(move.warning)

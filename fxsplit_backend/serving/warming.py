@@ -13,7 +13,7 @@ from fxsplit_backend.runtime.core import Call
 from fxsplit_backend.runtime.events import Listener, Span, listening_to_all_graphs
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.runtime.piece import AccPiece
-from fxsplit_backend.runtime.steps import Step
+from fxsplit_backend.runtime.steps import Runner, Step
 from fxsplit_backend.runtime.worker import WORKER
 from fxsplit_backend.targets.build import Example
 from fxsplit_backend.targets.threads import within_quota
@@ -66,14 +66,14 @@ class _PieceCalls:
 
     def __init__(self, piece: AccPiece) -> None:
         self._piece, self._shapes = piece, HotShapes()
-        self._last: Sequence[Any] = ()
+        self.last: Sequence[Any] = ()
         self._hot: dict[Sizes, Sequence[Any]] = {}
 
     @without_modes()
     def add(self, args: Sequence[Any]) -> None:
         (call, _held), core = self._piece.call_of(args), self._piece.core
         self._shapes.count(call.sizes)
-        self._last, kept = args, {**self._hot, call.sizes: args}
+        self.last, kept = args, {**self._hot, call.sizes: args}
         self._hot = {sizes: kept[sizes] for sizes in self._shapes.in_a_warm_up() if sizes in kept}
         if quantizer := self._piece.builder.quantizer:
             samples = quantizer.samples.setdefault(call.binding, Samples())
@@ -94,12 +94,12 @@ class _PieceCalls:
                 calls = [Call(call.args, binding, sizes.of(call.args)) for call in samples.calls()]
                 if calls:
                     builder.calibrate(calls)
-        call, _held = self._piece.call_of(self._last)
+        call, _held = self._piece.call_of(self.last)
         if (general := builder.table_for(call).general) and general.is_provisional:
             builder.provide(builder.table_for(call), call)  # It may have to warn of an obstacle.
 
     def check_ahead(self) -> None:
-        (call, _held), builder = self._piece.call_of(self._last), self._piece.builder
+        (call, _held), builder = self._piece.call_of(self.last), self._piece.builder
         if (general := builder.table_for(call).general) and general.has_passed:
             builder.checker.check_ahead(general, call)
 
@@ -115,20 +115,22 @@ class _PieceCalls:
 
 
 class _WarmUp(Listener):
-    """Keeps calls of each graph and each piece."""
+    """Keeps calls of each inference graph, and of its pieces."""
 
     def __init__(self) -> None:
         self._start, self._doing = time.monotonic(), "warming up"
         self._graphs: dict[CompiledGraph, Sequence[Any]] = {}
-        self._pieces: dict[AccPiece, _PieceCalls] = {}
+        self._pieces: dict[Runner, _PieceCalls] = {}
 
     def call_arrives(self, graph: CompiledGraph, args: Sequence[Any]) -> None:
         if graph.captured.kind == "inference":
             self._graphs[graph] = list(args)
+            for piece in graph.acc_pieces():
+                self._pieces.setdefault(piece, _PieceCalls(piece))
 
     def piece_runs(self, step: Step, args: Sequence[Any]) -> Span:
-        if isinstance(piece := step.runner, AccPiece) and not step.is_autotuned:
-            self._pieces.setdefault(piece, _PieceCalls(piece)).add(args)
+        if (calls := self._pieces.get(step.runner)) and not step.is_autotuned:
+            calls.add(args)
         return super().piece_runs(step, args)
 
     @torch.no_grad()
@@ -142,7 +144,8 @@ class _WarmUp(Listener):
             ("trying engines for fixed shapes", _PieceCalls.fix_shapes),
         ):
             for calls in self._pieces.values():
-                work(calls)
+                if calls.last:
+                    work(calls)
         self._doing = "timing the engines against the host"
         self._settle(races=True)
 
