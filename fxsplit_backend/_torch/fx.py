@@ -6,7 +6,7 @@ from typing import Any
 
 from torch._logging import trace_structured
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.graph import _PyTreeCodeGen
 from torch.fx.passes.shape_prop import _extract_tensor_metadata as tensor_metadata
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,6 +19,7 @@ __all__ = [
     "adopt_calling_convention",
     "bind_placeholders",
     "checks_inputs",
+    "copy_node",
     "tensor_metadata",
     "trace_artifact",
 ]
@@ -37,6 +38,15 @@ class DeferredModule(GraphModule):
     @property
     def code(self) -> str:
         return str(GraphModule.recompile(self).src)
+
+
+def copy_node(graph: Graph, node: Node, copy_of: Callable[[Node], Any]) -> Node:
+    """As `graph.node_copy`, most of whose time goes to checking arguments that were checked."""
+    arguments = map_arg((node.args, node.kwargs), copy_of)
+    copy = graph.create_node(node.op, node.target, name=node.name, type_expr=node.type)
+    copy._update_args_kwargs(*arguments)
+    copy.meta = dict(node.meta)
+    return copy
 
 
 def adopt_calling_convention(graph: Graph, source: Graph) -> None:

@@ -44,8 +44,10 @@ def change_values(graph: Graph, change: Callable[[Any], Any]) -> None:
     """Changes each traced value, also in the definitions, so that none has to be traced anew."""
     attach_definitions(graph)
     changed: dict[GraphModule, GraphModule] = {}
+    values = {id(value_of(node)): value_of(node) for node in graph.nodes}  # Like layers share them.
+    new = {number: _torch.tree_map(change, value) for number, value in values.items()}
     for node in graph.nodes:
-        node.meta = {**node.meta, "val": _torch.tree_map(change, value_of(node))}
+        node.meta = {**node.meta, "val": new[id(value_of(node))]}
         if module := node.meta.get(_ATTACHED):
             if module not in changed:
                 changed[module] = copy.deepcopy(module)

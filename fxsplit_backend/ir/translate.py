@@ -19,7 +19,6 @@ from fxsplit_backend.graph.values import (
     value_of,
 )
 from fxsplit_backend.ir import shapes
-from fxsplit_backend.ir.context import require_fitting_context
 from fxsplit_backend.ir.definitions import definition_of
 from fxsplit_backend.ir.eligibility import (
     HALVES,
@@ -68,7 +67,6 @@ def translate(module: GraphModule) -> Program:
 
 def translate_alone(node: Node) -> Program:
     """The node as a program of its own, with the results that its graph uses."""
-    require_fitting_context(node)
     translator = _Translator(folds=False)
     known = {source: translator.argument(source) for source in node.all_input_nodes}
     result = translator.node(node, known)

@@ -18,6 +18,7 @@ from fxsplit_backend.ir.value import Unsupported
 SUMMARY = Path(__file__).with_name("verified_ops.json")
 
 _allow_unverified = contextvars.ContextVar("allow_unverified", default=False)
+allows_unverified = _allow_unverified.get
 
 
 def entry_of(node: Node) -> str | None:
@@ -45,7 +46,7 @@ def verified_entries() -> frozenset[str]:
 
 def require_verified(node: Node) -> None:
     entry = entry_of(node)
-    if entry is not None and not _allow_unverified.get() and entry not in verified_entries():
+    if entry is not None and not allows_unverified() and entry not in verified_entries():
         raise Unsupported(f"the operator sweep has not shown it to be right at {entry.split()[1]}")
 
 

@@ -109,7 +109,7 @@ class Excerpt:
         taken = [n for node in nodes for n in node.all_input_nodes if n not in inside]
         self._anchors = {**(anchors or {}), **anchors_in(taken)}
         for node in nodes:
-            copy = self._copies[node] = self._graph.node_copy(node, self._copy_of)
+            copy = self._copies[node] = fx.copy_node(self._graph, node, self._copy_of)
             copy.meta.setdefault(ORIGINAL, node.name)
 
     def finish(self, owner: GraphModule, result: Any, *, deferred: bool = False) -> GraphModule:

@@ -19,8 +19,10 @@ _MAIN_SHARE = 0.02
 
 def drop_islands(runs: list[Run], assignment: Assignment) -> bool:
     """Returns whether any run moved."""
+    if len(runs) < 2:
+        return False
     total, moved = sum(flops(node) for _, nodes in runs for node in nodes), False
-    for target, nodes in runs if len(runs) > 1 else ():
+    for target, nodes in runs:
         if target is None or not target.abilities.is_timed_on_cpu:
             continue
         gain = sum(map(_gain, nodes))

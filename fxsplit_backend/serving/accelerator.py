@@ -16,6 +16,7 @@ from fxsplit_backend._torch.dynamo_cache import (
     without_recompile_limits,
 )
 from fxsplit_backend._torch.eager_layers import forbidding_eager_layers
+from fxsplit_backend._torch.fakes import results_remembered
 from fxsplit_backend._torch.recording import recording
 from fxsplit_backend.backend import backend_for
 from fxsplit_backend.errors import FxsplitError, warn
@@ -118,6 +119,7 @@ class Accelerator:
                 recording(frame.f_code) as recorded,
                 without_recompile_limits(),
                 dropping_weak_references(),
+                results_remembered(),
             ):
                 answer = trace_with_sizes(frame, trace, self.settings.dynamic)
             graph = self._graphs[-1] if self._graphs else None

@@ -1,6 +1,7 @@
 """Takes a Dynamo graph through AOTAutograd, and keeps what is known only while Dynamo traces."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, cast
@@ -27,6 +28,7 @@ from fxsplit_backend.frontend.aten.origins import (
 from fxsplit_backend.frontend.aten.regions import inline_regions
 from fxsplit_backend.frontend.aten.rows import return_rows
 from fxsplit_backend.frontend.aten.scales import scales_from_inputs
+from fxsplit_backend.frontend.aten.stamps import with_like_blocks_once
 from fxsplit_backend.graph.origin import Source
 from fxsplit_backend.graph.values import (
     SAVED,
@@ -121,7 +123,8 @@ def for_each_aten_graph(
         on_inference(compiled := compile_once(aten, lambda: compiler(captured)))
         return _torch.boxed(calling.writing_rows(compiled) if calling else compiled)
 
-    return _torch.through_aot_autograd(graph, inputs, compile_aten, decompositions)
+    through = functools.partial(_torch.through_aot_autograd, graph, inputs)
+    return with_like_blocks_once(graph, inputs, compile_aten, lambda c: through(c, decompositions))
 
 
 def _inputs_and_their_views(graph: GraphModule) -> set[str]:

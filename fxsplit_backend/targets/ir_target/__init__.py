@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch.fx import Node
 
-from fxsplit_backend.ir.eligibility import require_eligible
+from fxsplit_backend.ir import verdicts
 from fxsplit_backend.ir.memory import trim_heap
 from fxsplit_backend.ir.passes import Pass, run_passes
 from fxsplit_backend.ir.passes.accuracy import keep_tails, spell_long_log_softmax, sum_in_stages
@@ -21,8 +21,7 @@ from fxsplit_backend.ir.program import Port, Program
 from fxsplit_backend.ir.quantization import prequantized
 from fxsplit_backend.ir.quantization.recipes import Kernels
 from fxsplit_backend.ir.quantization.rewrite import apply_mix
-from fxsplit_backend.ir.translate import translate, translate_alone
-from fxsplit_backend.ir.value import Unsupported
+from fxsplit_backend.ir.translate import translate
 from fxsplit_backend.target import Abilities, Precision, Region, Spec, Target
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
 from fxsplit_backend.targets.ir_target.call import Call, Session
@@ -81,12 +80,7 @@ class IrTarget(Target):
         return list(part_of_each_layer(self.program_for(region)[0]).values())
 
     def refusal(self, node: Node) -> str | None:
-        try:
-            require_eligible(node)
-            place_guards(translate_alone(node), self.int_bits)
-        except Unsupported as error:
-            return str(error)
-        return None
+        return verdicts.refusal(node, self.int_bits)
 
     def lower(self, region: Region) -> Callable[..., Any]:
         program, ports = self.program_for(region)
