@@ -1,5 +1,7 @@
 """The one entry for Dynamo's graphs, whether they come from torch.compile or from accelerate."""
 
+import contextlib
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,16 +9,23 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from fxsplit_backend._torch.breaks import RESUMED, Tracing
 from fxsplit_backend._torch.cuda import keep_device_guard_alive
 from fxsplit_backend._torch.precompile import is_precompiling, without_inductors_cache
+from fxsplit_backend._torch.reuse import marking_symbolic_results, unseen_code
+from fxsplit_backend._torch.symbolic import expression
 from fxsplit_backend.assembly import as_dynamo_calls_it, assemble
+from fxsplit_backend.errors import noting_warnings
 from fxsplit_backend.frontend.aten import CapturedGraph, for_each_aten_graph
-from fxsplit_backend.frontend.shapes import has_symbolic_results, settle_small_sizes
+from fxsplit_backend.frontend.shapes import settle_small_sizes
 from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.options import Options
 from fxsplit_backend.profiling import sessions
+from fxsplit_backend.progress import waiting
 from fxsplit_backend.runtime.graph import CompiledGraph
+from fxsplit_backend.storage.kept import NOT_KEPT, keep
 from fxsplit_backend.storage.precompile import Precompiled
+from fxsplit_backend.storage.reuse import Reuse
 
 # This module is imported before anything is traced.
 keep_device_guard_alive()
@@ -33,10 +42,19 @@ def backend(
     settings = parse_options(options, mode)
     if settings.on_miss != "compile":
         raise ValueError("fxsplit option 'on_miss' is for fxsplit_backend.accelerate and load")
-    if not is_precompiling():
-        return compile_graph(graph, inputs, settings)[0]
-    with without_inductors_cache():
-        return Precompiled(*compile_graph(graph, inputs, settings), options or {})
+    tracing = Tracing.now()
+    what = (
+        f"compiling {tracing.function[2].removeprefix(RESUMED) if tracing.function else 'a graph'}"
+    )
+    why = "a new kind of call" if tracing.cause else "its first call"
+    with waiting(what, why, is_shown=settings.progress, so_far=tracing.seconds or 0) as wait:
+        if is_precompiling():
+            with without_inductors_cache():
+                return Precompiled(*compile_graph(graph, inputs, settings), options or {})
+        reuse = Reuse(graph, inputs, settings)
+        function = compile_graph(graph, inputs, settings, reuse=reuse)[0]
+        wait.remarks += [f"{NOT_KEPT} {reuse.why_not}"] * bool(reuse.why_not)
+        return function
 
 
 # torch.compiler.reset() calls this. The sessions of the graphs that it drops write their traces.
@@ -44,16 +62,18 @@ backend.reset = sessions.close_automatic_sessions  # type: ignore[attr-defined]
 
 
 def backend_for(
-    options: Options, on_graph: Callable[[CompiledGraph | None], None]
+    options: Options, on_graph: Callable[[tuple[CompiledGraph | None, str | None]], None]
 ) -> Callable[..., Any]:
     """The backend for a caller that chooses each frame's symbolic sizes, as `accelerate` does.
 
-    `on_graph` is given each inference graph. Dynamo keeps the backend for good, and so that too.
+    `on_graph` is given each inference graph, and the name of any code in it that has no guard.
+    Dynamo keeps the backend for good, and so that too.
     """
 
     def fxsplit(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        unseen = unseen_code(graph)
         function, compiled = compile_graph(graph, inputs, options, sizes_are_chosen=True)
-        on_graph(compiled)
+        on_graph((compiled, unseen))
         return function
 
     fxsplit.reset = sessions.close_automatic_sessions  # type: ignore[attr-defined]
@@ -61,48 +81,72 @@ def backend_for(
 
 
 def compile_graph(
-    graph: GraphModule, inputs: Sequence[Any], options: Options, *, sizes_are_chosen: bool = False
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    *,
+    sizes_are_chosen: bool = False,
+    reuse: Reuse | None = None,
 ) -> tuple[Callable[..., Any], CompiledGraph | None]:
     """Dynamo's graph -> functional ATen graphs -> a plan -> pieces.
 
     Returns the function that Dynamo calls, and the graph behind it if that is for inference.
     """
+    # Only AOTAutograd's slower wrapper gives a view of an input its gradient.
+    tracks_gradients = torch.is_grad_enabled() and any(
+        isinstance(x, torch.Tensor) and x.requires_grad for x in inputs
+    )
+    inference, found = list[CompiledGraph](), list[CompiledGraph]()
+    reuse, warnings = None if tracks_gradients else reuse, list[str]()
 
     def compile_aten(captured: CapturedGraph) -> CompiledGraph:
         if sizes_are_chosen:
             settle_small_sizes(captured.graph)
-        return assemble(captured)
+        with noting_warnings() as warned:
+            compiled = assemble(captured)
+        warnings.extend(warned)
+        return compiled
 
-    inference: list[CompiledGraph] = []
-    function = for_each_aten_graph(graph, inputs, options, compile_aten, inference.append)
-    if not inference:
+    def earlier() -> CompiledGraph | None:
+        found.extend(filter(None, [reuse and reuse.find()]))
+        return next(iter(found), None)
+
+    function = for_each_aten_graph(graph, inputs, options, compile_aten, inference.append, earlier)
+    if not (inference or found):
         return function, None
-    [compiled] = inference
-    if not _needs_aot_autograd(compiled.captured, inputs, sizes_are_chosen):
+    [compiled] = inference or found
+    if reuse and not found:
+        reuse.offer(compiled, warnings)
+    if compiled.captured.convention is not None and not tracks_gradients:
         function = as_dynamo_calls_it(compiled)
-    if not _stands_for(graph, compiled.captured.graph):
+        if not sizes_are_chosen and (axes := _symbolic_axes(graph)):
+            function = marking_symbolic_results(function, axes)
+    is_all_host = compiled.is_all_host if _stands_for(graph, compiled.captured.graph) else None
+    unkept = [functools.partial(keep, compiled, if_built=bool(found))] if reuse else []
+    if not (is_all_host or unkept):
         return function, compiled
-    is_all_host = compiled.is_all_host
 
     def run(*args: Any) -> Any:
         # Dynamo's own graph has eager's calls, which are fewer and quicker than ATen's.
-        return graph.forward(*args) if is_all_host(args) else function(*args)
+        results = graph.forward(*args) if is_all_host and is_all_host(args) else function(*args)
+        if unkept:
+            with contextlib.suppress(IndexError):  # Another thread has taken it.
+                unkept.pop()()
+        return results
 
     return run, compiled
 
 
-def _needs_aot_autograd(
-    captured: CapturedGraph, inputs: Sequence[Any], sizes_are_chosen: bool
-) -> bool:
-    """Whether AOTAutograd's slower wrapper does more for a call than the graph's convention.
-
-    It gives a view of an input its gradient, and marks symbolic results for the next trace.
-    """
-    tracks_gradients = torch.is_grad_enabled() and any(
-        isinstance(x, torch.Tensor) and x.requires_grad for x in inputs
-    )
-    needs_marks = not sizes_are_chosen and has_symbolic_results(captured.graph)
-    return captured.convention is None or tracks_gradients or needs_marks
+def _symbolic_axes(graph: GraphModule) -> dict[int, set[int]]:
+    """Of each result of Dynamo's graph that has any."""
+    results: Any = graph.graph.output_node().args[0]
+    values = (getattr(node, "meta", {}).get("example_value") for node in results)
+    shapes = {i: value.shape for i, value in enumerate(values) if torch.is_tensor(value)}
+    found = {
+        i: {axis for axis, size in enumerate(shape) if type(expression(size)) is not int}
+        for i, shape in shapes.items()
+    }
+    return {i: axes for i, axes in found.items() if axes}
 
 
 def _stands_for(graph: GraphModule, aten: GraphModule) -> bool:

@@ -1,9 +1,11 @@
 """What fxsplit raises, and how it warns."""
 
+import contextlib
 import difflib
 import re
+import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -37,8 +39,30 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 _OUT_OF_MEMORY = re.compile("out of memory|DefaultCPUAllocator: |std::bad_alloc")
 
 
+class _Thread(threading.local):
+    warned: list[str] | None = None
+
+
+_thread = _Thread()
+
+
 def warn(message: str) -> None:
+    if _thread.warned is not None:
+        _thread.warned.append(message)
     warnings.warn(message, FxsplitWarning, stacklevel=2)
+
+
+@contextlib.contextmanager
+def noting_warnings() -> Iterator[list[str]]:
+    """Gives this thread's warnings, so that work which is reused can give them again."""
+    outer, own = _thread.warned, list[str]()
+    _thread.warned = own
+    try:
+        yield own
+    finally:
+        _thread.warned = outer
+        if outer is not None:
+            outer += own
 
 
 class WarnOnce:

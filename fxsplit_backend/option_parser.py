@@ -38,6 +38,8 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
             raise ValueError(f"fxsplit option {key!r}: {error}") from None
     if "tolerance" in values and values.get("precision") is None:
         raise ValueError("fxsplit option 'tolerance' has no effect without 'precision'")
+    if values.get("require_full") and values.get("on_miss") == "background":
+        raise ValueError("fxsplit option 'require_full' forbids on_miss='background' to use eager")
     if values.get("precision") is not None:
         values.setdefault("tolerance", TOLERANCES[values["precision"]])
     if "profiler" not in values:
@@ -154,7 +156,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "max_acc_splits": _whole_number(-1),
     "non_acc_submodule_name": _host_prefix,
     "on_error": _one_of("fallback", "raise"),
-    "on_miss": _one_of("compile", "eager", "raise"),
+    "on_miss": _one_of("compile", "background", "eager", "raise"),
     "precision": _precision,
     "tolerance": _tolerance,
     "cache_dir": _path,

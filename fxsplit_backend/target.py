@@ -64,6 +64,8 @@ class Lowered:
     notes: dict[str, Any]
     #: Whether it holds enough weights of its own to be worth freeing once it has been replaced.
     copies_weights: bool = False
+    #: If the cache was given it, a function that reads it from there, or returns None.
+    read_cached: Callable[[], Any] | None = None
 
     def __call__(self, *args: Any) -> Any:
         raise NotImplementedError

@@ -11,6 +11,8 @@ from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo import config, convert_frame, utils
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
+#: How the name of the function that goes on after a graph break begins.
+RESUMED = "torch_dynamo_resume_in_"
 _LIMIT = "recompile limit exceeded"
 
 

@@ -90,7 +90,9 @@ def laid_out_like(tensor: Any) -> FakeTensor:
     guards = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
     with in_kernel_invocation_manager(mode), guards:
         if expression(offset) == 0:
-            new = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+            new = torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
+            )
         else:
             count = tensor.untyped_storage().nbytes() // tensor.element_size()
             new = torch.empty(count, dtype=tensor.dtype, device="meta")

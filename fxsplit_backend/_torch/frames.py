@@ -8,8 +8,8 @@ import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import CodeType
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import CellType, CodeType, FunctionType
 from typing import Any, Protocol
 
 import torch
@@ -114,6 +114,16 @@ def with_code(frame: Frame, code: CodeType, fits: Callable[[dict[str, Any]], boo
     manager.global_scope, manager.closure_vars = {"G": {}}, {}
     number = CompileId(frame_id=0, frame_compile_id=0)
     return wrap_guarded_code(GuardedCode(code, manager, number))
+
+
+def run(code: CodeType, scope: dict[str, Any], arguments: Mapping[str, Any]) -> Any:
+    """Runs a trace's code as Dynamo would, in the place of a frame with these locals."""
+    starred = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    count = code.co_argcount + code.co_kwonlyargcount + starred.bit_count()
+    flat = code.replace(co_flags=code.co_flags ^ starred, co_argcount=count, co_kwonlyargcount=0)
+    cells = (CellType(arguments[n]) if n in arguments else CellType() for n in code.co_freevars)
+    function = FunctionType(flat, scope, None, None, tuple(cells))
+    return function(*map(arguments.get, code.co_varnames[:count]))
 
 
 def pass_over(function: Callable[..., Any]) -> None:

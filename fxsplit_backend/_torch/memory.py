@@ -43,6 +43,15 @@ def borrow(tensor: Tensor) -> Tensor:
     return alias
 
 
+def clone_with_strides(tensor: Tensor) -> Tensor:
+    """With the same offset too, and on memory of its own."""
+    copy = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    copy.set_(
+        tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
+    return copy
+
+
 def _start(tensor: Tensor) -> int:
     return address(tensor) - int(tensor.storage_offset()) * tensor.element_size()
 

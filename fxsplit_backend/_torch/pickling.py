@@ -29,6 +29,7 @@ from fxsplit_backend._torch.symbolic import expression, fake_tensor
 from fxsplit_backend._torch.tracing import without_modes
 
 _SYMBOLIC = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
+_HARMLESS = {*sys.stdlib_module_names, "functorch", "sympy"}
 
 
 def dumps(thing: Any, outside: Callable[[Any], Any] = lambda thing: None) -> bytes:
@@ -45,9 +46,15 @@ def loads(
     data: bytes,
     outside: Callable[[Any], Any] = lambda key: None,
     renamed: Mapping[str, str] | None = None,
+    *,
+    imports_packages: bool = True,
 ) -> Any:
-    """`renamed` has the names that Python modules go by now, as a script's does once imported."""
+    """`renamed` has the names that Python modules go by now, as a script's does once imported.
+
+    Unless it `imports_packages`, one that the program has not imported is an ImportError.
+    """
     unpickler: Any = _Unpickler(io.BytesIO(data))
+    unpickler.imports_packages = imports_packages
     unpickler.renamed, unpickler.outside = renamed or {}, outside
     with without_modes(), torch.inference_mode(False):
         return unpickler.load()
@@ -122,6 +129,7 @@ class Namespace(NamedTuple):
 
 class _Unpickler(pickle.Unpickler):
     renamed: Mapping[str, str]
+    imports_packages: bool
     outside: Any
 
     def persistent_load(self, key: Any) -> Any:
@@ -129,8 +137,15 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (__name__, _module.__name__):
-            return lambda stored: _module(self.renamed.get(stored, stored))
-        return super().find_class(self.renamed.get(module, module), name)
+            return lambda stored: _module(self._name_now(stored))
+        return super().find_class(self._name_now(module), name)
+
+    def _name_now(self, stored: str) -> str:
+        name = self.renamed.get(stored, stored)
+        package = name.partition(".")[0]
+        if not (self.imports_packages or package in sys.modules or package in _HARMLESS):
+            raise ImportError(f"this program has not imported {package}")
+        return name
 
 
 def _module(name: str) -> ModuleType:

@@ -15,6 +15,7 @@ import torch
 from torch._dynamo import convert_frame, guards
 from torch._dynamo.output_graph import OutputGraphCommon
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
+from torch._dynamo.variables import functions
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import Guard as DynamosGuard
 
@@ -30,7 +31,8 @@ class Recording:
 
     `constants` are as the tracer read them, which another thread may have changed since.
     `environment` names the variables that it looked up, since it has no guard on one that is unset.
-    `added` names the globals that it put beside the frame's own.
+    `added` names the globals that it put beside the frame's own. `assumed` has each call of a
+    function under `assume_constant_result`, with its result.
     """
 
     guards: GuardSet | None = None
@@ -38,13 +40,17 @@ class Recording:
     constants: dict[Source, Any] = field(default_factory=dict)
     environment: set[str] = field(default_factory=set)
     added: frozenset[str] = frozenset()
+    assumed: list[tuple[functools.partial[Any], Any]] = field(default_factory=list)
 
 
 @contextlib.contextmanager
 def recording(traced: CodeType) -> Iterator[Recording]:
     """Goes round one trace of this code, under Dynamo's lock. The manager that Dynamo returns for
     it has only the guards on sizes, so it must never serve."""
-    usual_manager = convert_frame.CheckFunctionManager
+    usual_manager, assume = (
+        convert_frame.CheckFunctionManager,
+        functions.invoke_and_store_as_constant,
+    )
     final, attempts = Recording(), defaultdict[Any, Recording](Recording)
     inline, wrap = InliningInstructionTranslator.build_inline_tracer, VariableBuilder.__call__
 
@@ -65,6 +71,14 @@ def recording(traced: CodeType) -> Iterator[Recording]:
             builder.install_guards(guards.GuardBuilder.ID_MATCH)
         return wrap(builder, value)
 
+    def assuming(tracer: Any, function: Any, *rest: Any) -> Any:
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            call = functools.partial(function, *args, **kwargs)
+            final.assumed.append((call, result := call()))
+            return result
+
+        return assume(tracer, noted, *rest)
+
     def manager_for(code: CodeType, output: Any, *args: Any, **kwargs: Any) -> Any:
         if code is not traced:  # A function that runs while tracing may be compiled itself.
             return usual_manager(code, output, *args, **kwargs)
@@ -78,6 +92,7 @@ def recording(traced: CodeType) -> Iterator[Recording]:
         torch._dynamo.config.patch(SETTINGS),
         mock.patch.object(convert_frame, "CheckFunctionManager", manager_for),
         mock.patch.object(VariableBuilder, "__call__", wrapping),
+        mock.patch.object(functions, "invoke_and_store_as_constant", assuming),
         mock.patch.object(
             InliningInstructionTranslator, "build_inline_tracer", staticmethod(inlining)
         ),

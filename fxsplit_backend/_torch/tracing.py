@@ -63,6 +63,11 @@ def tracing() -> Iterator[None]:
         yield
 
 
+def dynamos_lock() -> contextlib.AbstractContextManager[Any]:
+    """For building guards, which changes Dynamo's settings for a while but traces nothing."""
+    return compile_lock
+
+
 def unless_tracing(function: Callable[..., None], *args: Any) -> None:
     """Calls `function` under Dynamo's lock, or not at all if another thread has that."""
     if compile_lock.acquire(blocking=False):

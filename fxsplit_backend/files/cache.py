@@ -1,4 +1,4 @@
-"""Compiled pieces and tuning results on disk.
+"""Compiled pieces and tuning results on disk. Traces lie in a private folder inside it.
 
 An entry is one file: its contents, then a trailer with the format's version, the length and a
 checksum. It is written under another name and renamed, so processes never see half of one.
@@ -25,12 +25,14 @@ import xxhash
 
 from fxsplit_backend._torch.precompile import artifact_kind
 from fxsplit_backend.errors import warn
+from fxsplit_backend.files.places import note_place
+from fxsplit_backend.files.private import private_folder
 
 DEFAULT_MAX_BYTES = 4 << 30
 
 _TRAILER = struct.Struct("<8sQI")
 _FORMAT = b"fxsplit1"
-_ENTRY, _UNFINISHED = ".fxsplit", ".fxsplit-unfinished"
+ENTRY, UNFINISHED = ".fxsplit", ".fxsplit-unfinished"
 _MAX_ENTRIES = 2000
 _CHUNK = 1 << 16
 _ABANDONED_SECONDS = 3600
@@ -89,10 +91,11 @@ class Cache:
 
     def get(self, key: str) -> np.ndarray | None:
         """The entry's bytes, mapped into memory."""
-        if (contents := _brought.pop(key, None)) and not (self.folder / (key + _ENTRY)).exists():
+        if (contents := _brought.pop(key, None)) and not (self.folder / (key + ENTRY)).exists():
             self.put(key, lambda draft: draft.write_bytes(contents))
         if (data := self._mapped(key)) is not None:
             self._offer(key)
+            note_place(data, key)
         return data
 
     def shared_copy(
@@ -106,7 +109,7 @@ class Cache:
                 raise OSError("it is larger than cache_max_bytes")
             self._write(key, write, is_copy=True)
         except OSError as error:
-            self._warn(
+            self.warn_once(
                 "sharing",
                 f"A saved model cannot be copied to the cache in {self.folder} "
                 f"({error.strerror or error}), so each process that loads it holds its own "
@@ -115,7 +118,7 @@ class Cache:
         return self._mapped(key)
 
     def _mapped(self, key: str) -> np.ndarray | None:
-        path = self.folder / (key + _ENTRY)
+        path = self.folder / (key + ENTRY)
         try:
             with path.open("rb") as file:
                 if _trailer(file, file.seek(0, os.SEEK_END) - _TRAILER.size) != file.read():
@@ -133,8 +136,8 @@ class Cache:
     def reject(self, key: str, error: Exception) -> None:
         """Drop an entry that cannot be used."""
         with contextlib.suppress(OSError):
-            (self.folder / (key + _ENTRY)).unlink()
-        self._warn(
+            (self.folder / (key + ENTRY)).unlink()
+        self.warn_once(
             "reading",
             f"An entry of the cache in {self.folder} cannot be used ({error}), so it is made anew.",
         )
@@ -145,7 +148,7 @@ class Cache:
             if self._write(key, write):
                 self._offer(key)
         except OSError as error:
-            self._warn(
+            self.warn_once(
                 "writing",
                 f"The cache in {self.folder} cannot be written ({error.strerror or error}), so "
                 "each process compiles anew. Set cache_dir to another folder, or to None.",
@@ -154,7 +157,7 @@ class Cache:
     def _write(self, key: str, write: Callable[[Path], object], *, is_copy: bool = False) -> bool:
         """Returns whether it fits. A copy is private, and yields to one that has come meanwhile."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        entry, path = self.folder / (key + _ENTRY), self.folder / (uuid.uuid4().hex + _UNFINISHED)
+        entry, path = self.folder / (key + ENTRY), self.folder / (uuid.uuid4().hex + UNFINISHED)
         try:
             path.touch(0o600 if is_copy else 0o666, exist_ok=False)
             write(path)
@@ -164,39 +167,42 @@ class Cache:
             if fits and not (is_copy and entry.exists()):
                 with _unless_in_use():
                     path.replace(entry)
-                self._trim()
+                self.trim()
             return fits
         finally:
             with contextlib.suppress(OSError):
                 path.unlink()
 
     def _offer(self, key: str) -> None:
-        _used[key] = self.folder / (key + _ENTRY)
+        _used[key] = self.folder / (key + ENTRY)
         _record_artifact(key)
 
-    def entries(self, suffix: str = _ENTRY) -> list[tuple[Path, os.stat_result]]:
+    def entries(self, suffix: str = ENTRY) -> list[tuple[Path, os.stat_result]]:
         """The most recently used first. Other files in the folder are never touched."""
-        found = []
-        for path in self.folder.glob("*" + suffix):
+        found, paths = [], list(self.folder.glob("*" + suffix))
+        if private := private_folder(self.folder):
+            with contextlib.suppress(OSError):
+                paths += [private.path / name for name in private.names() if name.endswith(suffix)]
+        for path in paths:
             with contextlib.suppress(FileNotFoundError):  # Another process has removed it.
                 found.append((path, path.stat()))
         return sorted(found, key=lambda entry: -entry[1].st_mtime_ns)
 
     def clear(self) -> None:
-        for path, _ in self.entries() + self.entries(_UNFINISHED):
+        for path, _ in self.entries() + self.entries(UNFINISHED):
             _remove(path)
 
-    def _trim(self) -> None:
+    def trim(self) -> None:
         total = 0
         for count, (path, status) in enumerate(self.entries()):
             total += status.st_size
             if total > self.max_bytes or count >= _MAX_ENTRIES:
                 _remove(path)
-        for path, status in self.entries(_UNFINISHED):
+        for path, status in self.entries(UNFINISHED):
             if time.time() - status.st_mtime > _ABANDONED_SECONDS:
                 _remove(path)
 
-    def _warn(self, kind: str, problem: str) -> None:
+    def warn_once(self, kind: str, problem: str) -> None:
         if (self.folder, kind) not in _warned_of:
             _warned_of.add((self.folder, kind))
             warn(problem)

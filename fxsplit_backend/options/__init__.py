@@ -12,6 +12,11 @@ from fxsplit_backend.target import Precision, Target
 
 ACC_PREFIX = "_run_on_acc_"
 REPORT_SUFFIXES = (".txt", ".json", ".html", ".dot")
+#: Other values of these options change no trace, no plan and no engine.
+OF_SERVING = frozenset(
+    {"on_miss", "on_error", "verify", "cache_dir", "cache_max_bytes", "repro_dir"}
+    | {"progress", "nvtx", "profiler", "report"}
+)
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ class Options:
     move_non_tensor_nodes_on_boundary: bool = False
     non_acc_submodule_name: str = "_run_on_cpu_"
     on_error: Literal["fallback", "raise"] = "fallback"
-    on_miss: Literal["compile", "eager", "raise"] = "compile"
+    on_miss: Literal["compile", "background", "eager", "raise"] = "compile"
     require_full: bool = False
     verify: bool = True
     freeze_weights: bool = True
@@ -39,6 +44,7 @@ class Options:
     cache_dir: Path | None = field(default_factory=default_folder)
     cache_max_bytes: int = DEFAULT_MAX_BYTES
     repro_dir: Path | None = None
+    progress: bool = True
     nvtx: bool = True
     profiler: ProfilerSettings | None = None
     report: Path | None = None

@@ -75,16 +75,19 @@ class Builder:
 
     def provide(self, table: Table, call: Call) -> Variant | Declined:
         """Gets a variant for a call that has none, or only a provisional one."""
-        if not table.variants and (stored := self.stored.get(call.binding.contents)):
-            with without_modes(), table.lock():
-                if not stored.restore(self._core, table, call):
-                    self.stored.pop(call.binding.contents, None)
+        self._restore(table, call)
         found, waits, why = table.find(call.sizes), self.may_wait and not table.has_served, None
         if found is None and self.failures.reason is None:
             why = self._jobs.do(self._build_general, table, call, waits=waits)
         elif found is not None and self._can_quantize_by(found, call):
             why = self._jobs.do(self._quantize, table, call, waits=waits)
         return why or table.find(call.sizes) or _PENDING
+
+    def _restore(self, table: Table, call: Call) -> None:
+        if not table.variants and (stored := self.stored.get(call.binding.contents)):
+            with without_modes(), table.lock():
+                if not stored.restore(self._core, table, call):
+                    self.stored.pop(call.binding.contents, None)
 
     def respond(
         self, problem: Declined | Fault, table: Table, variant: Variant, call: Call
@@ -116,12 +119,20 @@ class Builder:
         found = self.provide(table, call)
         return found if isinstance(found, Declined) else None
 
-    # What a warm-up and a rehearsal ask of it
+    # What a warm-up, a rehearsal and a trace from the background ask of it
 
     def calibrate(self, calls: Sequence[Call]) -> None:
         """Chooses a precision by typical calls, which all have the same weights."""
         job = functools.partial(self._quantize, calls=calls)
         self._jobs.do(job, self.table_for(calls[0]), calls[0], waits=True)
+
+    def build_ahead(self, call: Call) -> bool:
+        """Has the worker build what a later call like this needs. Returns whether that is there."""
+        self._restore(table := self.table_for(call), call)
+        if table.find(call.sizes) is None and self.failures.reason is None:
+            self._jobs.offer(self._build_general, table, call, is_needed=True)
+            return False
+        return self.failures.reason is None
 
     def prepare(self, made_up: Call) -> None:
         """Builds an engine. The first real call checks it, or meets its fault."""

@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from fxsplit_backend import _torch
-from fxsplit_backend._torch.breaks import Tracing
+from fxsplit_backend._torch.breaks import Tracing, breaks_on_the_way
 from fxsplit_backend._torch.random import RandomState
 from fxsplit_backend._torch.tracing import MustNotTrace
 from fxsplit_backend.errors import WarnOnce, warn
@@ -25,7 +25,12 @@ from fxsplit_backend.precision.halves import shares_of_tolerance
 from fxsplit_backend.runtime.events import GraphNotes, Listener, audience, inside
 from fxsplit_backend.runtime.moves import Move, note_timings, plan_after
 from fxsplit_backend.runtime.piece import PLANNED_FOR_HOST, AccPiece, HostPiece
-from fxsplit_backend.runtime.rehearsal import is_rehearsing, rehearse, rehearsing_threads
+from fxsplit_backend.runtime.rehearsal import (
+    build_ahead,
+    is_rehearsing,
+    rehearse,
+    rehearsing_threads,
+)
 from fxsplit_backend.runtime.steps import Run, Runner, Schedule, schedule_of
 from fxsplit_backend.runtime.stored import StoredTable, store
 from fxsplit_backend.runtime.trials import Autotuning, RacedCall, pieces_to_race
@@ -105,18 +110,20 @@ class CompiledGraph:
         learnt = [(c, total * (c.tolerance / q.tolerance)) for q in quantizers if (c := q.latest)]
         return joined(self.captured.graph, learnt, self._inherited) if learnt else self._inherited
 
-    def store(self) -> StoredGraph:
-        """Waits for what is being built, so that the file has it."""
-        WORKER.join()
+    def store(self, *, only_cached: bool = False) -> StoredGraph:
+        """With the engines that it has now, or only those that are in the cache."""
         with self._lock():
             plan, moves, pieces = self._schedule.plan, list(self._moves), self.acc_pieces()
-        stored = {
-            acc.core.piece.name: store(acc.core, acc.builder.tables()) or acc.builder.stored
-            for acc in pieces
-        }
+        tables = (store(acc.core, acc.builder.tables(), only_cached=only_cached) for acc in pieces)
+        pairs = zip(pieces, tables, strict=True)
+        stored = {acc.core.piece.name: own or acc.builder.stored for acc, own in pairs}
         learnt = self.calibration()
         notes = GraphNotes(self.captured, breaks=self._notes.breaks, tracing=Tracing())
         return StoredGraph(notes, plan, moves, stored, learnt, not self._race.is_open)
+
+    def was_traced_now(self) -> None:
+        """For a stored graph that stands in for the one which Dynamo is compiling."""
+        self._notes.breaks, self._notes.tracing = breaks_on_the_way(), Tracing.now()
 
     def was_needed_because(self, cause: str) -> None:
         self._notes.tracing = self._notes.tracing._replace(cause=cause)
@@ -149,6 +156,9 @@ class CompiledGraph:
             with RandomState(generators_of(self.captured.graph)):
                 self._run(self._schedule, list(args), (), [])
             repeats -= not is_ready or race.calls == scored
+
+    def build_ahead(self, args: Sequence[Any]) -> bool:
+        return build_ahead(self._schedule, args)
 
     def __call__(self, args: list[Any]) -> Any:
         if rehearsing_threads and is_rehearsing():

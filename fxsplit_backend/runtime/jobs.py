@@ -11,6 +11,7 @@ import torch
 from fxsplit_backend._torch.tracing import MustNotTrace, without_modes
 from fxsplit_backend.errors import Declined, FxsplitError
 from fxsplit_backend.graph.values import tensors_of
+from fxsplit_backend.progress import waiting
 from fxsplit_backend.runtime.core import Call, Core
 from fxsplit_backend.runtime.table import Table
 from fxsplit_backend.runtime.worker import WORKER
@@ -43,9 +44,11 @@ class Jobs:
         """Has a job done that calls need: now if this one `waits`, or if the worker cannot."""
         if not (waits or WORKER.waits or table.needs_a_call) and self.offer(job, table, call, True):
             return None
-        with without_modes(), WORKER.without_pauses(), table.lock():
-            self._core.interrupted += 1
-            why = within_quota(job)(Task(table, call, self._core.watch_writes(call), True))
+        core, why_now = self._core, "a new kind of call" if table.has_served else "its first call"
+        shown = waiting(f"building {core}", why_now, is_shown=core.options.progress)
+        with shown, without_modes(), WORKER.without_pauses(), table.lock():
+            core.interrupted += 1
+            why = within_quota(job)(Task(table, call, core.watch_writes(call), True))
             table.needs_a_call = False
             return why
 

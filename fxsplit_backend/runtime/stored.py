@@ -47,12 +47,16 @@ class StoredTable:
         return True
 
 
-def store(core: Core, tables: Mapping[WeightBinding, Table]) -> dict[Hashable, StoredTable]:
+def store(
+    core: Core, tables: Mapping[WeightBinding, Table], *, only_cached: bool
+) -> dict[Hashable, StoredTable]:
     """By the contents of their weights. A table whose weights have changed is left out."""
     found = {}
     notes = {key: note for key, note in core.notes.items() if key in _LASTING_NOTES}
     for binding, table in tables.items():
         variants, held = [v for v in table.variants if not v.timing], binding.hold()
+        if only_cached and not all(variant.engine.is_cached for variant in variants):
+            continue
         if variants and held is not None and binding.is_in_place():
             engines, general = [StoredEngine.of(v.engine) for v in variants], variants[-1]
             checks = general.checks and general.checks.carried_over()

@@ -9,25 +9,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fxsplit_backend._torch import frames
-from fxsplit_backend._torch.breaks import BreakLog
-from fxsplit_backend._torch.dynamo_cache import (
-    dropping_weak_references,
-    recompile_limit,
-    without_recompile_limits,
-)
+from fxsplit_backend._torch.breaks import RESUMED, Break
+from fxsplit_backend._torch.dynamo_cache import recompile_limit
 from fxsplit_backend._torch.eager_layers import forbidding_eager_layers
-from fxsplit_backend._torch.fakes import results_remembered
-from fxsplit_backend._torch.recording import recording
-from fxsplit_backend.backend import backend_for
 from fxsplit_backend.errors import FxsplitError, warn
 from fxsplit_backend.frontend.bytecode import FrameKey, key_of
-from fxsplit_backend.frontend.shapes import trace_with_sizes
 from fxsplit_backend.option_parser import parse_options
+from fxsplit_backend.progress import Wait, waiting
 from fxsplit_backend.report.breaks import in_plain_words
-from fxsplit_backend.runtime.graph import CompiledGraph
-from fxsplit_backend.serving.history import History
-from fxsplit_backend.serving.traces import LoadedTrace, NewTrace, Trace
+from fxsplit_backend.runtime.rehearsal import is_rehearsing
+from fxsplit_backend.serving.background import Background, NoChild, is_idle, proving
+from fxsplit_backend.serving.history import History, current_call, start_of
+from fxsplit_backend.serving.tracer import KeptTrace, Miss, Outcome, Tracer
+from fxsplit_backend.serving.traces import LoadedTrace, Trace
 from fxsplit_backend.serving.warming import is_warming_up
+from fxsplit_backend.storage.kept import NOT_KEPT, keep
 
 #: Of one function. Each way of decoding takes two or three, so Dynamo's eight are soon used up.
 _MOST_GRAPHS = 32
@@ -35,6 +31,7 @@ _CONSEQUENCES = {
     "eager": "It runs in eager. To compile for it, make such a call inside warm_up().",
     "raise": "on_miss='raise' forbids compiling it. Make such a call inside warm_up().",
     "compile": "It is traced now. To spare that, make such a call before save().",
+    "background": "Eager has served it meanwhile. To spare that, make such a call before save().",
 }
 
 
@@ -50,7 +47,7 @@ class Settings:
 class Accelerator:
     """Holds one model's traces. Raises ValueError for bad settings.
 
-    `compile` is its decorator. `skipped` has the frames that Dynamo leaves to eager.
+    `skipped` has the frames that Dynamo leaves to eager.
     """
 
     def __init__(self, name: str, settings: Settings) -> None:
@@ -63,12 +60,12 @@ class Accelerator:
         self.traces: dict[FrameKey, list[Trace]] = defaultdict(list)
         self.skipped: dict[FrameKey, tuple[int, int]] = {}
         self.history = History(name)
-        #: What the backend has compiled in the trace that is under way.
-        self._graphs: list[CompiledGraph | None] = []
         self._kinds_of_miss: set[str] = set()
-        self.compile = frames.intercepted(
-            backend_for(self.options, self._graphs.append), self._on_miss
-        )
+        #: Where Dynamo has given up, until the model is known to reach a graph or not.
+        self._breaks: list[Break] = []
+        self._tracer = Tracer(self.options, settings.dynamic)
+        self._background = Background(self.options, self._is_needed, self._take_from_a_child)
+        self._decorator = frames.intercepted(self._tracer.backend, self._on_miss)
 
     def for_a_copy(self) -> "Accelerator":
         twin = Accelerator(self.name, self.settings)
@@ -77,14 +74,33 @@ class Accelerator:
         twin.history = self.history.for_a_copy()
         return twin
 
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled: Callable[..., Any] = self._decorator(function)
+        if self.options.on_miss != "background":
+            return compiled
+
+        def call(*args: Any) -> Any:
+            if proving and not _may_wait():
+                return function(*args)
+            was_idle, result = is_idle(), compiled(*args)
+            if self._breaks and was_idle and is_idle():
+                self._warn_if_all_eager()
+            return result
+
+        return call
+
     @contextlib.contextmanager
     def first_call(self) -> Iterator[None]:
         """Goes round a model's first call, and warns if no part of it has reached a graph."""
-        log = BreakLog()
         with forbidding_eager_layers() if self.options.require_full else contextlib.nullcontext():
             yield
+        if self.options.on_miss != "background":
+            self._warn_if_all_eager()
+
+    def _warn_if_all_eager(self) -> None:
+        breaks, self._breaks = self._breaks, []
         traces = [trace for each in list(self.traces.values()) for trace in each]
-        if not any(trace.graph for trace in traces) and (breaks := log.breaks()):
+        if breaks and not any(trace.graph for trace in traces):
             cause = next((each for each in breaks if each.skipped), breaks[0])
             words = in_plain_words({"reason": cause.reason})
             warn(
@@ -107,33 +123,77 @@ class Accelerator:
         reasons = functools.cache(lambda: _why_none_fits(earlier, frame))
         on_miss, is_loaded = self.options.on_miss, any(type(t) is LoadedTrace for t in earlier)
         is_expected = self.history.permits(frame.f_code.co_qualname) or is_warming_up()
-        if not is_expected and (on_miss != "compile" or is_loaded):
+        if not is_expected and (
+            on_miss in ("eager", "raise") or (on_miss == "compile" and is_loaded)
+        ):
             self._tell(reasons(), frame)
             if on_miss == "eager":
                 return frames.in_eager()
         if earlier and len(earlier) >= recompile_limit(_MOST_GRAPHS):
             return self._at_the_limit(earlier, frame)
-        cause = reasons()
-        try:
-            with (
-                recording(frame.f_code) as recorded,
-                without_recompile_limits(),
-                dropping_weak_references(),
-                results_remembered(),
-            ):
-                answer = trace_with_sizes(frame, trace, self.settings.dynamic)
-            graph = self._graphs[-1] if self._graphs else None
-        finally:
-            self._graphs.clear()  # Dynamo keeps the list for good.
+        call = current_call()
+        miss = Miss(frame, call and call.module, trace)
+        if on_miss == "background" and not _may_wait() and self._leave_to_a_child(miss, reasons):
+            return frames.in_eager()
+        with contextlib.ExitStack() as now:
+            at_the_end, wait = self._wait(now, reasons() or _first_time(frame))
+            outcome = self._tracer.in_the_call(miss, wait)
+            self._take(frame, outcome, reasons())
+            wait.doing = ""
+            if outcome.obstacle:
+                wait.remarks.append(f"{NOT_KEPT} {outcome.obstacle}")
+            if (new := outcome.trace) is None:
+                assert outcome.answer is not None
+                return outcome.answer
+            if new.graph is not None:
+                at_the_end.callback(keep, new.graph, if_built=isinstance(new, KeptTrace))
+            return new.answer(frame)
+
+    def _wait(self, now: contextlib.ExitStack, why: str) -> tuple[contextlib.ExitStack, Wait]:
+        """The wait lasts to the end of the outermost call, which builds and checks the engines."""
+        shown = waiting(f"compiling {self.name}", why, is_shown=self.options.progress)
+        if (call := current_call()) is None:
+            return now, now.enter_context(shown)
+        if call.waiting is None:
+            call.waiting = (end := contextlib.ExitStack()), end.enter_context(shown)
+        return call.waiting
+
+    def _take(self, frame: frames.Frame, outcome: Outcome, cause: str) -> None:
+        key, graph = key_of(frame.f_code), outcome.trace and outcome.trace.graph
         self.history.traced(frame.f_code.co_qualname, graph)
+        self._breaks += outcome.breaks
         if graph is not None and cause:
             graph.was_needed_because(cause)
-        if (code := frames.code_of(answer)) is not None:
-            self.traces[key].append(new := NewTrace(code, recorded, frame, graph))
-            return new.answer(frame)
-        if (actions := frames.skipping(answer)) is not None:
-            self.skipped[key] = actions
-        return answer
+        if outcome.file is not None:
+            outcome.file.serves(graph)
+            self._tracer.taken.add(outcome.file.name)
+        if outcome.trace is not None:
+            self.traces[key].append(outcome.trace)
+        elif outcome.skipped is not None:
+            self.skipped[key] = outcome.skipped
+
+    def _leave_to_a_child(self, miss: Miss, reasons: Callable[[], str]) -> bool:
+        """Returns False if the call has to trace the frame itself."""
+        try:
+            if self._background.start(
+                miss.frame, lambda: (self._tracer.in_a_child(miss), reasons())
+            ):
+                self.history.traced(miss.frame.f_code.co_qualname, None)
+        except NoChild as why:
+            self._warn_once(
+                f"{self.name} cannot be traced in the background, so this call waits: {why}."
+            )
+            return False
+        return True
+
+    def _is_needed(self, frame: frames.Frame) -> bool:
+        return not any(known.fits(frame) for known in self.traces.get(key_of(frame.f_code), ()))
+
+    def _take_from_a_child(self, frame: frames.Frame, outcome: Outcome, cause: str) -> None:
+        is_loaded = any(type(t) is LoadedTrace for t in self.traces.get(key_of(frame.f_code), ()))
+        self._take(frame, outcome, cause)
+        if is_loaded:
+            self._tell(cause, frame)
 
     def _at_the_limit(self, earlier: list[Trace], frame: frames.Frame) -> frames.Answer:
         if (where := frame.f_code.co_qualname) not in self._kinds_of_miss:
@@ -146,16 +206,32 @@ class Accelerator:
         return frames.in_eager()
 
     def _tell(self, reasons: str, frame: frames.Frame) -> None:
-        """Raise, or warn once for each kind of miss. Those of a kind differ only in numbers."""
-        where = frame.f_code.co_qualname.removeprefix("torch_dynamo_resume_in_")
+        """Raise, or warn once for each kind of miss."""
+        where = frame.f_code.co_qualname.removeprefix(RESUMED)
         how = reasons or "no warm-up has reached it"
         message = f"No graph of {self.name} fits a call of {where}: {how}."
         message += f" {_CONSEQUENCES[self.options.on_miss]}"
         if self.options.on_miss == "raise":
             raise FxsplitError(message)
+        self._warn_once(message)
+
+    def _warn_once(self, message: str) -> None:
+        """Messages of a kind differ only in numbers."""
         if (kind := re.sub(r"(?<![\w\[])\d+|(?<= \[)\d+", "", message)) not in self._kinds_of_miss:
             self._kinds_of_miss.add(kind)
             warn(message)
+
+
+def _may_wait() -> bool:
+    return is_warming_up() or is_rehearsing()
+
+
+def _first_time(frame: frames.Frame) -> str:
+    """Why a frame that has no trace at all needs one."""
+    call, name = current_call(), frame.f_code.co_qualname
+    if call is not None and start_of(name, call.path, call.module):
+        return f"the first call of its {call.path}" if call.path else "its first call"
+    return f"{name.removeprefix(RESUMED)} is reached for the first time"
 
 
 def _why_none_fits(traces: list[Trace], frame: frames.Frame) -> str:

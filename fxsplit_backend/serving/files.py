@@ -13,20 +13,20 @@ from torch.nn import Module
 
 from fxsplit_backend._torch import pickling
 from fxsplit_backend.errors import FxsplitError, warn
+from fxsplit_backend.options import OF_SERVING
 from fxsplit_backend.precision.graph_calibration import GraphCalibration
+from fxsplit_backend.progress import waiting
+from fxsplit_backend.serving import children
 from fxsplit_backend.serving.accelerator import Accelerator, Settings
 from fxsplit_backend.serving.history import FORWARD, LATER, Record, start_of
 from fxsplit_backend.serving.modules import accelerator_of, attach, models_in
 from fxsplit_backend.serving.replay import compile_again
 from fxsplit_backend.serving.traces import LoadedTrace
 from fxsplit_backend.storage import architecture, archive, migration
-from fxsplit_backend.storage.graphs import Valid, load_graph, still_valid, surroundings
+from fxsplit_backend.storage.graphs import Valid, dump_graph, load_graph, still_valid, surroundings
 from fxsplit_backend.storage.options import dump_options, load_options
 from fxsplit_backend.target import INTEGER_BITS
 
-#: Giving `load` other values of these changes no plan and no engine.
-_OF_SERVING = {"on_miss", "on_error", "verify", "cache_dir", "cache_max_bytes", "repro_dir"}
-_OF_SERVING |= {"nvtx", "profiler", "report"}
 #: So many traces of each function are prepared by `load`: those that a first request is likely to
 #: need, such as a prompt's and a step's.
 _PREPARED = 2
@@ -45,6 +45,7 @@ def save(thing: Any, path: str | os.PathLike[str]) -> None:
             f"this {type(thing).__name__} has not been through accelerate() or load(), so there "
             "is nothing to save"
         )
+    children.join()
     if not any(each.traces or each.skipped or each.history.owed for each in accelerators):
         raise FxsplitError(
             f"nothing has been compiled for this {type(thing).__name__} yet: call it under "
@@ -58,10 +59,10 @@ def save(thing: Any, path: str | os.PathLike[str]) -> None:
 
 
 def _describe(model: Module, accelerator: Accelerator, file: archive.Writer) -> dict[str, Any]:
-    traces = []
+    traces, dump = [], functools.partial(dump_graph, shelve=file.add)
     for key, trace in [(k, t) for k, ts in list(accelerator.traces.items()) for t in list(ts)]:
         try:
-            traces.append((key, pickling.dumps(trace.stored(file.add))))
+            traces.append((key, pickling.dumps(trace.stored(dump))))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             warn(
                 f"A trace of {key[0]} in {accelerator.name} is not saved, so a process that loads "
@@ -179,7 +180,7 @@ class _Loaded:
     def _is_alike(self, given: Mapping[str, Any]) -> bool:
         """An option that JSON cannot hold may be another."""
         kept, asked = self._section["options"]["kept"], dump_options(given)["kept"]
-        keys = given.keys() - _OF_SERVING
+        keys = given.keys() - OF_SERVING
         return all(key in asked and asked[key] == kept.get(key, ...) for key in keys)
 
     def _take_traces(self, file: archive.Archive, valid: Valid) -> str | None:
@@ -228,7 +229,10 @@ class _Loaded:
         """With the accelerator attached. Returns what has been done, and what has not."""
         history, name = self._accelerator.history, self._accelerator.name
         precision = self._accelerator.options.precision
-        reasons = self._reasons + compile_again(self._model, history, self._records, self._renamed)
+        is_shown = self._accelerator.options.progress
+        with waiting(f"compiling {name}", "its saved traces no longer hold", is_shown=is_shown):
+            reasons = compile_again(self._model, history, self._records, self._renamed)
+        reasons = self._reasons + reasons
         words = f"{name} goes on with the saved options{' and calibration' * self._is_calibrated}."
         if count := len(history.records):
             words += f" {count} call(s) of it have been compiled again, on made-up inputs."

@@ -1,5 +1,6 @@
 """What an accelerated model keeps through an upgrade, when its traces are of no use."""
 
+import contextlib
 import copy
 import inspect
 import threading
@@ -13,6 +14,7 @@ from torch.nn import Module
 
 from fxsplit_backend.errors import warn
 from fxsplit_backend.precision.graph_calibration import GraphCalibration, inputs_of, places_in
+from fxsplit_backend.progress import Wait
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.runtime.rehearsal import is_rehearsing
 from fxsplit_backend.serving.calls import describe
@@ -52,16 +54,17 @@ class Missed(Exception):
 
 
 class _Thread(threading.local):
-    call: "_Call | None" = None
+    call: "Call | None" = None
 
 
 _thread = _Thread()
 
 
-class _Call:
-    """Goes round the outermost call of a thread."""
+class Call:
+    """Goes round the outermost call of a thread. If it is `waiting`, its end closes that stack."""
 
     record: Record | None = None
+    waiting: tuple[contextlib.ExitStack, Wait] | None = None
     is_permitted = False
 
     def __init__(self, history: "History", path: str, module: Module, arguments: Any) -> None:
@@ -70,10 +73,16 @@ class _Call:
     def __enter__(self) -> None:
         _thread.call = self
 
-    def __exit__(self, *_exception: object) -> None:
+    def __exit__(self, *exception: Any) -> None:
         _thread.call = None
+        if self.waiting is not None:
+            self.waiting[0].__exit__(*exception)
         if self.is_permitted and not is_rehearsing():
             self._history.tell_of_unmatched()
+
+
+def current_call() -> Call | None:
+    return _thread.call
 
 
 class History:
@@ -99,9 +108,9 @@ class History:
         twin.unclaimed, twin._claimed = list(self.unclaimed), list(self._claimed)
         return twin
 
-    def call(self, path: str, module: Module, args: Any, kwargs: Mapping[str, Any]) -> _Call:
+    def call(self, path: str, module: Module, args: Any, kwargs: Mapping[str, Any]) -> Call:
         """For a `with` block round a call that may lead to traces."""
-        return _Call(self, path, module, (args, kwargs))
+        return Call(self, path, module, (args, kwargs))
 
     def permits(self, frame: str) -> bool:
         """Whether the frame of this name may be traced whatever `on_miss` says.
@@ -131,7 +140,7 @@ class History:
         key = start_of(frame, call.path, call.module) or LATER
         call.record.frames[key] = call.record.frames.get(key, 0) + 1
 
-    def _account(self, call: _Call, frame: str) -> str:
+    def _account(self, call: Call, frame: str) -> str:
         return start_of(frame, call.path, call.module) or (frame if self.owed[frame] else LATER)
 
     def _hand_calibration_to(self, graph: CompiledGraph) -> None:
@@ -179,7 +188,7 @@ class History:
         }
 
 
-def _described(call: _Call) -> dict[str, Any] | None:
+def _described(call: Call) -> dict[str, Any] | None:
     try:
         return describe(call.module, *call.arguments)
     except Exception:  # An argument may be any object, and the call is served without this.

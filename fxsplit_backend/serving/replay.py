@@ -13,7 +13,6 @@ from fxsplit_backend.runtime.rehearsal import rehearsal
 from fxsplit_backend.serving.calls import versions_of
 from fxsplit_backend.serving.history import FORWARD, LATER, History, Missed, Record
 from fxsplit_backend.serving.made_up import MadeUpCall
-from fxsplit_backend.serving.warming import progress
 from fxsplit_backend.weights.saved_state import SavedState
 
 _VALUES = "what follows a graph break may depend on values"
@@ -31,7 +30,7 @@ def compile_again(
     reasons: list[str] = []
     if not saved:
         return reasons
-    with progress(f"fxsplit: compiling {history.name} again"), _put_back(model), rehearsal():
+    with _put_back(model), rehearsal():
         for record in saved:
             start, before = record.path or FORWARD, len(history.records)
             doubt = _replay(model, history, record, renamed)

@@ -7,7 +7,7 @@ import dataclasses
 import pickle
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
@@ -18,7 +18,8 @@ from fxsplit_backend.assembly import as_dynamo_calls_it
 from fxsplit_backend.frontend.bytecode import Bytecode
 from fxsplit_backend.frontend.guards import Guards, StoredGuards
 from fxsplit_backend.runtime.graph import CompiledGraph
-from fxsplit_backend.storage.graphs import Shelve, dump_graph
+
+Dump = Callable[[CompiledGraph], bytes]
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Trace(abc.ABC):
     shortcut: tuple[Guards, Callable[..., Any]] | None = None
 
     @abc.abstractmethod
-    def stored(self, shelve: Shelve) -> StoredTrace:
+    def stored(self, dump: Dump) -> StoredTrace:
         """Raises PicklingError, with the reason, if it cannot be stored."""
 
     @abc.abstractmethod
@@ -92,7 +93,7 @@ class NewTrace(Trace):
     def _code_for(self, frame: frames.Frame) -> CodeType:
         return self._code
 
-    def stored(self, shelve: Shelve) -> StoredTrace:
+    def stored(self, dump: Dump) -> StoredTrace:
         guards = self._guards.stored
         if guards.facts.obstacle is not None:
             raise pickle.PicklingError(guards.facts.obstacle)
@@ -102,8 +103,16 @@ class NewTrace(Trace):
                 raise pickle.PicklingError(
                     "its graph takes gradients or a tensor subclass, or writes through an alias"
                 )
-            graph = dump_graph(self.graph, shelve)
+            graph = dump(self.graph)
         return StoredTrace(bytecode, guards, graph)
+
+
+class _Stopped(BaseException):
+    pass
+
+
+def _stop(*args: Any) -> None:
+    raise _Stopped(*args)
 
 
 class LoadedTrace(Trace):
@@ -120,8 +129,11 @@ class LoadedTrace(Trace):
         """Loads the graph ahead of the first call. That starts no engine."""
         # The program may yet register an operator or a class that the graph uses.
         with contextlib.suppress(ImportError, AttributeError):
-            if self._stored.graph is not None:
-                self.graph = self._load_graph(self._stored.graph)
+            self.load()
+
+    def load(self) -> None:
+        if self._stored.graph is not None:
+            self.graph = self.graph or self._load_graph(self._stored.graph)
 
     def _guards_for(self, frame: frames.Frame) -> Guards:
         if self._guards is None:
@@ -136,17 +148,23 @@ class LoadedTrace(Trace):
         return super().why_not(frame).replace(self._suffix, "")
 
     def for_a_copy(self) -> Trace:
-        return copy.copy(self) if self._guards else LoadedTrace(self._stored, self._load_graph)
+        return copy.copy(self) if self._guards else type(self)(self._stored, self._load_graph)
+
+    def arguments_of_graph(self, frame: frames.Frame) -> Sequence[Any]:
+        """For a frame that it fits. Only the code that gathers them runs, which has no effects."""
+        scope = dict(frame.f_globals)
+        code = self._stored.bytecode.link(scope, self._suffix, _stop)
+        try:
+            frames.run(code, scope, frame.f_locals)
+        except _Stopped as stopped:
+            return stopped.args
+        raise AssertionError("the trace has not called its graph")
 
     def _code_for(self, frame: frames.Frame) -> CodeType:
-        function = None
-        if self._stored.graph is not None:
-            self.graph = self.graph or self._load_graph(self._stored.graph)
-            function = as_dynamo_calls_it(self.graph)
+        self.load()
+        function = self.graph and as_dynamo_calls_it(self.graph)
         return self._stored.bytecode.link(frame.f_globals, self._suffix, function)
 
-    def stored(self, shelve: Shelve) -> StoredTrace:
-        if self._stored.graph is None:
-            return self._stored
-        self.graph = self.graph or self._load_graph(self._stored.graph)
-        return dataclasses.replace(self._stored, graph=dump_graph(self.graph, shelve))
+    def stored(self, dump: Dump) -> StoredTrace:
+        self.load()
+        return dataclasses.replace(self._stored, graph=self.graph and dump(self.graph))

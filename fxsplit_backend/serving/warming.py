@@ -1,7 +1,6 @@
 """`warm_up`: a block whose calls are typical, and after which nothing is left to build."""
 
 import contextlib
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,12 +8,15 @@ import torch
 
 from fxsplit_backend._torch.tracing import without_autocast, without_modes
 from fxsplit_backend.precision.samples import Samples
+from fxsplit_backend.progress import waiting
 from fxsplit_backend.runtime.core import Call
 from fxsplit_backend.runtime.events import Listener, Span, listening_to_all_graphs
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.runtime.piece import AccPiece
 from fxsplit_backend.runtime.steps import Runner, Step
 from fxsplit_backend.runtime.worker import WORKER
+from fxsplit_backend.serving import children
+from fxsplit_backend.storage.kept import keep
 from fxsplit_backend.targets.build import Example
 from fxsplit_backend.targets.threads import within_quota
 from fxsplit_backend.tuning.hot_shapes import HotShapes, Sizes
@@ -36,29 +38,16 @@ def warm_up() -> Iterator[None]:
     On leaving it, all that they need is built, checked and tuned.
     """
     calls = _WarmUp()
-    with progress(calls) as console:
-        _under_way.append(calls)
-        try:
-            with WORKER.waiting():
-                with listening_to_all_graphs(calls):
-                    yield
-                with without_autocast():
-                    within_quota(calls.finish)()
-        finally:
-            _under_way.remove(calls)
-            calls.drop_samples()
-    if console.is_terminal:
-        console.print(calls.summary("warmed up"), highlight=False)
-
-
-@contextlib.contextmanager
-def progress(status: Any) -> Iterator[Any]:
-    """Shows `status` during the block, on a terminal. Gives rich's console."""
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    with console.status(status) if console.is_terminal else contextlib.nullcontext():
-        yield console
+    _under_way.append(calls)
+    try:
+        with WORKER.waiting():
+            with listening_to_all_graphs(calls):
+                yield
+            with without_autocast():
+                within_quota(calls.finish)()
+    finally:
+        _under_way.remove(calls)
+        calls.drop_samples()
 
 
 class _PieceCalls:
@@ -118,7 +107,6 @@ class _WarmUp(Listener):
     """Keeps calls of each inference graph, and of its pieces."""
 
     def __init__(self) -> None:
-        self._start, self._doing = time.monotonic(), "warming up"
         self._graphs: dict[CompiledGraph, Sequence[Any]] = {}
         self._pieces: dict[Runner, _PieceCalls] = {}
 
@@ -135,19 +123,22 @@ class _WarmUp(Listener):
 
     @torch.no_grad()
     def finish(self) -> None:
-        self._doing = "finishing the engines"
-        WORKER.join()
-        self._settle(races=False)
-        for self._doing, work in (
-            ("quantizing", _PieceCalls.quantize),
-            ("checking other shapes", _PieceCalls.check_ahead),
-            ("trying engines for fixed shapes", _PieceCalls.fix_shapes),
-        ):
-            for calls in self._pieces.values():
-                if calls.last:
-                    work(calls)
-        self._doing = "timing the engines against the host"
-        self._settle(races=True)
+        is_shown = all(graph.captured.options.progress for graph in self._graphs)
+        with waiting("finishing the warm-up", is_shown=is_shown) as wait:
+            children.join()
+            self._settle(races=False)
+            for wait.doing, work in (
+                ("quantizing", _PieceCalls.quantize),
+                ("checking other shapes", _PieceCalls.check_ahead),
+                ("trying engines for fixed shapes", _PieceCalls.fix_shapes),
+            ):
+                for calls in self._pieces.values():
+                    if calls.last:
+                        work(calls)
+            wait.doing = "timing the engines against the host"
+            self._settle(races=True)
+            for graph in self._graphs:
+                keep(graph)
 
     def _settle(self, *, races: bool) -> None:
         for graph, args in self._graphs.items():
@@ -158,10 +149,3 @@ class _WarmUp(Listener):
     def drop_samples(self) -> None:
         for calls in self._pieces.values():
             calls.take_samples()
-
-    def summary(self, doing: str) -> str:
-        seconds = time.monotonic() - self._start
-        return f"fxsplit: {doing}: {len(self._graphs)} graph(s), {seconds:.0f} s"
-
-    def __rich__(self) -> str:
-        return self.summary(self._doing)

@@ -20,6 +20,7 @@ from fxsplit_backend.ir.definitions import attach_definitions
 from fxsplit_backend.options import Options
 from fxsplit_backend.precision.graph_calibration import GraphCalibration
 from fxsplit_backend.runtime.graph import CompiledGraph, StoredGraph
+from fxsplit_backend.runtime.worker import WORKER
 from fxsplit_backend.target import Target
 from fxsplit_backend.targets.registry import target_named
 
@@ -36,11 +37,11 @@ class Valid(enum.IntEnum):
     ENGINES = enum.auto()
 
 
-_ENGINES = ("openvino", "onnxruntime")
+ENGINES = ("openvino", "onnxruntime")
 #: What is left after a change of each part of `surroundings`.
 _LEFT = {
     **dict.fromkeys(("fxsplit", "torch", "Python"), Valid.OPTIONS),
-    **dict.fromkeys(_ENGINES, Valid.TRACES),
+    **dict.fromkeys(ENGINES, Valid.TRACES),
     "the CPU": Valid.PLANS,
 }
 
@@ -49,7 +50,7 @@ def surroundings(engines: set[str]) -> dict[str, str]:
     """`engines` are the names of the targets in use."""
     found = {"fxsplit": _sources(), "torch": torch.__version__, "the CPU": key_of([])[:12]}
     found["Python"] = ".".join(platform.python_version_tuple()[:2])
-    for name in sorted(engines.intersection(_ENGINES)):
+    for name in sorted(engines.intersection(ENGINES)):
         installed = importlib.metadata.distributions(name=name)
         found[name] = next((distribution.version for distribution in installed), "another build")
     return found
@@ -71,6 +72,13 @@ def _sources() -> str:
 
 
 def dump_graph(graph: CompiledGraph, shelve: Shelve | None = None) -> bytes:
+    """Waits for what is being built, so that the file has it."""
+    WORKER.join()
+    return dump_stored(graph, graph.store(), shelve)
+
+
+def dump_stored(graph: CompiledGraph, stored: StoredGraph, shelve: Shelve | None) -> bytes:
+    """`stored` is all or part of `graph.store()`."""
     listed = graph.captured.options.targets
 
     def outside(thing: Any) -> Any:
@@ -84,7 +92,7 @@ def dump_graph(graph: CompiledGraph, shelve: Shelve | None = None) -> bytes:
         return ("options", None) if isinstance(thing, Options) else None
 
     attach_definitions(graph.captured.graph.graph)
-    return pickling.dumps((graph.store(), list(graph.targets)), outside)
+    return pickling.dumps((stored, list(graph.targets)), outside)
 
 
 def calibration_from(stored: Mapping[str, Any]) -> GraphCalibration:

@@ -103,6 +103,12 @@ class Engine:
         """Whether it holds enough weights of its own to be worth freeing."""
         return isinstance(self.function, Lowered) and self.function.copies_weights
 
+    @property
+    def is_cached(self) -> bool:
+        """Whether it can be stored as a reference to the cache."""
+        is_new = isinstance(self.function, Lowered) and self.function.read_cached is not None
+        return is_new or self.restored_from is not None
+
     def run(self, inputs: Sequence[Any]) -> Results | Declined | Fault:
         try:
             return self.function(*inputs)

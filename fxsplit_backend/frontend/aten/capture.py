@@ -70,11 +70,13 @@ def for_each_aten_graph(
     options: Options,
     compiler: Callable[[CapturedGraph], Callable[[list[Any]], Any]],
     on_inference: Callable[[Any], None] = lambda compiled: None,
+    reuse: Callable[[], Callable[..., Any] | None] = lambda: None,
 ) -> Callable[..., Any]:
     """Have `compiler` compile each ATen graph that Dynamo's becomes, and return their wrapper.
 
     `compiler` returns a function of one list of arguments, which it may empty. `on_inference` is
-    given the one that will serve an inference graph.
+    given the one that will serve an inference graph. Once Dynamo's nodes have their origins,
+    `reuse` may give the result from an earlier run.
     """
     root, enclosing = _torch.running_modules()
     modules = name_modules(graph, enclosing)
@@ -83,6 +85,8 @@ def for_each_aten_graph(
     check_exclusions(graph, root, options, last=graph_break is None)
     if enclosing:
         check_eager_quantization(enclosing[0])
+    if (earlier := reuse()) is not None:
+        return earlier
     decompositions = quantized.decompositions_for(graph)
     takes_gradient = any(
         isinstance(x, torch.Tensor) and x.requires_grad and not isinstance(x, torch.nn.Parameter)

@@ -87,7 +87,10 @@ class _Stamps:
         for block in self._starting.get(node, ()):
             inputs: list[torch.Tensor] = []
             try:
-                given, modes = fakes.describe([values[n] for n in block.inputs], inputs), fakes.modes()
+                given, modes = (
+                    fakes.describe([values[n] for n in block.inputs], inputs),
+                    fakes.modes(),
+                )
             except Incomparable:
                 continue
             contents = list(map(fakes.contents_of, inputs))
@@ -99,7 +102,9 @@ class _Stamps:
             elif template := self._templates.get(key):
                 made = iter(self._mark(template, block, inputs, template.likes))
                 results = _torch.tree_map_only(torch.Tensor, lambda _: next(made), template.results)  # noqa: B023
-                values |= dict.fromkeys(block.nodes) | dict(zip(block.results, results, strict=True))
+                values |= dict.fromkeys(block.nodes) | dict(
+                    zip(block.results, results, strict=True)
+                )
                 return
 
     def _close(self, template: _Template, values: dict[Node, Any]) -> None:

@@ -93,12 +93,15 @@ class IrTarget(Target):
         call.outline = outline_of(program, dict(region.module.named_buffers()))
         own, shared = program.size_of("constant"), program.size_of("shared")
         call.notes, call.copies_weights = entry.notes, own > _NOTABLE * shared
+        call.read_cached = entry.reader()
         if own > _WORTH_TRIMMING:
             trim_heap()
         return call
 
     def store(self, function: Call) -> StoredProgram | None:
-        if function.outline is None or (export := function.session.export()) is None:
+        export = function.read_cached() if function.read_cached else None
+        export = function.session.export() if export is None else export
+        if function.outline is None or export is None:
             return None
         return StoredProgram(function.outline, function.ports, export, function.copies_weights)
 

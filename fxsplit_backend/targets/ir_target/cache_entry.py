@@ -25,10 +25,15 @@ class _WrittenMeanwhile(Exception):
 
 @dataclass(frozen=True)
 class Entry:
-    """`notes` says, for the report, whether the cache had the program."""
+    """`notes` says, for the report, whether the cache had the program. `keys` gets its key."""
 
     cache: Cache | None = None
     notes: dict[str, Any] = field(default_factory=dict)
+    keys: list[str] = field(default_factory=list)
+
+    def reader(self) -> Callable[[], np.ndarray | None] | None:
+        """A function that gives the compiled program's bytes, if the cache still has them."""
+        return functools.partial(self.cache.get, *self.keys) if self.cache and self.keys else None
 
     def for_size(self, size: int) -> "Entry":
         """Without the cache, if a piece whose weights take `size` bytes there would not fit."""
@@ -47,7 +52,7 @@ class Entry:
         """`engine` is its version and settings. `make` also writes to the path, if it gets one."""
         if self.cache is None:
             return make(None)
-        key = key_of(itertools.chain([engine], _fingerprint(program)))
+        self.keys[:] = [key := key_of(itertools.chain([engine], _fingerprint(program)))]
         if (stored := self.cache.get(key)) is not None:
             try:
                 compiled = load(stored)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from fxsplit_backend.files.cache import Cache, digest, key_of
+from fxsplit_backend.files.places import note_place
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.value import FLOAT, Value, array_of
 from fxsplit_backend.targets.ir_target.cache_entry import code_version
@@ -80,7 +81,7 @@ def _load_or_pack(values: dict[str, Value], cache: Cache | None) -> dict[str, np
                 raise RuntimeError("a weight was written while it was being packed")
         else:
             arrays[key] = np.ndarray(shape, np.float32, stored, start)
-            start += arrays[key].nbytes
+        start += note_place(arrays[key], name, start).nbytes
 
     def write(path: Path) -> None:
         with path.open("wb") as file:

@@ -1,0 +1,116 @@
+"""Has a forked child do a piece of work, and hands its answer to a function in this process.
+
+A child sees the program as it stood at the fork, and nothing that it changes reaches the program:
+not the generators, `is_compiling()` or a KV cache. It has its own GIL, and runs no `__main__`.
+"""
+
+import atexit
+import contextlib
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import torch
+
+from fxsplit_backend._torch.threads import on_one_thread
+from fxsplit_backend.runtime.worker import WORKER
+
+#: A child that computes nothing for so long waits for a lock of a thread that it does not have.
+_STALL_SECONDS = 60
+_NICENESS = 19
+
+#: The thread that waits for each child, by the child's process id.
+running: dict[int, threading.Thread] = {}
+
+
+def obstacle() -> str | None:
+    """Why this process cannot fork safely."""
+    if sys.platform != "linux":
+        return "only on Linux can a process be forked safely"
+    return "a forked process cannot use CUDA" if torch.cuda.is_initialized() else None
+
+
+def start(work: Callable[[], bytes], on_end: Callable[[bytes], None]) -> None:
+    """`on_end` is called in another thread, with no bytes if the child died. Raises OSError."""
+    reading, writing = os.pipe()
+    try:
+        if (child := os.fork()) == 0:
+            _live(work, writing)
+    except OSError:
+        os.close(reading)
+        raise
+    finally:
+        os.close(writing)
+
+    def wait() -> None:
+        try:
+            with open(reading, "rb") as pipe:  # Another child may hold the other end open.
+                size = int.from_bytes(pipe.read(8))
+                answer = pipe.read(size)
+            with contextlib.suppress(ChildProcessError):  # The program may reap all children.
+                os.waitpid(child, 0)
+            on_end(answer if len(answer) == size else b"")
+        finally:
+            del running[child]
+
+    running[child] = threading.Thread(target=wait, name="fxsplit-child", daemon=True)
+    running[child].start()
+
+
+def join() -> None:
+    """Waits for all children, and for the worker, which takes their answers."""
+    for thread in list(running.values()):
+        thread.join()
+    WORKER.join()
+
+
+def _live(work: Callable[[], bytes], pipe: int) -> NoReturn:
+    try:
+        gc.freeze()  # Collecting would run the program's finalizers, and copy all its pages.
+        _let_go(pipe)
+        os.nice(_NICENESS)
+        clock = time.pthread_getcpuclockid(threading.get_ident())
+        threading.Thread(target=_watch, args=(os.getppid(), clock), name="fxsplit-watch").start()
+        answer = on_one_thread(work)  # OpenMP would wait for workers that are not here.
+        with open(pipe, "wb") as file:
+            file.writelines([len(answer).to_bytes(8), answer])
+    finally:
+        os._exit(0)
+
+
+def _let_go(pipe: int) -> None:
+    """Of the program's signal handlers, files and connections. Their numbers stay taken."""
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)) or number == signal.SIGALRM:
+            signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A Ctrl-C may only cut one answer short.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {pipe, nothing}:
+        os.dup2(nothing, descriptor)
+
+
+def _watch(parent: int, clock: int) -> None:
+    """The alarm ends the child even if this thread never gets the GIL again."""
+    used = None
+    while os.getppid() == parent:
+        if used != (used := time.clock_gettime_ns(clock)):
+            signal.alarm(_STALL_SECONDS)
+        time.sleep(0.5)
+    os._exit(0)
+
+
+@atexit.register
+def _stop() -> None:
+    for child in list(running):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child, signal.SIGKILL)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=running.clear)
