@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from fxsplit_backend import _torch
 from fxsplit_backend._torch.breaks import RESUMED, Tracing
 from fxsplit_backend._torch.cuda import keep_device_guard_alive
 from fxsplit_backend._torch.precompile import is_precompiling, without_inductors_cache
 from fxsplit_backend._torch.reuse import marking_symbolic_results, unseen_code
 from fxsplit_backend._torch.symbolic import expression
 from fxsplit_backend.assembly import as_dynamo_calls_it, assemble
+from fxsplit_backend.collector import seldom_collecting
 from fxsplit_backend.errors import noting_warnings
 from fxsplit_backend.frontend.aten import CapturedGraph, for_each_aten_graph
 from fxsplit_backend.frontend.shapes import settle_small_sizes
@@ -42,12 +44,12 @@ def backend(
     settings = parse_options(options, mode)
     if settings.on_miss != "compile":
         raise ValueError("fxsplit option 'on_miss' is for fxsplit_backend.accelerate and load")
-    tracing = Tracing.now()
-    what = (
-        f"compiling {tracing.function[2].removeprefix(RESUMED) if tracing.function else 'a graph'}"
-    )
+    tracing, modules = Tracing.now(), _torch.running_modules()[1]
+    name = tracing.function[2].removeprefix(RESUMED) if tracing.function else "a graph"
+    what = f"compiling {type(modules[0]).__name__ if modules else name}"
     why = "a new kind of call" if tracing.cause else "its first call"
-    with waiting(what, why, is_shown=settings.progress, so_far=tracing.seconds or 0) as wait:
+    shown = waiting(what, why, is_shown=settings.progress, so_far=tracing.seconds or 0)
+    with shown as wait, seldom_collecting():
         if is_precompiling():
             with without_inductors_cache():
                 return Precompiled(*compile_graph(graph, inputs, settings), options or {})
@@ -108,7 +110,7 @@ def compile_graph(
         return compiled
 
     def earlier() -> CompiledGraph | None:
-        found.extend(filter(None, [reuse and reuse.find()]))
+        found.extend(filter(None, [reuse.find() if reuse else None]))
         return next(iter(found), None)
 
     function = for_each_aten_graph(graph, inputs, options, compile_aten, inference.append, earlier)

@@ -1,4 +1,5 @@
 import gc
+import shutil
 import signal
 
 import pytest
@@ -6,8 +7,11 @@ import torch
 from torch import nn
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend.files.cache import default_folder
+from fxsplit_backend.files.private import private_folder
 from fxsplit_backend.ir import passes, verifier
 from fxsplit_backend.runtime.worker import WORKER
+from fxsplit_backend.serving import children
 from fxsplit_backend.targets import OpenVINO
 from fxsplit_backend.tuning import hot_shapes, race
 
@@ -73,6 +77,16 @@ def _own_cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_trace_outlives_its_test(_own_cache_folder):
+    """A test that ran earlier must not spare a later one its tracing."""
+    folder = private_folder(default_folder())
+    yield
+    children.join()
+    if folder is not None:
+        shutil.rmtree(folder.path, ignore_errors=True)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -23,7 +23,7 @@ class Incomparable(Exception):
     """There is more to a value, or to this thread's modes, than a description would hold."""
 
 
-def describe(value: Any, tensors: list[Any]) -> Hashable:
+def describe(value: Any, tensors: list[Any]) -> Any:
     """Equal only for values that tracing treats alike. Each tensor is appended to `tensors`."""
     kind = type(value)
     if kind in _CONSTANTS:

@@ -17,7 +17,7 @@ _library.define("mark(int number, Tensor[] inputs, Tensor[] likes) -> Tensor[]")
 MARK = torch.fx.node.has_side_effect(torch.ops.fxsplit_tracing.mark.default)
 
 
-@torch.library.register_fake(MARK, lib=_library)
+@torch.library.register_fake("fxsplit_tracing::mark", lib=_library)
 def _marked(number: int, inputs: list[Any], likes: list[Any]) -> list[Any]:
     return list(map(laid_out_like, likes))
 

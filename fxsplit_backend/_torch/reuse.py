@@ -4,7 +4,7 @@ import operator
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._dynamo import pgo
@@ -124,7 +124,7 @@ class SizeConditions:
     """What the graph being compiled assumes of its symbolic sizes."""
 
     def __init__(self, graph: GraphModule) -> None:
-        self._shapes: Any = getattr(TracingContext.get().fake_mode, "shape_env", None)
+        self._shapes: Any = cast(Any, TracingContext.get().fake_mode).shape_env
         self._dynamos = {guard.expr for guard in self._shapes.guards}
         placeholders = graph.graph.find_nodes(op="placeholder")
         self._values = [node.meta["example_value"] for node in placeholders]

@@ -15,6 +15,8 @@ from fxsplit_backend._torch.tracing import MustNotTrace, without_tracing
 #: A thread that wants the GIL waits 5 ms for it, and a call in eager wants it after each operator.
 #: So the worker runs for a slice, and then pauses until that is its share of the time.
 _SLICE, _SHARE, _LONGEST_PAUSE = 0.002, 0.2, 0.05
+#: If no other thread has computed during a pause, the next slice is this long.
+_LONE_SLICE = 0.04
 _NAME = "fxsplit-builder"
 
 
@@ -39,6 +41,8 @@ class Worker:
         self.jobs: dict[Hashable, Callable[[], object]] = {}
         self._changed = threading.Condition()
         self._waiters: list[None] = []
+        #: A job may enter contexts here, which are left once no job is.
+        self.until_idle = contextlib.ExitStack()
 
     def submit(self, key: Hashable, job: Callable[[], object]) -> bool:
         """Queues a job, unless one has this key. Returns False if no thread can run it."""
@@ -84,19 +88,23 @@ class Worker:
                 self.jobs.pop(key, None)
                 key = None  # It may hold an engine.
                 if not self.jobs:
+                    self.until_idle.close()
                     return self._changed.notify_all()
 
     def _run(self, job: Callable[[], object]) -> None:
-        resumed, used = time.perf_counter(), time.thread_time()
+        resumed, used, length = time.perf_counter(), time.thread_time(), _SLICE
 
         def on_each_function_call(frame: FrameType, _event: str, _arg: object) -> None:
-            nonlocal resumed, used
-            if (elapsed := time.perf_counter() - resumed) > _SLICE:
+            nonlocal resumed, used, length
+            if (elapsed := time.perf_counter() - resumed) > length:
                 if self._is_exiting and not frame.f_code.co_name.startswith("__"):
                     raise _Cancelled
                 pause = (time.thread_time() - used) / _SHARE - elapsed
                 if pause > 0 and not self._waiters:
-                    time.sleep(min(pause, _LONGEST_PAUSE))
+                    pause = min(pause, _LONGEST_PAUSE) if length == _SLICE else _LONE_SLICE / 5
+                    before = time.process_time()
+                    time.sleep(pause)
+                    length = _LONE_SLICE if time.process_time() - before < pause / 10 else _SLICE
                 resumed, used = time.perf_counter(), time.thread_time()
 
         sys.settrace(on_each_function_call)

@@ -12,6 +12,7 @@ from fxsplit_backend._torch import frames
 from fxsplit_backend._torch.breaks import RESUMED, Break
 from fxsplit_backend._torch.dynamo_cache import recompile_limit
 from fxsplit_backend._torch.eager_layers import forbidding_eager_layers
+from fxsplit_backend.collector import seldom_collecting
 from fxsplit_backend.errors import FxsplitError, warn
 from fxsplit_backend.frontend.bytecode import FrameKey, key_of
 from fxsplit_backend.option_parser import parse_options
@@ -132,14 +133,15 @@ class Accelerator:
         if earlier and len(earlier) >= recompile_limit(_MOST_GRAPHS):
             return self._at_the_limit(earlier, frame)
         call = current_call()
-        miss = Miss(frame, call and call.module, trace)
+        miss = Miss(frame, call.module if call else None, trace)
         if on_miss == "background" and not _may_wait() and self._leave_to_a_child(miss, reasons):
             return frames.in_eager()
         with contextlib.ExitStack() as now:
             at_the_end, wait = self._wait(now, reasons() or _first_time(frame))
-            outcome = self._tracer.in_the_call(miss, wait)
+            if (outcome := self._tracer.find(miss)) is None:
+                wait.what = f"compiling {self.name}"
+                outcome = self._tracer.trace(miss)
             self._take(frame, outcome, reasons())
-            wait.doing = ""
             if outcome.obstacle:
                 wait.remarks.append(f"{NOT_KEPT} {outcome.obstacle}")
             if (new := outcome.trace) is None:
@@ -151,15 +153,19 @@ class Accelerator:
 
     def _wait(self, now: contextlib.ExitStack, why: str) -> tuple[contextlib.ExitStack, Wait]:
         """The wait lasts to the end of the outermost call, which builds and checks the engines."""
-        shown = waiting(f"compiling {self.name}", why, is_shown=self.options.progress)
-        if (call := current_call()) is None:
-            return now, now.enter_context(shown)
-        if call.waiting is None:
-            call.waiting = (end := contextlib.ExitStack()), end.enter_context(shown)
-        return call.waiting
+        call, is_shown = current_call(), self.options.progress
+        if call is not None and call.waiting is not None:
+            return call.waiting
+        end = now if call is None else contextlib.ExitStack()
+        what = f"loading {self.name} from the cache"
+        both = end, end.enter_context(waiting(what, why, is_shown=is_shown))
+        end.enter_context(seldom_collecting())
+        if call is not None:
+            call.waiting = both
+        return both
 
     def _take(self, frame: frames.Frame, outcome: Outcome, cause: str) -> None:
-        key, graph = key_of(frame.f_code), outcome.trace and outcome.trace.graph
+        key, graph = key_of(frame.f_code), outcome.trace.graph if outcome.trace else None
         self.history.traced(frame.f_code.co_qualname, graph)
         self._breaks += outcome.breaks
         if graph is not None and cause:

@@ -18,6 +18,7 @@ import torch
 
 from fxsplit_backend._torch import frames, pins
 from fxsplit_backend._torch.tracing import MustNotTrace, dynamos_lock
+from fxsplit_backend.collector import seldom_collecting
 from fxsplit_backend.frontend.bytecode import key_of
 from fxsplit_backend.options import Options
 from fxsplit_backend.runtime.graph import CompiledGraph
@@ -90,6 +91,7 @@ class Background:
         return True
 
     def _arrive(self, kind: Hashable, frame: Snapshot, answer: bytes) -> None:
+        WORKER.until_idle.enter_context(seldom_collecting(catches_up=False))
         outcome, cause = pickle.loads(answer) if answer else (_DIED, "")
         if outcome.skipped is not None:
             self._on_ready(frame, outcome, cause)

@@ -18,11 +18,13 @@ from typing import NoReturn
 import torch
 
 from fxsplit_backend._torch.threads import on_one_thread
+from fxsplit_backend.collector import seldom_collecting
 from fxsplit_backend.runtime.worker import WORKER
 
 #: A child that computes nothing for so long waits for a lock of a thread that it does not have.
 _STALL_SECONDS = 60
-_NICENESS = 19
+#: The program comes first, but a child still gets a quarter of a core from a busy one.
+_NICENESS = 5
 
 #: The thread that waits for each child, by the child's process id.
 running: dict[int, threading.Thread] = {}
@@ -76,7 +78,8 @@ def _live(work: Callable[[], bytes], pipe: int) -> NoReturn:
         os.nice(_NICENESS)
         clock = time.pthread_getcpuclockid(threading.get_ident())
         threading.Thread(target=_watch, args=(os.getppid(), clock), name="fxsplit-watch").start()
-        answer = on_one_thread(work)  # OpenMP would wait for workers that are not here.
+        with seldom_collecting():
+            answer = on_one_thread(work)  # OpenMP would wait for workers that are not here.
         with open(pipe, "wb") as file:
             file.writelines([len(answer).to_bytes(8), answer])
     finally:

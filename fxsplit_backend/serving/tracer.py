@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch.nn import Module
 
 from fxsplit_backend._torch import frames, pickling
@@ -15,17 +17,22 @@ from fxsplit_backend._torch.dynamo_cache import dropping_weak_references, withou
 from fxsplit_backend._torch.fakes import results_remembered
 from fxsplit_backend._torch.recording import Recording, recording
 from fxsplit_backend._torch.reuse import shadowed_parts, sizes_seen, take_as_seen
+from fxsplit_backend._torch.tracing import without_autocast
 from fxsplit_backend.backend import backend_for
 from fxsplit_backend.errors import FxsplitError, noting_warnings, warn
 from fxsplit_backend.frontend.bytecode import key_of
 from fxsplit_backend.frontend.guards.describe import PLAIN
 from fxsplit_backend.frontend.shapes import trace_with_sizes
 from fxsplit_backend.options import Options
-from fxsplit_backend.progress import Wait
 from fxsplit_backend.runtime.graph import CompiledGraph
+from fxsplit_backend.runtime.worker import WORKER
 from fxsplit_backend.serving.traces import LoadedTrace, NewTrace, StoredTrace, Trace
 from fxsplit_backend.storage import architecture
+from fxsplit_backend.storage.graphs import ENGINES, Valid
 from fxsplit_backend.storage.kept import UNSEEN, UNSTORABLE, Kept, KeptFile, Shelf, Unkept
+
+#: Of the weights, in the engines of a prompt and of a step.
+_COPIES = 2
 
 _log = logging.getLogger(__name__)
 
@@ -106,64 +113,70 @@ class Tracer:
         self._graphs: list[tuple[CompiledGraph | None, str | None]] = []
         self.backend = backend_for(options, self._graphs.append)
 
-    def in_the_call(self, miss: Miss, wait: Wait) -> Outcome:
-        try:
-            shelf, obstacle = self._shelf(miss), ""
-        except Unkept as error:
-            shelf, obstacle = None, str(error)
-        wait.doing = "reading the cache"
-        if shelf and (found := self._found(miss.frame, shelf)):
-            found[1].take()
-            return found[0]
-        wait.doing = "tracing"
-        outcome = self._traced(miss, shelf, is_carried=shelf is not None)
-        return replace(outcome, obstacle=outcome.obstacle or obstacle)
+    def find(self, miss: Miss, *, in_a_child: bool = False) -> Outcome | None:
+        """A kept trace that fits. The parent of a child loads its graph."""
+        shelf = self._shelf(miss)[0]
+        for file in shelf.files(without=self.taken) if shelf else ():
+            try:
+                if not (candidate := Candidate(file.kept, self._options)).fits(miss.frame):
+                    continue
+                if not in_a_child:
+                    candidate.trace.load()
+            except Exception:  # The program may have changed in any way, and tracing copes.
+                _log.info("A kept trace cannot be used", exc_info=True)
+                continue
+            candidate.take()
+            return Outcome(candidate.trace, breaks=candidate.breaks, kept=file.kept, file=file)
+        return None
 
     def in_a_child(self, miss: Miss) -> Outcome:
         """An outcome that can be pickled, with the graph in what is `kept`."""
         warnings.simplefilter("ignore")  # The parent gives them.
-        shelf = None
-        with contextlib.suppress(Unkept):
-            shelf = self._shelf(miss)
+        has_threads = any(engine in sys.modules for engine in ENGINES)  # They did not come along.
         try:
-            found = shelf and self._found(miss.frame, shelf, loads=False)
-            outcome = found[0] if found else self._traced(miss, shelf, is_carried=True)
-            if not found and outcome.kept and outcome.trace and outcome.trace.graph:
-                outcome = replace(outcome, kept=outcome.kept.with_graph(outcome.trace.graph))
-                if outcome.file and outcome.kept:
-                    outcome.file.shelf.write(outcome.file.name, outcome.kept)
+            outcome = self.find(miss, in_a_child=True) or self.trace(miss, in_a_child=True)
+            if outcome.kept and isinstance(outcome.trace, NewTrace) and outcome.trace.graph:
+                kept = outcome.kept.with_graph(graph := outcome.trace.graph)
+                if file := outcome.file:
+                    file.shelf.write(file.name, kept)
+                    if not has_threads and (built := self._with_engines(kept, graph, miss.frame)):
+                        file.shelf.write(file.name, kept := built)
+                outcome = replace(outcome, kept=kept)
         except Exception as error:  # The call itself may have been at fault.
             words = str(error).strip().partition("\n")[0].rstrip(".")
             obstacle = f"tracing it raised {type(error).__name__} ({words})"
             return Outcome(obstacle=obstacle, is_lasting=isinstance(error, FxsplitError))
         return replace(outcome, trace=None, answer=None)
 
-    def _shelf(self, miss: Miss) -> Shelf:
-        """Its key has what Dynamo takes to stay as it is. Raises Unkept."""
+    def _with_engines(self, kept: Kept, graph: CompiledGraph, frame: frames.Frame) -> Kept | None:
+        """Builds and checks them, if the cache can take them to the parent."""
+        args = Candidate(kept, self._options).trace.arguments_of_graph(frame)
+        size = sum(arg.nbytes for arg in args if isinstance(arg, torch.Tensor))
+        if kept.valid is not Valid.ENGINES or _COPIES * size > self._options.cache_max_bytes:
+            return None
+        # The parent meets any fault again, and tells of it.
+        with contextlib.suppress(Exception), noting_warnings() as warned, WORKER.waiting():
+            with torch.no_grad(), without_autocast():
+                graph.settle(args, races=False)
+            if (built := kept.with_graph(graph)).valid is Valid.ENGINES and not warned:
+                return built
+        return None
+
+    def _shelf(self, miss: Miss) -> tuple[Shelf | None, str]:
+        """Its key has what Dynamo takes to stay as it is. Without one, there may be a reason."""
         if self._options.cache is None or (module := miss.module) is None:
-            raise Unkept
+            return None, ""
         dtypes = sorted({str(weight.dtype) for weight in module.parameters()})
         classes = [kind.__mro__ for kind in dict.fromkeys(map(type, module.modules()))]
         model = architecture.architecture_of(module), architecture.code_of(module), dtypes, classes
-        shadowed = list(map(shadowed_parts, module.modules()))
-        return Shelf(self._options, [self._dynamic, key_of(miss.frame.f_code), *model, shadowed])
+        parts = [self._dynamic, key_of(miss.frame.f_code), *map(shadowed_parts, module.modules())]
+        try:
+            return Shelf(self._options, [*parts, *model]), ""
+        except Unkept as error:
+            return None, str(error)
 
-    def _found(
-        self, frame: frames.Frame, shelf: Shelf, *, loads: bool = True
-    ) -> tuple[Outcome, Candidate] | None:
-        for file in shelf.files(without=self.taken):
-            try:
-                if (candidate := Candidate(kept := file.kept, self._options)).fits(frame):
-                    if loads:
-                        candidate.trace.load()
-                    found = Outcome(candidate.trace, breaks=candidate.breaks, kept=kept, file=file)
-                    return found, candidate
-            except Exception:  # The program may have changed in any way, and tracing copes.
-                _log.info("A kept trace cannot be used", exc_info=True)
-        return None
-
-    def _traced(self, miss: Miss, shelf: Shelf | None, *, is_carried: bool) -> Outcome:
-        frame, log = miss.frame, BreakLog()
+    def trace(self, miss: Miss, *, in_a_child: bool = False) -> Outcome:
+        frame, log, (shelf, obstacle) = miss.frame, BreakLog(), self._shelf(miss)
         try:
             with (
                 recording(frame.f_code) as recorded,
@@ -179,8 +192,8 @@ class Tracer:
         if (code := frames.code_of(answer)) is None:
             return Outcome(answer=answer, skipped=frames.skipping(answer), breaks=log.breaks())
         outcome = Outcome(trace := NewTrace(code, recorded, frame, graph), breaks=log.breaks())
-        if not is_carried:
-            return outcome
+        if shelf is None and not in_a_child:
+            return replace(outcome, obstacle=obstacle)
         try:
             kept = Kept(_packed(trace, recorded, frame, outcome.breaks), warned)
         except UNSTORABLE as error:

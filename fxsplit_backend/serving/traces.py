@@ -152,6 +152,7 @@ class LoadedTrace(Trace):
 
     def arguments_of_graph(self, frame: frames.Frame) -> Sequence[Any]:
         """For a frame that it fits. Only the code that gathers them runs, which has no effects."""
+        self._guards_for(frame)
         scope = dict(frame.f_globals)
         code = self._stored.bytecode.link(scope, self._suffix, _stop)
         try:
@@ -167,4 +168,4 @@ class LoadedTrace(Trace):
 
     def stored(self, dump: Dump) -> StoredTrace:
         self.load()
-        return dataclasses.replace(self._stored, graph=self.graph and dump(self.graph))
+        return dataclasses.replace(self._stored, graph=dump(self.graph) if self.graph else None)

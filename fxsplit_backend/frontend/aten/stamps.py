@@ -154,7 +154,7 @@ class _Stamps:
 
 
 def _arguments(mark: Any) -> tuple[int, Any, Any]:
-    return mark.args  # type: ignore[no-any-return]
+    return mark.args
 
 
 def _between(start: Node, end: Node) -> list[Node]:
