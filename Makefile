@@ -7,7 +7,7 @@ READY = $(VENV)/ready
 # One test process a core, so each keeps to one thread.
 PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: setup demo test lint bench bench-encode bench-integers bench-irregular bench-generation bench-chat bench-requests hunt oracle sweep model-sweep model-sweep-deep real-models bench-depth test-slow test-install test-versions test-cudnn gpu-kit wheels
+.PHONY: setup demo test lint bench bench-encode bench-integers bench-irregular bench-generation bench-chat bench-requests bench-waiting hunt oracle sweep model-sweep model-sweep-deep real-models bench-depth test-slow test-install test-versions test-cudnn gpu-kit wheels
 
 setup: $(READY)
 
@@ -109,6 +109,10 @@ bench-chat: $(READY)
 # ARGS may choose `--cases NAME...`, keep the built files in `--folder DIR`, or name a `--checkout DIR`.
 bench-requests: $(READY)
 	$(PYTHON) -m benchmarks.waits $(ARGS)
+
+# ARGS may choose `--cases NAME...` and `--ways NAME...`, or name an `--other` checkout.
+bench-waiting: build/optimum
+	$(PYTHON) -m benchmarks.waiting --optimum build/optimum $(ARGS)
 
 # GPU_PYTHON is the Python version of the machine with the GPU.
 GPU_PYTHON ?= 3.12

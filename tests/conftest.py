@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend import progress
 from fxsplit_backend.files.cache import default_folder
 from fxsplit_backend.files.private import private_folder
 from fxsplit_backend.ir import passes, verifier
@@ -93,6 +94,13 @@ def _no_trace_outlives_its_test(_own_cache_folder):
 def _ctrl_c_interrupts():
     """A shell's background jobs start with it ignored."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def told(monkeypatch, caplog):
+    """Every wait counts as a long one. Gives the lines that have been logged so far."""
+    monkeypatch.setattr(progress, "_PATIENCE", 0)
+    return lambda: [r.getMessage() for r in caplog.records if r.name == progress.__name__]
 
 
 @pytest.fixture

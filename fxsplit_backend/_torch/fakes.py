@@ -161,7 +161,7 @@ def _recipe(result: Any, tensors: list[Any], memories: list[int]) -> Callable[[l
     _describe_tensor(result)
     for place, tensor in enumerate(tensors):
         if result is tensor:
-            return lambda others: others[place]  # noqa: B023
+            return lambda others: others[place]
     if memory_of(result) not in memories:
         if result.requires_grad:
             raise Incomparable

@@ -1,6 +1,7 @@
 """What decides whether work on a graph of Dynamo's holds in another run, besides its guards."""
 
 import operator
+import os
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType
@@ -32,6 +33,7 @@ def torch_settings() -> list[Any]:
     return [
         [(name, value) for name, value in items if type(value) in (bool, int)],
         [*map(len, hooks), torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()],
+        os.environ.get("CUDA_VISIBLE_DEVICES"),
         group and (torch.distributed.get_rank(), torch.distributed.get_world_size()),
     ]
 
@@ -65,7 +67,10 @@ def _is_fixed(target: Any) -> bool:
     if isinstance(target, HigherOrderOperator):  # A Triton kernel is in a table of the process.
         return target.cacheable() and "triton" not in target.name()
     try:
-        is_named = pkgutil.resolve_name(name := _get_qualified_name(target)) is target
+        name = _get_qualified_name(target)
+        is_named = (
+            pkgutil.resolve_name(name := name if "." in name else f"builtins.{name}") is target
+        )
     except (AttributeError, ImportError, RuntimeError, ValueError):
         return False
     is_ours = not isinstance(target, FunctionType) or _is_of_torch(target)
@@ -88,6 +93,9 @@ def all_that_aot_autograd_reads(graph: GraphModule, inputs: Sequence[Any]) -> li
     if len(placeholders) != len(inputs) or not all("grapharg" in n.meta for n in placeholders):
         raise Incomparable
     values, tensors = [node.meta.get("example_value") for node in placeholders], list[Any]()
+    # Under `dynamic=True` a float is an argument, as a tensor whose item is a symbol.
+    items = [getattr(value, "item_memo", None) if _is_a_float(value) else None for value in values]
+    values = [v if item is None else str(item) for v, item in zip(values, items, strict=True)]
     with torch.no_grad():
         layouts = fakes.describe(values, tensors)
     memories: dict[int, int] = {}
@@ -100,6 +108,10 @@ def all_that_aot_autograd_reads(graph: GraphModule, inputs: Sequence[Any]) -> li
         fakes.modes(),
         torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),
     ]
+
+
+def _is_a_float(value: Any) -> bool:
+    return torch.is_tensor(value) and not value.dim() and value.dtype is torch.float64
 
 
 def _rows(graph: GraphModule) -> Iterator[Any]:

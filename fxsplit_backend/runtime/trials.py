@@ -12,6 +12,7 @@ from fxsplit_backend._torch.random import RandomState
 from fxsplit_backend._torch.tracing import without_modes
 from fxsplit_backend.errors import FxsplitError
 from fxsplit_backend.plan import Piece, Plan
+from fxsplit_backend.progress import waiting
 from fxsplit_backend.runtime.moves import Move
 from fxsplit_backend.runtime.piece import AccPiece, HostPiece, Outcome
 from fxsplit_backend.runtime.steps import Runner, Step
@@ -126,7 +127,9 @@ class Autotuning:
             before.restore()
         if timings is None:
             with before:
-                timings = autotune.choose(piece, self._runners, prepare)
+                is_shown = self._planned.core.options.progress
+                with waiting(f"autotuning {piece.name}", is_shown=is_shown) as wait:
+                    timings = autotune.choose(piece, self._runners, prepare, wait)
             autotune.store(options.cache, key, timings)
         self.best, target = self._runners[timings["chosen"]], self._targets[timings["chosen"]]
         self._move = Move(piece, autotune.refusals_for(piece, timings), target, timings=timings)

@@ -15,6 +15,7 @@ from fxsplit_backend.graph.values import acts_on_the_world, is_opaque, tensors_o
 from fxsplit_backend.options import Options
 from fxsplit_backend.plan import Piece, Refusal
 from fxsplit_backend.plan.support import ask
+from fxsplit_backend.progress import Wait
 from fxsplit_backend.target import Target
 from fxsplit_backend.targets.registry import ENTRY_POINT_GROUP, target_named
 from fxsplit_backend.targets.threads import engine_threads
@@ -65,32 +66,30 @@ def candidates_for(piece: Piece, targets: Sequence[Target], options: Options) ->
 
 
 def choose(
-    piece: Piece, names: Iterable[str], prepare: Callable[[str], Callable[[], object] | str]
+    piece: Piece,
+    names: Iterable[str],
+    prepare: Callable[[str], Callable[[], object] | str],
+    wait: Wait,
 ) -> Timings:
     """`prepare` gives a call of a candidate to time, or the reason why it cannot serve."""
     assert piece.target is not None
-    planned, title = piece.target.name, f"fxsplit: tuning {piece.name}"
-    from rich.console import Console
-
-    console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+    planned = piece.target.name
     calls: dict[str, Callable[[], object]] = {}
     failures: dict[str, str] = {}
-    with console.status(title, refresh_per_second=1) as status:
-        for name in names:
-            status.update(f"{title}: compiling for {name}")
-            if isinstance(call := prepare(name), str):
-                failures[name] = call
-            else:
-                calls[name] = call
-        status.update(f"{title}: timing")
-        rounds = [{name: _burst(call) for name, call in calls.items()} for _ in range(_ROUNDS)]
+    for name in names:
+        wait.doing = f"compiling {piece.name} for {name}"
+        if isinstance(call := prepare(name), str):
+            failures[name] = call
+        else:
+            calls[name] = call
+    wait.doing = f"timing {piece.name}"
+    rounds = [{name: _burst(call) for name, call in calls.items()} for _ in range(_ROUNDS)]
     seconds = {name: statistics.median(r[name] for r in rounds) for name in calls}
     chosen = min(seconds, key=lambda name: seconds[name] * (1 if name == planned else MARGIN))
     micro = {name: round(value * 1e6, 1) for name, value in seconds.items()}
     listed = ", ".join(f"{name} {value / 1e3:.3f} ms" for name, value in micro.items())
-    console.print(f"{title}: {listed}; chose {chosen}")
-    for name, failure in failures.items():
-        console.print(f"{title}: left out {name}, because {failure}")
+    wait.remarks.append(f"For {piece.name}, autotuning chose {chosen} ({listed})")
+    wait.remarks += [f"It left out {name}, because {why}" for name, why in failures.items()]
     return {"chosen": chosen, "microseconds": micro} | ({"failed": failures} if failures else {})
 
 

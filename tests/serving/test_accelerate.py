@@ -351,13 +351,6 @@ class TestWarmUp:
                 assert_same(fast, plain, torch.randn(size, 8))
         assert pieces(report)[0]["notes"]["fixed shapes"] == [[4]] and served(report) == (2, 0)
 
-    @pytest.mark.parametrize("is_terminal", [False, True])
-    def test_it_shows_progress_only_on_a_terminal(self, capsys, monkeypatch, is_terminal):
-        monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
-        with fxsplit.warm_up():
-            fxsplit.accelerate(perceptron())(torch.randn(2, 8))
-        assert ("warmed up: 1 graph" in capsys.readouterr().err) == is_terminal
-
 
 def test_torchs_stance_of_eager_is_obeyed():
     fast, plain = pair(Searcher().eval())

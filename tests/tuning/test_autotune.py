@@ -24,7 +24,7 @@ def slowed(engine):
     return Slow()
 
 
-def test_the_faster_target_wins_and_the_choice_is_stored(run, mlp, tmp_path, capsys):
+def test_the_faster_target_wins_and_the_choice_is_stored(run, mlp, tmp_path, told):
     options = {"autotune": True, "require_full": True, "cache_dir": tmp_path}
     for stored in (None, True):
         result, [piece] = run(mlp, X, targets=[slowed(OpenVINO), OnnxRuntime()], **options)
@@ -35,7 +35,7 @@ def test_the_faster_target_wins_and_the_choice_is_stored(run, mlp, tmp_path, cap
             {"openvino", "onnxruntime"},
             stored,
         )
-    assert capsys.readouterr().err.count("chose onnxruntime") == 1
+    assert " ".join(told()).count("chose onnxruntime") == 1
 
 
 def test_pieces_that_do_not_pay_go_to_the_host_with_the_reason():
@@ -137,13 +137,13 @@ def test_only_the_culprits_leave_a_planned_target_and_their_reasons_fold(mlp):
     assert re.search(r"8 x aten.gelu.*\n.*differs from PyTorch by \S+ to \S+ ", str(report))
 
 
-def test_a_faulty_rival_is_left_out_and_moves_nothing(run, mlp, capsys):
+def test_a_faulty_rival_is_left_out_and_moves_nothing(run, mlp, told):
     options = {"autotune": True, "require_full": True, "cache_dir": None}
     result, [piece] = run(mlp, X, targets=["openvino", WrongGelu()], **options)
     torch.testing.assert_close(result, mlp(X), rtol=1e-4, atol=1e-4)
     assert (piece["target"], piece["calls"]["engine"]) == ("openvino", 1)
     assert "differs from PyTorch" in piece["notes"]["autotune"]["failed"]["wrong"]
-    assert "left out wrong" in capsys.readouterr().err
+    assert "left out wrong" in " ".join(told())
     with pytest.raises(fxsplit.FxsplitError, match="on wrong differs"):
         run(mlp, X, targets=["openvino", WrongGelu()], on_error="raise", **options)
 
