@@ -54,12 +54,14 @@ def test_plain_compile_and_a_warm_up_tell_too(told):
 @pytest.mark.parametrize("kind", [Terminal, Cell])
 def test_a_terminal_or_a_notebook_sees_the_time_go_by(kind, told, monkeypatch, capsys):
     monkeypatch.setattr(sys, "stderr", screen := kind())
-    with progress.waiting("compiling Net", "its first call", is_shown=True):
-        with progress.waiting("building a piece", is_shown=True) as stage:
-            stage.remarks.append("A remark")
-            deadline = time.monotonic() + 30
-            while "building" not in screen.getvalue() and time.monotonic() < deadline:
-                time.sleep(0.02)
+    with (
+        progress.waiting("compiling Net", "its first call", is_shown=True),
+        progress.waiting("building a piece", is_shown=True) as stage,
+    ):
+        stage.remarks.append("A remark")
+        deadline = time.monotonic() + 30
+        while "building" not in screen.getvalue() and time.monotonic() < deadline:
+            time.sleep(0.02)
     head, line, rest = screen.getvalue().split("\n")
     _, *ticks, last = without_times(line.split("\r"))
     assert (head, rest) == ("fxsplit: compiling Net (its first call)", "")
@@ -71,9 +73,11 @@ def test_a_terminal_or_a_notebook_sees_the_time_go_by(kind, told, monkeypatch, c
 def test_a_short_wait_is_silent_and_one_that_is_cut_short_says_so(caplog):
     with progress.waiting("compiling Quick", is_shown=True):
         pass
-    with pytest.raises(KeyboardInterrupt):
-        with progress.waiting("compiling Slow", is_shown=True, so_far=30):
-            raise KeyboardInterrupt
+    with (
+        pytest.raises(KeyboardInterrupt),
+        progress.waiting("compiling Slow", is_shown=True, so_far=30),
+    ):
+        raise KeyboardInterrupt
     assert without_times(caplog.messages) == [
         "fxsplit: compiling Slow",
         "fxsplit: compiling Slow: stopped after N s",

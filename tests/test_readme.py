@@ -21,7 +21,7 @@ def test_the_examples_run_as_they_stand(tmp_path, monkeypatch, capsys):
 def test_the_examples_that_download_a_model_run_on_the_engine():
     scope = {}
     for example in (EMBEDDING, GENERATION):
-        with fxsplit.record() as report:
+        with fxsplit.record() as report, fxsplit.warm_up():
             exec(example, scope)
         on_engine, on_host = served(report)
         assert on_engine and not on_host

@@ -21,7 +21,8 @@ def test_no_other_file_of_the_library_changes_torchs_state():
         name: path for name, path in files.items() if not name.startswith(("cli", "testing"))
     }
     writers = {name for name, path in library.items() if WRITES.search(path.read_text())}
-    of_tracing = "dynamo_cache", "export", "recording", "shared_sizes", "sizes_from_one", "tracing"
+    of_tracing = "dynamo_cache", "export", "fakes", "interpreter"
+    of_tracing += "recording", "shared_sizes", "sizes_from_one", "tracing"
     assert writers == {
         f"_torch/{name}.py" for name in (*of_tracing, "guards", "random", "thread_patch")
     }

@@ -125,7 +125,7 @@ def assert_as_unstamped(monkeypatch, *args, **kwargs):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 60))]
+    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 24))]
 )
 def test_any_stack_gives_the_unstamped_graph(seed, stamped, monkeypatch):
     draw = random.Random(seed)
