@@ -1,4 +1,4 @@
-"""What a warm cache saves: the lowering time of a second process over that of the first."""
+"""What the cache saves under plain `torch.compile`: a second process's first call."""
 
 import argparse
 import multiprocessing
@@ -15,8 +15,7 @@ from benchmarks.models import CASES
 
 
 @torch.no_grad()
-def first_call(case: str, target: str, folder: str, expected: str) -> tuple[float, float]:
-    """The seconds of lowering, and of the whole first call."""
+def first_call(case: str, target: str, folder: str, expected: str) -> float:
     model, inputs = CASES[case].load().eval(), CASES[case].inputs()[0]
     fast = torch.compile(model, backend="fxsplit", options={"targets": target, "cache_dir": folder})
     start = time.perf_counter()
@@ -26,7 +25,7 @@ def first_call(case: str, target: str, folder: str, expected: str) -> tuple[floa
     torch.testing.assert_close(result, model(*inputs), rtol=1e-3, atol=1e-3)
     [piece] = [piece for graph in report.to_dict()["graphs"] for piece in graph["pieces"]]
     assert piece["calls"]["engine"] == 1 and piece["notes"]["cache"] == expected
-    return piece["notes"]["lowering_seconds"], seconds
+    return seconds
 
 
 def main() -> None:
@@ -46,15 +45,10 @@ def main() -> None:
             for _ in range(args.rounds):
                 with tempfile.TemporaryDirectory() as folder:
                     cold = pool.submit(first_call, case, args.target, folder, "miss").result()
-                    warm = pool.submit(first_call, case, args.target, folder, "hit").result()
-                rounds.append((*cold, *warm))
-            cold_lower, cold_call, warm_lower, warm_call = map(
-                statistics.median, zip(*rounds, strict=True)
-            )
-            print(
-                f"{case}: lowering {cold_lower:.2f} s cold, {warm_lower:.2f} s warm, a share of "
-                f"{warm_lower / cold_lower:.2f}; first calls {cold_call:.1f} s, {warm_call:.1f} s"
-            )
+                    warm = pool.submit(first_call, case, args.target, folder, "loaded").result()
+                rounds.append((cold, warm, warm / cold))
+            cold, warm, share = map(statistics.median, zip(*rounds, strict=True))
+            print(f"{case}: {cold:.1f} s cold and {warm:.1f} s warm, a share of {share:.2f}")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 _PATIENCE, _TICK = 2.0, 0.25
+#: A line that wraps cannot be written over.
+_WIDEST = 60
 _log = logging.getLogger(__name__)
 
 
@@ -57,22 +59,23 @@ class _Display:
 
     def __init__(self, wait: Wait, start: float) -> None:
         self.stages, self.process, self._start = [wait], os.getpid(), start
-        self._ended, self._lock = threading.Event(), threading.Lock()
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._tick, name="fxsplit-progress", daemon=True)
         self._has_begun, self._width = False, 0
         is_a_notebook = type(sys.stderr).__module__.startswith("ipykernel.")
         self._is_live = is_a_notebook or bool(sys.stderr and sys.stderr.isatty())
 
     def start(self) -> None:
         with contextlib.suppress(RuntimeError):  # Python starts no thread while it exits.
-            threading.Thread(target=self._tick, name="fxsplit-progress", daemon=True).start()
+            self._thread.start()
 
     def end(self, outcome: str) -> None:
         if self.process != os.getpid():
             return
-        with self._lock:
-            self._ended.set()
-            if self._seconds() < _PATIENCE:
-                return
+        self._ended.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        if self._seconds() >= _PATIENCE:
             self._begin()
             wait = self.stages[0]
             words = ". ".join([f"{outcome} {self._seconds():.0f} s", *dict.fromkeys(wait.remarks)])
@@ -86,15 +89,12 @@ class _Display:
 
     def _tick(self) -> None:
         while not self._ended.wait(max(_PATIENCE - self._seconds(), _TICK)):
-            with self._lock:
-                if self._ended.is_set():
-                    return
-                self._begin()
-                if not self._is_live:
-                    return
-                *inner, wait = reversed(self.stages)
-                doing = next((stage.doing or stage.what for stage in inner), wait.doing)
-                self._overwrite(f"{self._seconds():.0f} s{f', {doing}' * bool(doing)}"[:60])
+            self._begin()
+            if not self._is_live:
+                return
+            *inner, wait = reversed(self.stages)
+            doing = next((stage.doing or stage.what for stage in inner), wait.doing)
+            self._overwrite(f"{self._seconds():.0f} s{f', {doing}' * bool(doing)}"[:_WIDEST])
 
     def _begin(self) -> None:
         """On a line of its own, since the cursor may stand behind text that a program streams."""

@@ -142,17 +142,19 @@ class Cache:
             f"An entry of the cache in {self.folder} cannot be used ({error}), so it is made anew.",
         )
 
-    def put(self, key: str, write: Callable[[Path], object]) -> None:
-        """`write` fills a file, or raises OSError."""
+    def put(self, key: str, write: Callable[[Path], object]) -> bool:
+        """`write` fills a file, or raises OSError. Returns whether the entry is there."""
         try:
             if self._write(key, write):
                 self._offer(key)
+                return True
         except OSError as error:
             self.warn_once(
                 "writing",
                 f"The cache in {self.folder} cannot be written ({error.strerror or error}), so "
                 "each process compiles anew. Set cache_dir to another folder, or to None.",
             )
+        return False
 
     def _write(self, key: str, write: Callable[[Path], object], *, is_copy: bool = False) -> bool:
         """Returns whether it fits. A copy is private, and yields to one that has come meanwhile."""

@@ -98,6 +98,9 @@ class Worker:
             nonlocal resumed, used, length
             if (elapsed := time.perf_counter() - resumed) > length:
                 if self._is_exiting and not frame.f_code.co_name.startswith("__"):
+                    # Raising ends the tracing, and a weak reference's callback would swallow it.
+                    sys.setprofile(lambda *_: sys.settrace(on_each_function_call))
+                    resumed = time.perf_counter()
                     raise _Cancelled
                 pause = (time.thread_time() - used) / _SHARE - elapsed
                 if pause > 0 and not self._waiters:
@@ -114,6 +117,7 @@ class Worker:
         except (Exception, MustNotTrace):
             logging.getLogger(__name__).exception("fxsplit failed in the background")
         finally:
+            sys.setprofile(None)
             sys.settrace(None)
 
     def _stop(self) -> None:

@@ -42,7 +42,7 @@ def test_only_the_same_weights_and_shapes_hit(outcome, mlp):
 )
 def test_a_damaged_entry_costs_one_warning_and_is_replaced(outcome, tmp_path, damage):
     outcome()
-    [entry] = (tmp_path / "cache").iterdir()
+    [entry] = (tmp_path / "cache").glob("*.fxsplit")
     entry.write_bytes(damage(entry.read_bytes()))
     with pytest.warns(FxsplitWarning, match="cannot be used") as caught:
         assert outcome() == "miss"
@@ -68,7 +68,7 @@ def test_a_full_disk_leaves_no_entry(outcome, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
-    assert list((tmp_path / "cache").iterdir()) == []
+    assert not list((tmp_path / "cache").glob("*.fxsplit*"))
 
 
 def test_none_turns_the_cache_off(outcome):
@@ -123,7 +123,7 @@ def test_a_piece_near_the_size_limit_is_kept_or_says_so(run, tmp_path, target, l
 
 def test_an_entry_may_be_a_link(outcome, tmp_path):
     outcome()
-    [entry] = (tmp_path / "cache").iterdir()
+    [entry] = (tmp_path / "cache").glob("*.fxsplit")
     entry.symlink_to(entry.rename(tmp_path / "elsewhere"))
     assert outcome() == "hit"
 
@@ -145,6 +145,7 @@ model, x = torch.nn.Linear(512, 512).eval(), torch.randn(3, 512)
 print("ready", flush=True), input()
 for target in ("openvino", "onnxruntime"):
     options = {"targets": target, "cache_dir": sys.argv[1], "verify": False}
+    options["progress"] = False
     with fxsplit.record() as report, torch.no_grad():
         result = torch.compile(model, backend="fxsplit", options=options)(x)
         torch.testing.assert_close(result, model(x), rtol=1e-4, atol=1e-4)
@@ -166,8 +167,8 @@ def test_several_processes_fill_one_folder_at_once(tmp_path):
 
     for output, errors in run_together(4):
         assert (output.split()[::2], errors) == (["1", "1"], "")
-    assert run_together(1) == [("1 hit\n1 hit\n", "")]
-    assert {path.suffix for path in tmp_path.iterdir()} == {".fxsplit"}
+    assert run_together(1) == [("1 loaded\n1 loaded\n", "")]
+    assert {path.suffix for path in tmp_path.rglob("*") if path.is_file()} == {".fxsplit"}
 
 
 @pytest.mark.parametrize("engine", ["openvino", "onnxruntime"])

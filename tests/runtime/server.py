@@ -23,7 +23,9 @@ def serve(fast, busy):
 
 with fxsplit.record() as report:
     for engine in ("openvino", "onnxruntime"):
-        fast = torch.compile(model, backend="fxsplit", options={"targets": [engine]})
+        fast = torch.compile(
+            model, backend="fxsplit", options={"targets": [engine], "progress": False}
+        )
         for _ in range(2):
             threading.Thread(
                 target=serve, args=(fast, busy := threading.Event()), daemon=True

@@ -50,7 +50,8 @@ def test_compiling_and_running_use_no_network(server):
 
 def test_only_the_cache_is_written_to_the_home_folder(server, home):
     """ONNX Runtime's telemetry stores an id there at once, and connects only after some seconds."""
-    assert {path.parent for path in home.rglob("*") if path.is_file()} == {home / ".cache/fxsplit"}
+    files = [path for path in home.rglob("*") if path.is_file()]
+    assert files and all(path.is_relative_to(home / ".cache/fxsplit") for path in files)
 
 
 def test_the_watch_sees_a_connection(watched_python):

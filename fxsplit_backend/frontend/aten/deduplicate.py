@@ -53,7 +53,8 @@ def compile_once(graph: GraphModule, compile_graph: Callable[[], Compiled]) -> C
                 spare_one_recompile()
             return compiled
     compiled = compile_graph()
-    _origins[compiled] = _Origin(thread, set(sys._current_frames()), circumstances, graph)
+    ours = {each.ident for each in threading.enumerate() if each.name.startswith("fxsplit-")}
+    _origins[compiled] = _Origin(thread, sys._current_frames().keys() - ours, circumstances, graph)
     return compiled
 
 

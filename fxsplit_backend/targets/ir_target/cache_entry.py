@@ -25,7 +25,7 @@ class _WrittenMeanwhile(Exception):
 
 @dataclass(frozen=True)
 class Entry:
-    """`notes` says, for the report, whether the cache had the program. `keys` gets its key."""
+    """`notes` says, for the report, whether the cache had the program. `keys` gets its key there."""
 
     cache: Cache | None = None
     notes: dict[str, Any] = field(default_factory=dict)
@@ -52,14 +52,14 @@ class Entry:
         """`engine` is its version and settings. `make` also writes to the path, if it gets one."""
         if self.cache is None:
             return make(None)
-        self.keys[:] = [key := key_of(itertools.chain([engine], _fingerprint(program)))]
+        key = key_of(itertools.chain([engine], _fingerprint(program)))
         if (stored := self.cache.get(key)) is not None:
             try:
                 compiled = load(stored)
             except Exception as error:
                 self.cache.reject(key, error)
             else:
-                self.notes["cache"] = "hit"
+                self.notes["cache"], self.keys[:] = "hit", [key]
                 return compiled
         self.notes["cache"] = "miss"
         made: list[Compiled] = []
@@ -74,7 +74,7 @@ class Entry:
                 raise _WrittenMeanwhile
 
         with contextlib.suppress(_WrittenMeanwhile):
-            self.cache.put(key, write)
+            self.keys[:] = [key] * self.cache.put(key, write)
         return made[0] if made else make(None)
 
 

@@ -72,7 +72,7 @@ class Counted({"openvino": OpenVINO, "onnxruntime": OnnxRuntime}[sys.argv[2]]):
 
 def counting(graph, inputs):
     graphs.append(graph)
-    return backend(graph, inputs, options={"targets": [Counted()]})
+    return backend(graph, inputs, options={"targets": [Counted()], "progress": False})
 
 @torch.no_grad()
 def serve():
