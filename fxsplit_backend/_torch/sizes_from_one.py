@@ -10,14 +10,17 @@ import torch
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._subclasses import fake_impls
 from torch.fx.experimental import _config as shapes_config
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_unbacked_symbols
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from fxsplit_backend._torch.symbolic import expression, is_dense
 
 
 @contextlib.contextmanager
-def sizes_from_one() -> Iterator[None]:
+def sizes_from_one(may_be_zero: Callable[[str], bool]) -> Iterator[None]:
     """Dynamo's graphs for symbolic sizes hold from 2 up. Those of a trace inside hold for 1 too.
+    A size that `may_be_zero`, by its path in the frame, holds from 0.
 
     Nor do they end at the batch size where torch would pick another kernel for a convolution. Up to
     two spatial axes, the CPU's kernels all give the same layout. Nor do they take a short cut that
@@ -52,8 +55,28 @@ def sizes_from_one() -> Iterator[None]:
     from_one = shapes_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     sliced = _wrapping(torch.ops.aten.matmul.default, _with_dense_rows)
     masked = _wrapping(torch.ops.aten.scaled_dot_product_attention.default, _with_mask_for_each)
-    with from_one, sliced, masked, signed, mock.patch.multiple(torch._C, **choosers):
+    ranged = mock.patch.object(ShapeEnv, "create_symbol", _with_true_ranges(may_be_zero))
+    with from_one, ranged, sliced, masked, signed, mock.patch.multiple(torch._C, **choosers):
         yield
+
+
+def _with_true_ranges(may_be_zero: Callable[[str], bool]) -> Callable[..., Any]:
+    """torch lets a size be 0, but tells sympy that it is positive, so no test for 0 is guarded."""
+    create = ShapeEnv.create_symbol
+
+    @functools.wraps(create)
+    def create_symbol(shapes: Any, value: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+        is_a_size = has_sizes_from_one() and kwargs.get("do_not_specialize_zero_one")
+        if not (is_a_size and type(value) is int and kwargs.get("positive", True)):
+            return create(shapes, value, source, *args, **kwargs)
+        least = int(value > 0 and not may_be_zero(source.name))
+        kwargs["positive"] = True if least else None
+        symbol = create(shapes, value, source, *args, **kwargs)
+        if symbol in shapes.var_to_range:
+            shapes.var_to_range[symbol] &= ValueRanges(least, int_oo)
+        return symbol
+
+    return create_symbol
 
 
 @contextlib.contextmanager
@@ -84,14 +107,15 @@ def _with_mask_for_each(
 
 
 def _denied(question: Any) -> contextlib.AbstractContextManager[Any]:
-    """A symbolic question gets a no, and leaves no guard."""
+    """A symbolic question gets a no, and leaves no guard, unless other guards settle it."""
     if not isinstance(question, torch.SymBool):
         return contextlib.nullcontext()
     env: Any = question.node.shape_env
-    usual = env.evaluate_sym_node
+    usual, asked = env.evaluate_sym_node, question.node.expr
 
     def answer(node: Any, *args: Any, **kwargs: Any) -> Any:
-        return node.expr != question.node.expr and usual(node, *args, **kwargs)
+        is_open = node.expr == asked and env._maybe_evaluate_static(asked) is None
+        return not is_open and usual(node, *args, **kwargs)
 
     return mock.patch.object(env, "evaluate_sym_node", answer)
 

@@ -40,7 +40,8 @@ class OtherSizes:
         axes = [axis for _, axis in changing.places.values()]
         sizes = [v if axis is None else v.shape[axis] for v, axis in zip(traced, axes, strict=True)]
         hints, self._conditions = conditions_on(sizes)
-        given = dict(zip(changing.places, changing.of(args), strict=True))
+        self._given = changing.of(args)
+        given = dict(zip(changing.places, self._given, strict=True))
         now = {symbol: given.get(symbol, hint) for symbol, hint in hints.items()}
         inputs = [t for node in placeholders if not is_weight(node) for t in tensors_of(node)]
         shapes = [tuple(map(_torch.expression, tensor.shape)) for tensor in inputs]
@@ -92,6 +93,8 @@ class OtherSizes:
 
     def _ladder(self, symbol: Any, seen: int) -> list[int]:
         """Odd, even and multiples of 16, in each power of two that requests may reach."""
+        if not seen:  # A blank KV cache has no values to make a longer one of.
+            return [0]
         if symbol in self._batches:
             low, high = 1, max(_LARGEST_BATCH, 2 * seen)
         elif symbol in self._sides or seen > _LONGEST:
@@ -128,7 +131,8 @@ class OtherSizes:
     def allowed(self, point: Point) -> bool:
         """Whether the symbols' ranges and the trace's guards hold, as far as they are known."""
         holds = all(self.value(condition, point) in (True, None) for condition in self._conditions)
-        return holds and min(self.sizes(point)) > 0
+        pairs = zip(self.sizes(point), self._given, strict=True)
+        return holds and all(size > 0 or size == given for size, given in pairs)
 
     def work(self, point: Point) -> float:
         """An estimate of a call's time, in FLOPs."""

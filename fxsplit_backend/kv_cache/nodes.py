@@ -7,7 +7,8 @@ import torch
 from torch.fx import Graph, Node
 
 from fxsplit_backend import _torch
-from fxsplit_backend.graph.values import CACHE, is_view, is_weight, value_of
+from fxsplit_backend._torch.symbolic import conditions_on
+from fxsplit_backend.graph.values import CACHE, is_view, is_weight, tensors_of, value_of
 
 _aten = torch.ops.aten
 _CAT, _SIZE, _WINDOW = _aten.cat.default, _aten.sym_size.int, _aten.slice.Tensor
@@ -41,6 +42,24 @@ def is_a_step(graph: Graph) -> bool:
         if old.op == "placeholder" and axis == 2 and value_of(rows).dim() == 4:
             added.append(rows)
     return any(_torch.expression(value_of(new).shape[2]) == 1 for new in added)
+
+
+def lengths_from_zero(graph: Graph) -> set[Any]:
+    """The symbolic lengths of a prompt's caches that may be 0, since that empties nothing else."""
+    caches = [node for node in graph.find_nodes(op="placeholder") if CACHE in node.meta]
+    if not caches or is_a_step(graph):
+        return set()
+    sizes: dict[Any, Any] = {
+        _torch.expression(size): size
+        for node in graph.nodes
+        for tensor in tensors_of(node)
+        for axis, size in enumerate(() if tensor.is_nested else tensor.shape)
+        if isinstance(size, torch.SymInt) and not (axis == 2 and CACHE in node.meta)
+    }
+    lengths = {_torch.expression(value_of(cache).shape[2]) for cache in caches}
+    zeros = {length: 0 for length in lengths if getattr(length, "is_Symbol", False)}
+    known = conditions_on(list(sizes.values()))[0] | zeros if sizes else zeros
+    return set(zeros) if all(_torch.evaluate(size, known) for size in sizes) else set()
 
 
 def free_of_strides(piece: Sequence[Node]) -> set[str]:

@@ -119,6 +119,8 @@ class _Describer:
         }
 
     def _object(self, thing: Any, depth: int) -> dict[str, Any]:
+        if hasattr(type(thing), "as_given"):  # A file names no class of ours, which may go.
+            thing = thing.as_given()
         kind, base = type(thing), container_of(type(thing))
         self.classes.update(kind.__mro__)
         found: dict[str, Any] = {"object": _path_of(kind)}

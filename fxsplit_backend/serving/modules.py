@@ -21,7 +21,13 @@ from fxsplit_backend.frontend.bytecode import key_of
 from fxsplit_backend.frontend.guards import Watches
 from fxsplit_backend.serving.accelerator import Accelerator
 from fxsplit_backend.serving.copies import Follower
-from fxsplit_backend.serving.generation import is_a_decoder, usual_form
+from fxsplit_backend.serving.generation import (
+    Rows,
+    expected_rows,
+    is_a_decoder,
+    open_cache,
+    usual_form,
+)
 
 #: How many attributes and containers may lie between an object and its models.
 _DEPTH = 3
@@ -135,7 +141,7 @@ class _Entrance:
         self.module, self.accelerator, self._path, self._enter = module, accelerator, path, enter
         self._compiled: Callable[..., Any] | None = None
         self._function: FunctionType | None = None
-        self._watches = Watches()
+        self._watches, self._rows = Watches(), list[Rows]()
         self._has_run = self._has_warned = self._is_a_decoder = False
         #: Called from code that it has given up on, Dynamo compiles any `forward` but torch's own.
         self._is_torchs = str(type(module).forward.__module__).startswith("torch.nn.")
@@ -147,7 +153,7 @@ class _Entrance:
             if not torch.compiler.is_dynamo_compiling() and _thread.is_inside and self._is_torchs:
                 return self._frame()(self.module, args, kwargs)
             return self._enter(self.module, args, kwargs)
-        _thread.is_inside = True
+        _thread.is_inside, close_cache = True, None
         try:
             if torch.is_grad_enabled() and self._learns(args, kwargs):
                 return self._enter(self.module, args, kwargs)
@@ -155,7 +161,7 @@ class _Entrance:
             if self._is_a_decoder:
                 if (usual := usual_form(kwargs)) is None:
                     return self._enter(self.module, args, kwargs)
-                kwargs = usual
+                kwargs, close_cache = usual, open_cache(self.module, self._rows, usual)
             if not frames.is_switched_off():
                 arguments = {"self": self.module, "args": args, "kwargs": kwargs}
                 for trace in self.accelerator.traces.get(self._key, ()):
@@ -171,6 +177,8 @@ class _Entrance:
             return result
         finally:
             _thread.is_inside = False
+            if close_cache is not None:
+                close_cache()
 
     def _frame(self) -> FunctionType:
         """A function of this module's own, in which Dynamo may start a graph."""
@@ -182,6 +190,8 @@ class _Entrance:
 
     def _compile(self) -> Callable[..., Any]:
         self._key, self._is_a_decoder = key_of(self._frame().__code__), is_a_decoder(self.module)
+        if self._is_a_decoder and self.accelerator.settings.dynamic is not False:
+            self._rows = expected_rows(self.module)
         self._compiled = self.accelerator.compile(self._frame())
         return self._compiled
 

@@ -9,7 +9,7 @@ from fxsplit_backend import _torch
 from fxsplit_backend.graph.batch import independent_batch
 from fxsplit_backend.graph.other_sizes import OtherSizes, Point
 from fxsplit_backend.graph.sizes import ChangingSizes
-from fxsplit_backend.graph.values import acts_on_the_world, is_weight, tensors_of, value_of
+from fxsplit_backend.graph.values import CACHE, acts_on_the_world, is_weight, tensors_of, value_of
 from fxsplit_backend.kv_cache.nodes import is_a_step
 from fxsplit_backend.targets.build import Example
 from fxsplit_backend.verify.rows import laid_out_like
@@ -74,7 +74,8 @@ def _can_be_made_up(example: Example) -> bool:
             is_fixed = all(isinstance(_torch.expression(size), int) for size in tensor.shape)
             if tensor is not value or (is_weight(node) and not is_fixed):
                 return False
-    is_empty = any(isinstance(arg, torch.Tensor) and not arg.numel() for arg in example.args)
+    pairs = zip(graph.find_nodes(op="placeholder"), example.args, strict=True)
+    is_empty = any(torch.is_tensor(x) and not x.numel() and CACHE not in n.meta for n, x in pairs)
     return not is_empty and not any(map(acts_on_the_world, graph.nodes))
 
 

@@ -54,16 +54,16 @@ def served(report):
 
 
 @pytest.mark.usefixtures("waiting")
-def test_three_graphs_serve_any_chat_and_can_be_saved(tmp_path):
+def test_two_graphs_serve_any_chat_and_can_be_saved(file, openvino_programs):
     model = decoder()
     want, twin = chat(model), copy.deepcopy(model)
     with fxsplit.record() as report:
         assert chat(fxsplit.accelerate(model)) == want
-    assert served(report) == 3
-    fxsplit.save(model, tmp_path / "chat")
+    assert served(report) == 2 and sum(not p.caches for p in openvino_programs) == 1
+    fxsplit.save(model, file)
     with fxsplit.record() as report:
-        assert chat(fxsplit.load(twin, tmp_path / "chat", {"on_miss": "raise"})) == want
-    assert served(report) == 3
+        assert chat(fxsplit.load(twin, file, {"on_miss": "raise"})) == want
+    assert served(report) == 2
 
 
 def test_generate_appends_in_place_and_a_kept_chat_is_safe_from_its_branches(monkeypatch):
@@ -95,7 +95,7 @@ def test_a_sliding_window_gives_eagers_tokens():
     want = chat(model)
     with fxsplit.record() as report:
         assert chat(fxsplit.accelerate(model)) == want
-    assert served(report) <= 5
+    assert served(report) <= 4
 
 
 def test_prompt_lookup_stays_on_the_engine():

@@ -30,6 +30,11 @@ RELAXATIONS = (
         "test_a_cache_is_seldom_copied",
     ),
     Relaxation(
+        "a KV cache that a prompt extends may be blank",
+        "kv_cache.nodes.lengths_from_zero",
+        "test_a_model_that_treats_a_blank_cache_in_its_own_way_still_does",
+    ),
+    Relaxation(
         "inference mode and its tensors count as no_grad and plain ones",
         "_torch.guards.without_autograds_keys",
         "test_inference_mode_shares_the_trace_of_no_grad",

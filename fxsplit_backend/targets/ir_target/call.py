@@ -10,7 +10,7 @@ from fxsplit_backend import _torch
 from fxsplit_backend._torch.printing import size_function
 from fxsplit_backend.errors import Declined, Unsuited
 from fxsplit_backend.graph.arguments import picker
-from fxsplit_backend.ir.memory import dense_view
+from fxsplit_backend.ir.memory import NUMPY_DTYPES, dense_view
 from fxsplit_backend.ir.program import EntryCheck, Port, Program
 from fxsplit_backend.kv_cache.buffers import CacheAppend
 from fxsplit_backend.target import Lowered
@@ -19,6 +19,8 @@ from fxsplit_backend.target import Lowered
 Allocate = Callable[[int, Sequence[int]], np.ndarray]
 
 _FEW = 128
+#: An empty tensor has no address, and the engines want one.
+_NOTHING = np.zeros(1, np.int64)
 
 
 class Session(Protocol):
@@ -100,7 +102,7 @@ class Call(Lowered):
 
 class _Argument:
     def __init__(self, position: int, port: Any, checks: list[EntryCheck]) -> None:
-        self._position, self._carrier = position, port.carrier
+        self._position, self._carrier, self._is_cache = position, port.carrier, port.is_cache
         self._order = None if list(port.order) == sorted(port.order) else port.order
         own = [check for check in dict.fromkeys(checks) if check.position == position]
         self._size_checks = [check for check in own if check.axis is not None]
@@ -115,7 +117,7 @@ class _Argument:
         for check in self._size_checks:
             if array.shape[check.axis] > check.high:  # type: ignore[index]
                 raise Declined(check.reason)
-        if self._checks:
+        if self._checks and array.size:
             low, high = _extremes(array)
             for check in self._checks:
                 if not (check.low <= low and high <= check.high):
@@ -130,8 +132,12 @@ class _Argument:
         if tensor.dtype is not self._carrier or not tensor.is_contiguous() or tensor.is_neg():
             tensor = tensor.to(self._carrier).resolve_neg().contiguous()
         shape = tensor.shape
-        if 0 in shape or not tensor.is_cpu:
-            raise Declined("an input has no elements" if tensor.is_cpu else "an input has no data")
+        if not tensor.is_cpu:
+            raise Declined("an input has no data")
+        if 0 in shape:
+            if not self._is_cache:  # All that reads a KV cache is its concatenation.
+                raise Declined("an input has no elements")
+            return _NOTHING[:0].view(NUMPY_DTYPES[self._carrier]).reshape(shape)
         alive.append(tensor)
         place, (last, array) = (_torch.address(tensor), shape), self._last
         if place != last:
