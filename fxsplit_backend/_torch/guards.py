@@ -177,9 +177,9 @@ class Manager:
         return self._root.check(arguments) and self.is_alive
 
     def complaint(self, arguments: dict[str, Any]) -> str:
-        """In Dynamo's words, which are only for people to read."""
+        """In Dynamo's words. It is empty if an object that is guarded by identity has died."""
         parts = self._root.check_verbose(arguments).verbose_code_parts
-        return parts[0].strip() if parts else "an object that it was traced for is gone"
+        return parts[0].strip() if parts else ""
 
 
 class _Built(guards.CheckFunctionManager):
@@ -238,10 +238,10 @@ def global_state_guard(state: str, **changes: Any) -> Any:
     return guard
 
 
-def holds(condition: str, values: Values) -> bool:
-    """Evaluates one of `shape_conditions`."""
+def evaluate(condition: str, values: Values) -> Any:
+    """The value of one of `shape_conditions`, or of a part of one."""
     names = {**SYMPY_INTERP, **guards._get_closure_vars(), "L": values.arguments, "G": values.scope}
-    return bool(eval(condition, names))
+    return eval(condition, names)
 
 
 # Tensors

@@ -134,7 +134,7 @@ def test_a_recompile_has_its_cause(accelerated):
     fast = fxsplit.accelerate(model) if accelerated else torch.compile(model, backend="fxsplit")
     report = recorded(fast, (X,), (X[None],))
     first, second = (graph["cause"] for graph in report.to_dict()["time"]["graphs"])
-    assert first is None and ("[1, 4, 8]" if accelerated else "rank mismatch") in second
+    assert first is None and ("has 3 axes" if accelerated else "rank mismatch") in second
     assert second in str(report)
 
 

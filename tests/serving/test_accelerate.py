@@ -268,7 +268,7 @@ class TestMisses:
                 assert_same(fast, plain, torch.randn(size, 2, 8))
                 assert_same(fast, plain, torch.randn(size, 8), scale=size)
         messages = [str(warning.message) for warning in caught]
-        assert len(messages) == 2 and "[3, 2, 8]" in messages[0] and "scale" in messages[1]
+        assert len(messages) == 2 and "x has 3 axes" in messages[0] and "scale" in messages[1]
         assert not pieces(report)
 
     def test_a_miss_leaves_the_graphs_in_service(self, warm, work):

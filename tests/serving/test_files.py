@@ -215,7 +215,7 @@ def test_a_change_to_the_model_is_noticed(saved, monkeypatch, change, state):
 
 def test_a_miss_says_what_differs_and_is_compiled(saved, work):
     fast = fxsplit.load(Model(), saved(Model(), call))
-    with pytest.warns(fxsplit.FxsplitWarning, match="is int32 .*, and was int64"), work():
+    with pytest.warns(fxsplit.FxsplitWarning, match="is int32, and was int64"), work():
         assert_same(fast, Model(), ids(2, 5).int())
 
 

@@ -21,8 +21,9 @@ from fxsplit_backend.frontend.guards.describe import Describer
 from fxsplit_backend.frontend.guards.facts import Comparison, Facts, facts_of
 from fxsplit_backend.frontend.guards.kinds import Observer
 from fxsplit_backend.frontend.guards.managers import Managers, Watches, can_be_watched
+from fxsplit_backend.frontend.guards.paths import Paths
 from fxsplit_backend.frontend.guards.relaxed import GlobalState, with_registries_by_key
-from fxsplit_backend.frontend.guards.words import plainly
+from fxsplit_backend.frontend.guards.words import other_setting
 
 __all__ = ["Guards", "StoredGuards", "Watches"]
 
@@ -87,7 +88,7 @@ class Guards:
         is_provable = self.stored.facts.obstacle is None and frame.f_globals is self._scope
         if self._built is None and is_provable:
             observer, describe = self._reading(frame)
-            if self._difference(observer, describe) is None:
+            if self._difference(frame, observer, describe) is None:
                 met = describe.functions.items()
                 inlined = {f: f.__code__ for f, found in met if found in self.stored.facts.inlined}
                 whole, manager = self.stored.whole, None
@@ -116,27 +117,25 @@ class Guards:
         return fits
 
     def why_not(self, frame: Frame) -> str:
-        return plainly(self._why_not(frame))
-
-    def _why_not(self, frame: Frame) -> str:
+        """A short phrase, in terms of the call's arguments and the model's attributes."""
         if frame.f_globals is not self._scope:
             return "it is a function of another module"
-        if found := self._difference(*self._reading(frame)):
+        if found := self._difference(frame, *self._reading(frame)):
             return found
         if self._built is None:
             return "something that it reads changed while it was traced"
         if not self._built.has_its_code():
             return "the code or a default of a method has changed"
-        return checking(self._built.complaint, frame.f_locals)
+        return checking(self._built.complaint, frame.f_locals, Paths(frame.f_code, frame.f_locals))
 
     def _reading(self, frame: Frame) -> tuple[Observer, Describer]:
         observer = Observer(self.stored.whole, Values(frame.f_locals, frame.f_globals))
         return observer, self.stored.facts.describer()
 
-    def _difference(self, observer: Observer, describe: Describer) -> str | None:
+    def _difference(self, frame: Frame, observer: Observer, describe: Describer) -> str | None:
         if not (state := self._global_state.guard()).check():
-            return f"torch's setting of {state.reason().strip()} differs"
-        return self._comparison.difference(observer, describe)
+            return other_setting(state.reason().split())
+        return self._comparison.difference(observer, describe, Paths(frame.f_code, frame.f_locals))
 
 
 def _with_named_functions_by_identity(

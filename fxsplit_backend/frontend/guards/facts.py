@@ -1,7 +1,9 @@
 """What a trace's guards saw, in a form that another process can compare with its own frames."""
 
 import contextlib
+import functools
 import os
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,18 +14,20 @@ from typing import Any, NamedTuple
 from fxsplit_backend._torch import guards
 from fxsplit_backend._torch.guards import Guard, GuardSet
 from fxsplit_backend._torch.recording import Recording
-from fxsplit_backend._torch.sources import LocalSource, root_of
+from fxsplit_backend._torch.sources import LocalSource, Source, root_of
 from fxsplit_backend.frontend.guards.code import named, names_in
-from fxsplit_backend.frontend.guards.describe import Describer, Incomparable, Signature
+from fxsplit_backend.frontend.guards.conditions import why_it_fails
+from fxsplit_backend.frontend.guards.describe import PLAIN, Describer, Incomparable, Signature
 from fxsplit_backend.frontend.guards.kinds import Observation, Observer
-from fxsplit_backend.frontend.guards.words import in_words, plainly
+from fxsplit_backend.frontend.guards.paths import Given, Paths
+from fxsplit_backend.frontend.guards.words import Summary, change, other_arguments, summary_of
 
 
 class Fact(NamedTuple):
-    """One observation of a guard: its exact description, and `words` for a message."""
+    """One observation of a guard: its exact description, and a `summary` for a message."""
 
     description: str
-    words: str
+    summary: Summary
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Facts:
     """`seen` has the facts of each guard, or None where they cannot be compared.
 
     `of_the_call` numbers the guards that are about the call, and not about the model or a global.
+    `given` names the call's arguments.
     `identities` tells which of the objects that are guarded by identity are one and the same.
     `inlined` has each function that the trace ran, and whether its module has it by its name.
     `names` are those that their code mentions, and `defaults` describes those of their defaults
@@ -40,6 +45,7 @@ class Facts:
 
     seen: Sequence[tuple[Fact, ...] | None]
     of_the_call: frozenset[int]
+    given: Given
     identities: Sequence[int]
     inlined: Mapping[Signature, bool]
     names: frozenset[str]
@@ -75,13 +81,14 @@ def facts_of(frame: Observer, own: CodeType, recording: Recording) -> Facts:
     names = frozenset(name for code in (own, *inlined.values()) for name in names_in(code))
     describe = Describer(namer.modules, ours, names)
     reading, obstacles = _Reading(frame, describe), []
+    paths = Paths(own, frame.values.arguments)
     seen: list[tuple[Fact, ...] | None] = []
     for guard in frame.whole.guards:
         try:
-            seen.append(tuple(Fact(text, in_words(v)) for _, v, text in reading.facts(guard)))
+            seen.append(tuple(Fact(describe(v), summary_of(v)) for _, v in reading.values(guard)))
         except Exception as error:  # Describing runs the value's code, and Dynamo can do without.
             what = error if isinstance(error, Incomparable) else f"beyond description ({error!r})"
-            obstacles.append(f"it depends on {plainly(guard.source.name)}, which is {what}")
+            obstacles.append(f"it depends on {paths.name(guard.source.name)}, which is {what}")
             seen.append(None)
     found = {signature: _is_named(signature, describe) for signature in describe.inlined}
     lost = _lost(found, describe)
@@ -89,6 +96,7 @@ def facts_of(frame: Observer, own: CodeType, recording: Recording) -> Facts:
     return Facts(
         seen=seen,
         of_the_call=frozenset(i for i, g in enumerate(frame.whole.guards) if _is_of_the_call(g)),
+        given=paths.given,
         identities=reading.identities(),
         inlined=found,
         names=names,
@@ -113,8 +121,8 @@ class _Reading:
         self._frame, self._describe = frame, describe
         self._objects: dict[int, list[Any]] = {}
 
-    def facts(self, guard: Guard) -> Iterator[tuple[Observation, Any, str]]:
-        """Each observation, its value and its description.
+    def values(self, guard: Guard) -> Iterator[tuple[Observation, Any]]:
+        """Each observation, and its value.
 
         Raises Incomparable, or whatever reading a source raises.
         """
@@ -126,7 +134,7 @@ class _Reading:
             objects += [value] * observation.by_identity
             if observation.steps == ((getattr, "__code__"),):
                 self._describe.meet(self._frame.values[observation.source])
-            yield observation, value, self._describe(value)
+            yield observation, value
 
     def _implied(self, guard: Guard) -> list[Observation]:
         """A dict whose entries are guarded by position has to keep its length too."""
@@ -162,21 +170,35 @@ class Comparison:
 
     def __init__(self, whole: GuardSet, facts: Facts) -> None:
         self._whole, self._facts = whole, facts
-        known = [index for index, seen in enumerate(facts.seen) if seen is not None]
-        self._of_call = [i for i in known if i in facts.of_the_call]
-        self._of_model = [i for i in known if i not in facts.of_the_call]
+        self._known = [index for index, seen in enumerate(facts.seen) if seen is not None]
+        self._of_model = [i for i in self._known if i not in facts.of_the_call]
 
-    def difference(self, frame: Observer, describe: Describer) -> str | None:
+    @functools.cached_property
+    def _of_call(self) -> list[int | str]:
+        """Guards by their numbers, and conditions on sizes. An argument itself tells more than what
+        lies inside an object, and its sizes more than its strides."""
+
+        def rank(check: int | str) -> tuple[bool, bool]:
+            text = check if isinstance(check, str) else self._whole.guards[check].source.name
+            is_inside = re.search(r"\]\.(?!size\(|stride\(|storage_offset\()", text) is not None
+            return is_inside, ".stride(" in text
+
+        own = [i for i in self._known if i in self._facts.of_the_call]
+        return sorted([*own, *self._whole.shape_conditions()], key=rank)
+
+    def difference(self, frame: Observer, describe: Describer, paths: Paths) -> str | None:
         """What the call gives is compared first, and then what differed last time."""
         reading = _Reading(frame, describe)
-        for index in self._of_call:
-            if found := self._of_guard(index, reading):
-                return found
-        for condition in self._whole.shape_conditions():
-            if not _holds(condition, frame):
-                return f"{condition} does not hold"
+        evaluate = functools.partial(guards.evaluate, values=frame.values)
+        for check in self._of_call:
+            if isinstance(check, int):
+                found = self._of_guard(check, reading, describe, paths)
+            else:
+                found = None if _holds(check, frame) else why_it_fails(check, paths, evaluate)
+            if found:
+                return other_arguments(paths.given, self._facts.given) or found
         for index in self._of_model:
-            if found := self._of_guard(index, reading):
+            if found := self._of_guard(index, reading, describe, paths):
                 self._of_model = list(dict.fromkeys([index, *self._of_model]))
                 return found
         return self._beyond_guards(reading, describe) if self._facts.obstacle is None else None
@@ -195,27 +217,33 @@ class Comparison:
                 return f"the environment variable {name} is {'no longer ' * was_set}set"
         return None
 
-    def _of_guard(self, index: int, reading: _Reading) -> str | None:
+    def _of_guard(
+        self, index: int, reading: _Reading, describe: Describer, paths: Paths
+    ) -> str | None:
         guard, facts = self._whole.guards[index], self._facts.seen[index] or ()
         try:
-            found = list(reading.facts(guard))
+            found = list(reading.values(guard))
+            for (observation, value), then in zip(found, facts, strict=False):
+                # Describing an object takes long, and it cannot equal a number or None.
+                is_other = then.description == then.summary and type(value) not in PLAIN
+                if is_other or describe(value) != then.description:
+                    return change(_subject(observation, paths), summary_of(value), then.summary)
         except Incomparable:
-            return f"{guard.source.name} is another object"
+            return f"{paths.name(guard.source.name)} is another object"
         except Exception:  # Reading a source runs any property on the way.
-            return f"there is no {guard.source.name}"
-        for (observation, value, description), then in zip(found, facts, strict=False):
-            if description != then.description:
-                name = observation.source.name if observation.source else ""
-                subject = observation.subject.replace("{}", name, 1)
-                if (words := in_words(value)) == then.words:
-                    return f"{subject}, {words}, has changed"
-                return f"{subject} is {words}, and was {then.words}"
-        return None if len(found) == len(facts) else f"{guard.source.name} has changed"
+            return f"{paths.name(guard.source.name)} is missing"
+        return None if len(found) == len(facts) else f"{paths.name(guard.source.name)} has changed"
+
+
+def _subject(observation: Observation, paths: Paths) -> str:
+    parts = observation.source, *(part for step in observation.steps for part in step)
+    names = (paths.name(part.name) for part in parts if isinstance(part, Source))
+    return re.sub(r"\{\}", lambda found: next(names, found[0]), observation.subject)
 
 
 def _holds(condition: str, frame: Observer) -> bool:
     with contextlib.suppress(Exception):  # As for any source.
-        return guards.holds(condition, frame.values)
+        return bool(guards.evaluate(condition, frame.values))
     return False
 
 

@@ -5,6 +5,7 @@ is evaluated by Dynamo on every call, and its trace is not saved.
 """
 
 import operator
+import reprlib
 from collections import OrderedDict
 from collections.abc import Callable
 from types import CodeType, FunctionType
@@ -23,6 +24,7 @@ Accessor = tuple[Any, ...]
 class Observation(NamedTuple):
     """The result of some steps from the value of a source. `subject` names it, for a message.
 
+    Its "{}" stand for the source, and for those in the steps. With "{now}", it is a statement.
     The guard asks for that very object if it is `by_identity`, and otherwise for an equal one.
     """
 
@@ -41,7 +43,7 @@ class Observation(NamedTuple):
 class Layout(NamedTuple):
     """What Dynamo guards of a tensor. A size or a stride that may change is None."""
 
-    kind: type
+    kind: Any
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
@@ -172,19 +174,19 @@ def _has(contains: Callable[..., bool], option: str, *before: Accessor) -> Calla
 
 
 def _whether(key: Any) -> str:
-    return "whether {} has " + repr(key)
+    return "{} {now} has " + reprlib.repr(key)
 
 
 def _attribute(guard: Guard, frame: Observer) -> list[Observation]:
     owner, name = guard.attribute()
     if hasattr(frame.values[owner], name):
-        return [Observation("whether there is {}", AttrSource(owner, name), ((exists,),))]
+        return [Observation("{} {now} exists", AttrSource(owner, name), ((exists,),))]
     return [Observation(_whether(name), owner, ((hasattr, name),))]
 
 
 def _same_object(guard: Guard, frame: Observer) -> list[Observation]:
     other = guard.options["source_b"]
-    return [Observation("whether {} is " + other.name, guard.source, ((operator.is_, other),))]
+    return [Observation("{} is {now} {}", guard.source, ((operator.is_, other),))]
 
 
 def _tensor(guard: Guard, frame: Observer) -> list[Observation]:
@@ -217,7 +219,7 @@ _OBSERVATIONS: dict[str, Callable[[Guard, Observer], list[Observation]]] = {
     "DUPLICATE_INPUT": _same_object,
     "TENSOR_MATCH": _tensor,
     **dict.fromkeys(
-        ("NOT_NONE_MATCH", "WEAKREF_ALIVE"), _by("whether there is {}", (operator.is_not, None))
+        ("NOT_NONE_MATCH", "WEAKREF_ALIVE"), _by("{} {now} exists", (operator.is_not, None))
     ),
     **dict.fromkeys(("TUPLE_ITERATOR_LEN", "LIST_REVERSEITERATOR_LEN"), _remaining),
     "RANGE_ITERATOR_MATCH": _value,

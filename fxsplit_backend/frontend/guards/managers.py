@@ -13,7 +13,9 @@ from fxsplit_backend._torch.guards import Guard, Manager
 from fxsplit_backend._torch.sources import Values
 from fxsplit_backend.frontend.guards import reads
 from fxsplit_backend.frontend.guards.kinds import Observer
+from fxsplit_backend.frontend.guards.paths import UNKNOWN, Paths
 from fxsplit_backend.frontend.guards.watch import Changed, Watch
+from fxsplit_backend.frontend.guards.words import complaint_in_words
 
 #: The locals of the frames that `Watches` can be used for. The first is the model.
 _WATCHED_LOCALS = ("self", "args", "kwargs")
@@ -93,14 +95,16 @@ class Managers:
                 if is_unchanged and _has_its_constants(frame, frame.whole.guards):
                     self._whole = whole
 
-    def complaint(self, arguments: dict[str, Any]) -> str:
+    def complaint(self, arguments: dict[str, Any], paths: Paths) -> str:
         """Says why `check` has failed, for people to read."""
         if self._whole is None and (place := self.reads.difference(arguments["self"])) is not None:
             source = self.reads.sources.get(place)
-            return f"{source.name if source else 'something that it reads'} is another object"
+            return f"{paths.name(source.name) if source else UNKNOWN} is another object"
         manager = self._whole or self._others
         assert manager is not None
-        return manager.complaint(arguments)
+        if not (complaint := manager.complaint(arguments)):
+            return "an object that it was traced for is gone"
+        return complaint_in_words(complaint, paths)
 
 
 def _has_its_constants(frame: Observer, guarded: Iterable[Guard]) -> bool:

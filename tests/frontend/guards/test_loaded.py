@@ -343,5 +343,5 @@ def test_a_first_call_unpickles_no_graph_and_generates_no_guard_on_sizes(saved, 
     monkeypatch.delattr(pickling, "loads")
     monkeypatch.delattr(torch._dynamo.guards, "PyExprCSEPass")
     assert_right(model, x=torch.randn(5, 8))
-    with pytest.raises(fxsplit.FxsplitError, match="does not hold"):
+    with pytest.raises(fxsplit.FxsplitError, match=r"x has size 7 on axis 0, .* 6 or less"):
         model(torch.randn(7, 8))
