@@ -80,6 +80,7 @@ class GuardSet:
     """All that Dynamo needs to build a trace's guards, apart from a frame that they hold for.
 
     `state` is its `OutputGraphGuardsState`, and `shapes` has the code of the guards on sizes.
+    `copyable` says how far a dense copy may stand in for each argument of a module's call.
     `generated` remembers the Python source that Dynamo has made of such code, which takes long.
     """
 
@@ -87,6 +88,7 @@ class GuardSet:
     state: Any
     shapes: Any
     global_state: str
+    copyable: Mapping[int | str, int]
     generated: dict[tuple[str, ...], tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
     @property
@@ -135,7 +137,7 @@ class GuardSet:
         ]
         pairs = self.generated.items()
         generated = {tuple(map(in_text, key)): tuple(map(in_text, made)) for key, made in pairs}
-        return GuardSet(changed, state, shapes, self.global_state, generated)
+        return GuardSet(changed, state, shapes, self.global_state, self.copyable, generated)
 
     def generate(self, make: Callable[..., Any], conditions: Sequence[str], names: str) -> Any:
         """Stands in for `make`, which is Dynamo's `build_guard_function`."""

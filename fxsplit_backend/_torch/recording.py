@@ -21,6 +21,7 @@ from torch._guards import Guard as DynamosGuard
 
 from fxsplit_backend._torch.guards import SETTINGS, Guard, GuardSet
 from fxsplit_backend._torch.sources import Source
+from fxsplit_backend._torch.uses import verdict_of
 
 _CONSTANTS = (bool, int, float, str, type(None))
 
@@ -138,7 +139,8 @@ def _take_guards(code: CodeType, output: Any) -> tuple[GuardSet, Any]:
         skip_guards_check=True,
     )
     global_state = state.global_state_guard.__getstate__()
-    return GuardSet(list(map(_plain, found)), bare, manager.shape_code_parts, global_state), manager
+    shapes = manager.shape_code_parts
+    return GuardSet([*map(_plain, found)], bare, shapes, global_state, verdict_of(output)), manager
 
 
 def _plain(guard: DynamosGuard) -> Guard:

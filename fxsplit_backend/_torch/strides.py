@@ -1,4 +1,4 @@
-"""Takes back Dynamo's guards on strides that a graph does not depend on."""
+"""Reads strides as torch does, and takes back Dynamo's guards on those that a graph ignores."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import TrackedFake
 
@@ -54,3 +55,10 @@ def _symbols(tracked: Iterable[TrackedFake]) -> set[Any]:
 def _numbers(tensor: torch.Tensor) -> Sequence[Any]:
     is_strided = tensor.layout is torch.strided and not tensor.is_nested
     return (*tensor.shape, *tensor.stride(), tensor.storage_offset()) if is_strided else ()
+
+
+def memory_format_of(tensor: torch.Tensor) -> torch.memory_format:
+    """Channels-last for strides that a convolution would keep so, and otherwise contiguous."""
+    if tensor.dim() not in (4, 5) or tensor.stride(1) > tensor.stride(-1):  # torch's test is slow.
+        return torch.contiguous_format
+    return suggest_memory_format(tensor)

@@ -16,6 +16,7 @@ from fxsplit_backend._torch.sizes_from_one import (
 )
 from fxsplit_backend._torch.symbolic import expression, may_be
 from fxsplit_backend.errors import FxsplitError
+from fxsplit_backend.frontend.copyable import finding_copyable
 from fxsplit_backend.graph.values import is_tensor, value_of
 from fxsplit_backend.kv_cache.nodes import lengths_from_zero
 
@@ -31,6 +32,13 @@ def trace_with_sizes(
 
     A model that cannot be traced that way gets Dynamo's usual trace, or its usual error.
     """
+    with finding_copyable(frame.f_locals):
+        return _trace(frame, trace, dynamic)
+
+
+def _trace(
+    frame: frames.Frame, trace: Callable[[], frames.Answer], dynamic: bool | None
+) -> frames.Answer:
     if dynamic is False:
         with frames.with_fixed_sizes():
             return trace()

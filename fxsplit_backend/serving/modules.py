@@ -28,6 +28,7 @@ from fxsplit_backend.serving.generation import (
     open_cache,
     usual_form,
 )
+from fxsplit_backend.serving.on_copies import OnCopies
 
 #: How many attributes and containers may lie between an object and its models.
 _DEPTH = 3
@@ -162,23 +163,30 @@ class _Entrance:
                 if (usual := usual_form(kwargs)) is None:
                     return self._enter(self.module, args, kwargs)
                 kwargs, close_cache = usual, open_cache(self.module, self._rows, usual)
-            if not frames.is_switched_off():
-                arguments = {"self": self.module, "args": args, "kwargs": kwargs}
-                for trace in self.accelerator.traces.get(self._key, ()):
-                    shortcut = trace.shortcut
-                    if shortcut is not None and shortcut[0].fits(arguments, self._watches):
-                        return shortcut[1](self.module, args, kwargs)
-            with self.accelerator.history.call(self._path, self.module, args, kwargs):
-                if self._has_run or frames.is_switched_off():
-                    return compiled(self.module, args, kwargs)
-                with self.accelerator.first_call():
-                    result = compiled(self.module, args, kwargs)
+            if frames.is_switched_off():
+                return compiled(self.module, args, kwargs)
+            arguments = {"self": self.module, "args": args, "kwargs": kwargs}
+            for trace in self.accelerator.traces.get(self._key, ()):
+                shortcut = trace.shortcut
+                if shortcut is not None and shortcut[0].fits(arguments, self._watches):
+                    return shortcut[1](self.module, args, kwargs)
+            if self._has_run:
+                return self._without_shortcut(compiled, args, kwargs)
+            with self.accelerator.first_call():
+                result = self._without_shortcut(compiled, args, kwargs)
             self._has_run = True
             return result
         finally:
             _thread.is_inside = False
             if close_cache is not None:
                 close_cache()
+
+    def _without_shortcut(self, compiled: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        def as_it_is() -> Any:
+            with self.accelerator.history.call(self._path, self.module, args, kwargs):
+                return compiled(self.module, args, kwargs)
+
+        return self._on_copies.serve(args, kwargs, as_it_is)
 
     def _frame(self) -> FunctionType:
         """A function of this module's own, in which Dynamo may start a graph."""
@@ -192,6 +200,9 @@ class _Entrance:
         self._key, self._is_a_decoder = key_of(self._frame().__code__), is_a_decoder(self.module)
         if self._is_a_decoder and self.accelerator.settings.dynamic is not False:
             self._rows = expected_rows(self.module)
+        self._on_copies = OnCopies(
+            self.accelerator, self.module, self._path, self._frame(), self._watches
+        )
         self._compiled = self.accelerator.compile(self._frame())
         return self._compiled
 

@@ -35,6 +35,11 @@ RELAXATIONS = (
         "test_a_model_that_treats_a_blank_cache_in_its_own_way_still_does",
     ),
     Relaxation(
+        "an argument with odd strides may be given as a dense copy",
+        "frontend.copyable.finding_copyable",
+        "test_code_that_could_tell_a_copy_gets_the_argument_itself",
+    ),
+    Relaxation(
         "inference mode and its tensors count as no_grad and plain ones",
         "_torch.guards.without_autograds_keys",
         "test_inference_mode_shares_the_trace_of_no_grad",

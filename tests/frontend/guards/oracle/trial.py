@@ -69,7 +69,8 @@ def judge(scene, oracle):
     verdicts = []
 
     def asking(x):
-        verdicts.append(oracle.holds(scene, x))
+        # A dense copy may stand in for an argument with odd strides.
+        verdicts.extend(oracle.holds(scene, each) for each in (x, x.contiguous()))
         with torch.compiler.set_stance("force_eager"):
             return scene.model(x, **scene.keywords)
 
@@ -85,7 +86,7 @@ def judge(scene, oracle):
     is_reused = any(served(report))
     if not verdicts:  # A transform has refused the input.
         return False
-    assert verdicts[0] or not is_reused, "the trace was reused although Dynamo's guards fail"
+    assert any(verdicts[:2]) or not is_reused, "the trace was reused although Dynamo's guards fail"
     assert is_reused or scene.may_miss or not verdicts[0], f"Dynamo's guards hold, but: {got}"
     assert served(report)[0] or not is_reused, "no engine ran"
     if (is_reused or not isinstance(got, Exception)) and not scene.may_be_stale:
