@@ -29,6 +29,7 @@ from fxsplit_backend.serving.generation import (
     usual_form,
 )
 from fxsplit_backend.serving.on_copies import OnCopies
+from fxsplit_backend.serving.own_compile import PlainCall, compiles_itself, set_plain_call
 
 #: How many attributes and containers may lie between an object and its models.
 _DEPTH = 3
@@ -86,21 +87,28 @@ def attach(model: Module, accelerator: Accelerator) -> None:
     is_the_classes = getattr(own, "__func__", None) is type(model).forward and own.__self__ is model  # type: ignore[union-attr]
     own = None if is_the_classes else own
     vars(model)["forward"] = _Forward(model, accelerator, own)
-    Follower(_own_the_forward, _is_pickled).follow(model)
+    _follow(model)
     if own is not None:  # Not reached through `forward`, which someone may wrap in turn.
         vars(model)["_forward_before_fxsplit"] = own
     _attach_parts(dict(model.named_modules()), accelerator)
 
 
-def _own_the_forward(twin: Module) -> None:
-    """A shallow copy starts with the `forward` of its original."""
+def _follow(module: Module) -> None:
+    Follower(_own_the_methods, _is_pickled).follow(module)
+    set_plain_call(module, True)
+
+
+def _own_the_methods(twin: Module) -> None:
+    """A shallow copy starts with those of its original. A part's copy is a plain module."""
     forward = vars(twin).get("forward")
     if isinstance(forward, _Forward) and forward.module is not twin:
         vars(twin)["forward"] = _Forward(twin, forward.accelerator, forward.own)
+    set_plain_call(twin, forward is not None)
 
 
 def _is_pickled(attribute: Any) -> bool:
-    return not isinstance(attribute, _Forward) or attribute.own is not None
+    is_added = isinstance(attribute, _Forward) and attribute.own is None
+    return not (is_added or isinstance(attribute, PlainCall))
 
 
 def _attach_parts(modules: Mapping[str, Module], accelerator: Accelerator) -> None:
@@ -109,6 +117,8 @@ def _attach_parts(modules: Mapping[str, Module], accelerator: Accelerator) -> No
         has_layers = any(next(child.parameters(), None) is not None for child in module.children())
         if path and has_layers and _has_forward(module):
             hooks.replace_call(module, _Entrance(module, accelerator, path, _call))
+            if compiles_itself(module):
+                _follow(module)
 
 
 # Dynamo starts in a copy of one of these, so that no two modules share a limit on recompiles.

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import pickle
 
 import pytest
 import torch
@@ -211,6 +212,41 @@ def test_a_static_cache_gives_eagers_tokens_also_after_loading(openvino_programs
     fxsplit.save(model, tmp_path / "static")
     fxsplit.load(twin, tmp_path / "static", {"on_miss": "raise"})
     assert torch.equal(twin.generate(ids, **settings), want)
+
+
+@pytest.mark.parametrize("is_a_part", [False, True])
+def test_generate_does_not_compile_an_accelerated_model_itself(is_a_part, monkeypatch, tmp_path):
+    def on_any_device(**settings):
+        config = transformers.CompileConfig(**settings)
+        config._compile_all_devices = True  # As on a GPU.
+        return config
+
+    def inner(thing):
+        return thing[0] if is_a_part else thing
+
+    def generate(thing, **settings):
+        settings = {"cache_implementation": "static", "compile_config": on_any_device(**settings)}
+        return inner(thing).generate(torch.arange(1, 9)[None], max_new_tokens=4, **settings)
+
+    compiled = []
+    monkeypatch.setattr(torch, "compile", lambda call, **_: compiled.append(call) or call)
+    thing = torch.nn.Sequential(decoder()).eval() if is_a_part else decoder()
+    want = generate(copy.deepcopy(thing))
+    assert compiled.pop()
+    fxsplit.accelerate(thing)
+    if not is_a_part:
+        with fxsplit.record() as report:
+            assert torch.equal(generate(thing), want)
+            assert torch.equal(generate(copy.deepcopy(thing)), want)
+        assert served(report) and not compiled
+    for each in (thing, copy.copy(thing), copy.deepcopy(thing)):
+        assert inner(each).get_compiled_call(None).__self__ is inner(each) and not compiled
+    with pytest.warns(fxsplit.FxsplitWarning, match="compile_config has no effect"):
+        inner(thing).get_compiled_call(on_any_device(mode="max-autotune"))
+    assert b"fxsplit" not in (pickled := pickle.dumps(thing))
+    assert "get_compiled_call" not in vars(inner(pickle.loads(pickled)))
+    inner(thing).save_pretrained(tmp_path)
+    assert not any("compile" in path.read_text() for path in tmp_path.glob("*.json"))
 
 
 def test_like_layers_share_their_sizes_and_the_arithmetic_on_them(monkeypatch):
