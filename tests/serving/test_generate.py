@@ -91,6 +91,7 @@ def test_generate_appends_in_place_and_a_kept_chat_is_safe_from_its_branches(mon
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("waiting")
 def test_a_sliding_window_gives_eagers_tokens():
     model = decoder(transformers.MistralConfig, sliding_window=14)
     want = chat(model)
