@@ -120,12 +120,6 @@ def _axis_of_a_cache(path: str) -> str | None:
     return axis if count else None
 
 
-def has_symbolic_results(graph: GraphModule) -> bool:
-    results = graph.graph.output_node().all_input_nodes
-    sizes = (size for node in results if is_tensor(node) for size in value_of(node).shape)
-    return any(not isinstance(expression(size), int) for size in sizes)
-
-
 def settle_small_sizes(graph: GraphModule) -> None:
     """A trace for sizes from 1 takes it that `squeeze` meets no 1, and that nothing is empty but
     a KV cache that a prompt extends."""

@@ -131,7 +131,7 @@ class Describer:
         if issubclass(kind, ModuleType):
             if sys.modules.get(name := imported_as(vars(value))) is not value:
                 raise Incomparable(f"the module {name}, which cannot be imported")
-            return "module", self._module(name)
+            return "module", self._module(name), self._mentioned_in(value)
         if issubclass(kind, type):
             return self._class(value)
         if kind is CodeType:
@@ -147,6 +147,13 @@ class Describer:
         if issubclass(kind, enum.Enum):
             return self._describe((kind, value.name, value.value))
         return self._as_pickle_would(value, kind)
+
+    def _mentioned_in(self, module: ModuleType) -> list[str]:
+        """Dynamo has no guard on `hasattr` of a module. What is imported on demand is left out."""
+        own = vars(module).copy()
+        is_lazy = type(module) is not ModuleType or "__getattr__" in own
+        names = () if is_lazy or goes_with_versions(module.__name__) else self._attributes
+        return sorted(name for name in own.keys() & names if type(own[name]) is not ModuleType)
 
     def _class(self, kind: type) -> str:
         if id(kind) not in self._classes:

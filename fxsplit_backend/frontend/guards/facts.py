@@ -5,7 +5,7 @@ import functools
 import os
 import re
 import sys
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType, ModuleType
@@ -18,7 +18,7 @@ from fxsplit_backend._torch.sources import LocalSource, Source, root_of
 from fxsplit_backend.frontend.guards.code import named, names_in
 from fxsplit_backend.frontend.guards.conditions import why_it_fails
 from fxsplit_backend.frontend.guards.describe import PLAIN, Describer, Incomparable, Signature
-from fxsplit_backend.frontend.guards.kinds import Observation, Observer
+from fxsplit_backend.frontend.guards.kinds import Observation, Observer, positions_in_order
 from fxsplit_backend.frontend.guards.paths import Given, Paths
 from fxsplit_backend.frontend.guards.words import Summary, change, other_arguments, summary_of
 
@@ -137,9 +137,13 @@ class _Reading:
             yield observation, value
 
     def _implied(self, guard: Guard) -> list[Observation]:
-        """A dict whose entries are guarded by position has to keep its length too."""
-        is_ordered = guard.kind == "TYPE_MATCH" and guard.source in self._frame.whole.ordered
-        return [Observation("the length of {}", guard.source, ((len,),))] * is_ordered
+        """A dict whose entries are guarded by position has to keep its length and order too."""
+        if guard.kind != "TYPE_MATCH" or guard.source not in self._frame.whole.ordered:
+            return []
+        found = [Observation("the length of {}", guard.source, ((len,),))]
+        if isinstance(self._frame.values[guard.source], OrderedDict):
+            found.append(Observation("the order of {}", guard.source, ((positions_in_order,),)))
+        return found
 
     def defaults(self) -> dict[Signature, frozenset[str]]:
         """Dynamo guards no default of a function that it reaches through a new object."""

@@ -77,7 +77,7 @@ def keys_in_any_order(mapping: dict[Any, Any]) -> frozenset[Any]:
     return frozenset(dict.keys(mapping))
 
 
-def _positions_in_order(mapping: OrderedDict[Any, Any]) -> list[int]:
+def positions_in_order(mapping: OrderedDict[Any, Any]) -> list[int]:
     """Where each key stands in the dict beneath, which `move_to_end` does not change."""
     positions = {key: position for position, key in enumerate(dict.keys(mapping))}
     return [positions[key] for key in OrderedDict.keys(mapping)]
@@ -210,7 +210,7 @@ _OBSERVATIONS: dict[str, Callable[[Guard, Observer], list[Observation]]] = {
     "DICT_KEYS_MATCH": _keys,
     "DICT_VERSION": _by("{}", (dict.copy,)),
     "MAPPING_KEYS_CHECK": _by("the set of keys of {}", (list,)),
-    "ORDERED_DICT_ORDER_MATCH": _by("the order of {}", (_positions_in_order,)),
+    "ORDERED_DICT_ORDER_MATCH": _by("the order of {}", (positions_in_order,)),
     "ORDERED_DICT_KEYS_MATCH": _by("the order of {}", (OrderedDict.keys,), (list,)),
     **dict.fromkeys(("DICT_CONTAINS", "DICT_NOT_CONTAINS"), _has(dict.__contains__, "key")),
     **dict.fromkeys(("SET_CONTAINS", "SET_NOT_CONTAINS"), _has(operator.contains, "key")),
