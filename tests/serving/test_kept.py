@@ -51,6 +51,10 @@ def test_the_second_run_does_no_work_at_any_batch(run, target):
     assert run(wide, targets=[target]) == run(wide, X[:1], targets=[target], nvtx=False) == set()
 
 
+def test_a_call_with_odd_strides_keeps_its_engine_too(run):
+    assert (run(x=X[::2]), run(x=X[::2]), run()) == (ALL, set(), set())
+
+
 def test_a_chat_is_kept(work):
     def chat(model):
         ids = torch.arange(1, 10)[None]
@@ -93,7 +97,7 @@ SOURCE = """
 import collections, torch
 import settings_of_kept as settings
 SCALE = 2.0
-ORDER = collections.OrderedDict(a=torch.sin, b=torch.exp)
+ORDER = collections.OrderedDict(a=torch.sin, b=torch.cos)
 
 def helper(x, shift=1.0):
     return x.tanh() + shift
@@ -106,6 +110,8 @@ class Net(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.layer, self.gain = torch.nn.Linear(8, 8), 3.0
+        self.layer.register_forward_hook(lambda module, args, y: y + 1)
+        self.layer.register_forward_hook(lambda module, args, y: y * 2, prepend=False)
 
     def forward(self, x):
         x = helper(self.layer(x)) * SCALE * self.gain * getattr(settings, "EXTRA", 1.0)
@@ -121,6 +127,7 @@ EDITS = {
     "attribute": (", 3.0", ", 3.5"),
     "assumed constant": ("SCALE = 2.0", "SCALE = 2.0; settings.NEGATED = True"),
     "new attribute of a module": ("SCALE = 2.0", "SCALE = 2.0; settings.EXTRA = 0.5"),
+    "order of hooks": ("prepend=False", "prepend=True"),
     "order": ("def helper", "ORDER.move_to_end('a')\ndef helper"),
 }
 
@@ -131,6 +138,7 @@ def test_an_edit_to_any_code_or_value_is_a_miss_and_a_comment_is_none(run, tmp_p
     (tmp_path / "settings_of_kept.py").write_text("NEGATED = False")
 
     def script(text):
+        monkeypatch.setattr(torch.utils.hooks.RemovableHandle, "next_id", 0)  # As in a new process.
         (tmp_path / "script_of_kept.py").write_text(text)
         importlib.invalidate_caches()
         try:

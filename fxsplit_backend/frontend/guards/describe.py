@@ -148,7 +148,7 @@ class Describer:
             return self._describe((kind, value.name, value.value))
         return self._as_pickle_would(value, kind)
 
-    def _mentioned_in(self, module: ModuleType) -> list[str]:
+    def _mentioned_in(self, module: Any) -> list[str]:
         """Dynamo has no guard on `hasattr` of a module. What is imported on demand is left out."""
         own = vars(module).copy()
         is_lazy = type(module) is not ModuleType or "__getattr__" in own

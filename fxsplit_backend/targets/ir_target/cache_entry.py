@@ -25,7 +25,7 @@ class _WrittenMeanwhile(Exception):
 
 @dataclass(frozen=True)
 class Entry:
-    """`notes` says, for the report, whether the cache had the program. `keys` gets its key there."""
+    """`notes` says, for the report, whether the cache had the program. `keys` gets its key."""
 
     cache: Cache | None = None
     notes: dict[str, Any] = field(default_factory=dict)
