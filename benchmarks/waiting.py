@@ -65,7 +65,9 @@ def _run(way: str, job: Job) -> Run:
     cache = job.scratch / ("first run" if way == "second run" else way)
     os.environ |= {"XDG_CACHE_HOME": str(cache), "TORCHINDUCTOR_CACHE_DIR": str(cache)}
     sys.path.insert(0, str(job.optimum if way == "export" else job.checkout))
-    sys.modules.update(diffusers=None, peft=None, torchao=None, kernels=None, nncf=None)
+    if way == "export":  # These need the newer transformers, or report their use.
+        sys.modules.update(diffusers=None, peft=None, torchao=None, kernels=None, nncf=None)
+        sys.modules.update(openvino_telemetry=None)
     import transformers
 
     transformers.logging.set_verbosity_error()
