@@ -134,6 +134,10 @@ class Builder:
             return False
         return self.failures.reason is None
 
+    def check_ahead(self, call: Call, *, batches: bool) -> None:
+        if (general := self.table_for(call).general) and general.has_passed:
+            self.checker.check_ahead(general, call, batches=batches)
+
     def prepare(self, made_up: Call) -> None:
         """Builds an engine. The first real call checks it, or meets its fault."""
         self._jobs.do(self._build_unchecked, self.table_for(made_up), made_up, waits=True)

@@ -128,6 +128,10 @@ class CompiledGraph:
     def was_needed_because(self, cause: str) -> None:
         self._notes.tracing = self._notes.tracing._replace(cause=cause)
 
+    @property
+    def has_moved(self) -> bool:
+        return bool(self._moves)
+
     def target_names(self) -> set[str]:
         return {target.name for target in self._schedule.plan.targets}
 
@@ -157,8 +161,8 @@ class CompiledGraph:
                 self._run(self._schedule, list(args), (), [])
             repeats -= not is_ready or race.calls == scored
 
-    def build_ahead(self, args: Sequence[Any]) -> bool:
-        return build_ahead(self._schedule, args)
+    def build_ahead(self, args: Sequence[Any], *, checks: bool = False) -> bool:
+        return build_ahead(self._schedule, args, checks)
 
     def __call__(self, args: list[Any]) -> Any:
         if rehearsing_threads and is_rehearsing():

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fxsplit_backend._torch.host import for_the_host
 from fxsplit_backend.graph.values import acts_on_the_world, is_opaque, is_random
 from fxsplit_backend.runtime.piece import HostPiece
 from fxsplit_backend.runtime.steps import Schedule
@@ -31,10 +32,11 @@ def is_rehearsing() -> bool:
     return threading.get_ident() in rehearsing_threads
 
 
-def build_ahead(schedule: Schedule, args: Sequence[Any]) -> bool:
+def build_ahead(schedule: Schedule, args: Sequence[Any], checks: bool) -> bool:
     """Goes through a copy of a call in the worker, and queues the builds that its pieces need.
 
     Returns whether it needed none. It stops at a piece whose running anyone could notice.
+    With `checks`, engines that are ready are checked at other sizes.
     """
     values, is_ready = list(args), True
     due = [step for step in schedule.steps if not isinstance(step.runner, HostPiece)]
@@ -49,7 +51,10 @@ def build_ahead(schedule: Schedule, args: Sequence[Any]) -> bool:
         due.remove(step)
         call, _held = runner.call_of(inputs)
         if runner.builder.build_ahead(call):
-            values += runner.run(inputs)[0]  # An engine's first call is slow.
+            for_the_host(runner.core.module)  # This is slow the first time, as the engine is.
+            values += runner.run(inputs)[0]
+            if checks:
+                runner.builder.check_ahead(call, batches=False)
         else:
             is_ready = False
             values += runner.on_host(call, inputs) if due else ()

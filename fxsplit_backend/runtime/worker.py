@@ -15,8 +15,9 @@ from fxsplit_backend._torch.tracing import MustNotTrace, without_tracing
 #: A thread that wants the GIL waits 5 ms for it, and a call in eager wants it after each operator.
 #: So the worker runs for a slice, and then pauses until that is its share of the time.
 _SLICE, _SHARE, _LONGEST_PAUSE = 0.002, 0.2, 0.05
-#: If no other thread has computed during a pause, the next slice is this long.
-_LONE_SLICE = 0.04
+#: If no other thread has computed in the pauses for a while, slices and pauses are this long. The
+#: system may add up their time only at each of its ticks.
+_LONE_SLICE, _LONE_PAUSE = 0.05, 0.015
 _NAME = "fxsplit-builder"
 
 
@@ -93,9 +94,10 @@ class Worker:
 
     def _run(self, job: Callable[[], object]) -> None:
         resumed, used, length = time.perf_counter(), time.thread_time(), _SLICE
+        quiet = 0.0
 
         def on_each_function_call(frame: FrameType, _event: str, _arg: object) -> None:
-            nonlocal resumed, used, length
+            nonlocal resumed, used, length, quiet
             if (elapsed := time.perf_counter() - resumed) > length:
                 if self._is_exiting and not frame.f_code.co_name.startswith("__"):
                     # Raising ends the tracing, and a weak reference's callback would swallow it.
@@ -104,10 +106,11 @@ class Worker:
                     raise _Cancelled
                 pause = (time.thread_time() - used) / _SHARE - elapsed
                 if pause > 0 and not self._waiters:
-                    pause = min(pause, _LONGEST_PAUSE) if length == _SLICE else _LONE_SLICE / 5
+                    pause = min(pause, _LONGEST_PAUSE) if length == _SLICE else _LONE_PAUSE
                     before = time.process_time()
                     time.sleep(pause)
-                    length = _LONE_SLICE if time.process_time() - before < pause / 10 else _SLICE
+                    quiet = quiet + pause if time.process_time() - before < pause / 10 else 0
+                    length = _LONE_SLICE if quiet >= _LONE_SLICE else _SLICE
                 resumed, used = time.perf_counter(), time.thread_time()
 
         sys.settrace(on_each_function_call)

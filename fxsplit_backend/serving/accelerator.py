@@ -16,7 +16,7 @@ from fxsplit_backend.collector import seldom_collecting
 from fxsplit_backend.errors import FxsplitError, warn
 from fxsplit_backend.frontend.bytecode import FrameKey, key_of
 from fxsplit_backend.option_parser import parse_options
-from fxsplit_backend.progress import Wait, waiting
+from fxsplit_backend.progress import waiting
 from fxsplit_backend.report.breaks import in_plain_words
 from fxsplit_backend.runtime.rehearsal import is_rehearsing
 from fxsplit_backend.serving.background import Background, NoChild, is_idle, proving
@@ -132,37 +132,35 @@ class Accelerator:
                 return frames.in_eager()
         if earlier and len(earlier) >= recompile_limit(_MOST_GRAPHS):
             return self._at_the_limit(earlier, frame)
-        call = current_call()
-        miss = Miss(frame, call.module if call else None, trace)
-        if on_miss == "background" and not _may_wait() and self._leave_to_a_child(miss, reasons):
-            return frames.in_eager()
         with contextlib.ExitStack() as now:
-            at_the_end, wait = self._wait(now, reasons() or _first_time(frame))
-            if (outcome := self._tracer.find(miss)) is None:
-                wait.what = f"compiling {self.name}"
-                outcome = self._tracer.trace(miss)
-            self._take(frame, outcome, reasons())
-            if outcome.obstacle:
-                wait.remarks.append(f"{NOT_KEPT} {outcome.obstacle}")
-            if (new := outcome.trace) is None:
-                assert outcome.answer is not None
-                return outcome.answer
-            if new.graph is not None:
-                at_the_end.callback(keep, new.graph, if_built=isinstance(new, KeptTrace))
-            return new.answer(frame)
+            ending = call.ending if (call := current_call()) else now
+            miss = Miss(frame, call.module if call else None, trace)
+            is_left = on_miss == "background" and not _may_wait()
+            if is_left and self._leave_to_a_child(miss, reasons, ending):
+                return frames.in_eager()
+            return self._in_the_call(miss, reasons(), ending)
 
-    def _wait(self, now: contextlib.ExitStack, why: str) -> tuple[contextlib.ExitStack, Wait]:
-        """The wait lasts to the end of the outermost call, which builds and checks the engines."""
-        call, is_shown = current_call(), self.options.progress
-        if call is not None and call.waiting is not None:
-            return call.waiting
-        end = now if call is None else contextlib.ExitStack()
-        what = f"loading {self.name} from the cache"
-        both = end, end.enter_context(waiting(what, why, is_shown=is_shown))
-        end.enter_context(seldom_collecting())
-        if call is not None:
-            call.waiting = both
-        return both
+    def _in_the_call(self, miss: Miss, cause: str, ending: contextlib.ExitStack) -> frames.Answer:
+        """The wait lasts until the outermost call's `ending`, since that builds the engines."""
+        call = current_call()
+        if (wait := call.wait if call else None) is None:
+            what, why = f"loading {self.name} from the cache", cause or _first_time(miss.frame)
+            wait = ending.enter_context(waiting(what, why, is_shown=self.options.progress))
+            ending.enter_context(seldom_collecting())
+            if call is not None:
+                call.wait = wait
+        if (outcome := self._tracer.find(miss)) is None:
+            wait.what = f"compiling {self.name}"
+            outcome = self._tracer.trace(miss)
+        self._take(miss.frame, outcome, cause)
+        if outcome.obstacle:
+            wait.remarks.append(f"{NOT_KEPT} {outcome.obstacle}")
+        if (new := outcome.trace) is None:
+            assert outcome.answer is not None
+            return outcome.answer
+        if new.graph is not None:
+            ending.callback(keep, new.graph, if_built=isinstance(new, KeptTrace))
+        return new.answer(miss.frame)
 
     def _take(self, frame: frames.Frame, outcome: Outcome, cause: str) -> None:
         key, graph = key_of(frame.f_code), outcome.trace.graph if outcome.trace else None
@@ -178,12 +176,16 @@ class Accelerator:
         elif outcome.skipped is not None:
             self.skipped[key] = outcome.skipped
 
-    def _leave_to_a_child(self, miss: Miss, reasons: Callable[[], str]) -> bool:
+    def _leave_to_a_child(
+        self, miss: Miss, reasons: Callable[[], str], ending: contextlib.ExitStack
+    ) -> bool:
         """Returns False if the call has to trace the frame itself."""
+
+        def work() -> tuple[Outcome, str]:
+            return self._tracer.in_a_child(miss), reasons()
+
         try:
-            if self._background.start(
-                miss.frame, lambda: (self._tracer.in_a_child(miss), reasons())
-            ):
+            if self._background.start(miss.frame, work, ending):
                 self.history.traced(miss.frame.f_code.co_qualname, None)
         except NoChild as why:
             self._warn_once(

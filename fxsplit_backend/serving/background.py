@@ -67,8 +67,16 @@ class Background:
         self._pending: set[tuple[int, Hashable]] = set()
         self._failures, self._obstacles = Counter[Hashable](), dict[Hashable, str]()
 
-    def start(self, frame: frames.Frame, work: Callable[[], tuple[Outcome, str]]) -> bool:
-        """Has a child do `work`, and returns whether it has been started now. Raises NoChild."""
+    def start(
+        self,
+        frame: frames.Frame,
+        work: Callable[[], tuple[Outcome, str]],
+        call: contextlib.ExitStack,
+    ) -> bool:
+        """Has a child do `work` once the `call` has ended. Returns whether one was started now.
+
+        Raises NoChild.
+        """
         kind = key_of(frame.f_code), kind_of(dict(frame.f_locals))
         if obstacle := self._obstacles.get(kind) or children.obstacle():
             raise NoChild(obstacle)
@@ -84,7 +92,7 @@ class Background:
 
         self._pending.add(own)
         try:
-            children.start(lambda: pickle.dumps(work()), on_end)
+            call.callback(children.start(lambda: pickle.dumps(work()), on_end))
         except OSError as error:
             self._pending.discard(own)
             raise NoChild(f"no process could be started ({error.strerror})") from None
@@ -109,10 +117,12 @@ class Background:
         assert outcome.kept is not None
         candidate = Candidate(outcome.kept, self._options)
         with frame.modes(), _proving():
-            if not self._is_needed(frame):
-                return
-            # A guard on the identity of one of the snapshot's objects would fit no real call.
-            fits = candidate.trace.fits(frame) and candidate.trace.fits(Snapshot(frame))
+            is_adopted, twin = candidate.trace.adopt(frame), Snapshot(frame)
+            with WORKER.without_pauses():  # Calls that check their own guards wait meanwhile.
+                if not self._is_needed(frame):
+                    return
+                # A guard on the identity of one of the snapshot's objects would fit no real call.
+                fits = is_adopted and candidate.trace.fits(twin)
             candidate.take()
         trace = candidate.trace if fits else candidate.afresh()
         trace.load()

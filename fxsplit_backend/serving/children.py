@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import gc
 import os
+import select
 import signal
 import sys
 import threading
@@ -25,6 +26,8 @@ from fxsplit_backend.runtime.worker import WORKER
 _STALL_SECONDS = 60
 #: The program comes first, but a child still gets a quarter of a core from a busy one.
 _NICENESS = 5
+#: For so long at most, the call that has forked has the cores to itself.
+_HEAD_START_MS = 2000
 
 #: The thread that waits for each child, by the child's process id.
 running: dict[int, threading.Thread] = {}
@@ -37,17 +40,25 @@ def obstacle() -> str | None:
     return "a forked process cannot use CUDA" if torch.cuda.is_initialized() else None
 
 
-def start(work: Callable[[], bytes], on_end: Callable[[bytes], None]) -> None:
-    """`on_end` is called in another thread, with no bytes if the child died. Raises OSError."""
-    reading, writing = os.pipe()
+def start(work: Callable[[], bytes], on_end: Callable[[bytes], None]) -> Callable[[], None]:
+    """Returns the function that lets the child begin, so that the caller can finish first.
+
+    `on_end` is called in another thread, with no bytes if the child died. Raises OSError.
+    """
+    (reading, writing), gate = os.pipe(), os.eventfd(0)
     try:
         if (child := os.fork()) == 0:
-            _live(work, writing)
+            _live(work, writing, gate)
     except OSError:
         os.close(reading)
+        os.close(gate)
         raise
     finally:
         os.close(writing)
+
+    def begin() -> None:
+        os.eventfd_write(gate, 1)
+        os.close(gate)
 
     def wait() -> None:
         try:
@@ -62,6 +73,7 @@ def start(work: Callable[[], bytes], on_end: Callable[[bytes], None]) -> None:
 
     running[child] = threading.Thread(target=wait, name="fxsplit-child", daemon=True)
     running[child].start()
+    return begin
 
 
 def join() -> None:
@@ -71,11 +83,14 @@ def join() -> None:
     WORKER.join()
 
 
-def _live(work: Callable[[], bytes], pipe: int) -> NoReturn:
+def _live(work: Callable[[], bytes], pipe: int, gate: int) -> NoReturn:
     try:
         gc.freeze()  # Collecting would run the program's finalizers, and copy all its pages.
-        _let_go(pipe)
+        _let_go({pipe, gate})
         os.nice(_NICENESS)
+        poll = select.poll()
+        poll.register(gate, select.POLLIN)
+        poll.poll(_HEAD_START_MS)
         clock = time.pthread_getcpuclockid(threading.get_ident())
         threading.Thread(target=_watch, args=(os.getppid(), clock), name="fxsplit-watch").start()
         with seldom_collecting():
@@ -86,7 +101,7 @@ def _live(work: Callable[[], bytes], pipe: int) -> NoReturn:
         os._exit(0)
 
 
-def _let_go(pipe: int) -> None:
+def _let_go(own: set[int]) -> None:
     """Of the program's signal handlers, files and connections. Their numbers stay taken."""
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)) or number == signal.SIGALRM:
@@ -94,7 +109,7 @@ def _let_go(pipe: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # A Ctrl-C may only cut one answer short.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     nothing = os.open(os.devnull, os.O_RDWR)
-    for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {pipe, nothing}:
+    for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {*own, nothing}:
         os.dup2(nothing, descriptor)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import threading
 from collections import Counter
@@ -61,22 +62,27 @@ _thread = _Thread()
 
 
 class Call:
-    """Goes round the outermost call of a thread. If it is `waiting`, its end closes that stack."""
+    """Goes round the outermost call of a thread. `wait` is set once it has to wait."""
 
     record: Record | None = None
-    waiting: tuple[contextlib.ExitStack, Wait] | None = None
+    wait: Wait | None = None
     is_permitted = False
 
     def __init__(self, history: "History", path: str, module: Module, arguments: Any) -> None:
         self._history, self.path, self.module, self.arguments = history, path, module, arguments
+
+    @functools.cached_property
+    def ending(self) -> contextlib.ExitStack:
+        """It is left when the call ends."""
+        return contextlib.ExitStack()
 
     def __enter__(self) -> None:
         _thread.call = self
 
     def __exit__(self, *exception: Any) -> None:
         _thread.call = None
-        if self.waiting is not None:
-            self.waiting[0].__exit__(*exception)
+        if "ending" in vars(self):
+            self.ending.__exit__(*exception)
         if self.is_permitted and not is_rehearsing():
             self._history.tell_of_unmatched()
 

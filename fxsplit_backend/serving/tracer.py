@@ -158,6 +158,7 @@ class Tracer:
         with contextlib.suppress(Exception), noting_warnings() as warned, WORKER.waiting():
             with torch.no_grad(), without_autocast():
                 graph.settle(args, races=False)
+                graph.build_ahead(args, checks=True)
             if (built := kept.with_graph(graph)).valid is Valid.ENGINES and not warned:
                 return built
         return None

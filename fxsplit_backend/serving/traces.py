@@ -52,9 +52,12 @@ class Trace(abc.ABC):
     def why_not(self, frame: frames.Frame) -> str:
         return self._guards_for(frame).why_not(frame)
 
+    def adopt(self, frame: frames.Frame) -> bool:
+        """The part of `fits` that is slow, once: see `Guards.adopt`."""
+        return self._guards_for(frame).adopt(frame)
+
     def fits(self, frame: frames.Frame) -> bool:
-        guards = self._guards_for(frame)
-        return guards.adopt(frame) and guards.fits(frame.f_locals)
+        return self.adopt(frame) and self._guards_for(frame).fits(frame.f_locals)
 
     def answer(self, frame: frames.Frame) -> frames.Answer:
         """For Dynamo's cache, which may outlive the model, and so holds nothing of it."""

@@ -88,9 +88,8 @@ class _PieceCalls:
             builder.provide(builder.table_for(call), call)  # It may have to warn of an obstacle.
 
     def check_ahead(self) -> None:
-        (call, _held), builder = self._piece.call_of(self.last), self._piece.builder
-        if (general := builder.table_for(call).general) and general.has_passed:
-            builder.checker.check_ahead(general, call)
+        call, _held = self._piece.call_of(self.last)
+        self._piece.builder.check_ahead(call, batches=True)
 
     def fix_shapes(self) -> None:
         """Has an engine built for each hot shape, and repeats its call until that is timed."""

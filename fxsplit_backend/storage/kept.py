@@ -4,6 +4,7 @@ A file is named by a key, of all that no guard covers, and by the time at which 
 engines are references to the cache's entries.
 """
 
+import atexit
 import contextlib
 import dataclasses
 import logging
@@ -16,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from fxsplit_backend._torch import pickling
 from fxsplit_backend._torch.reuse import torch_settings
 from fxsplit_backend.files.cache import ENTRY, UNFINISHED, Cache, key_of
 from fxsplit_backend.files.places import Place, note_place, place_of
@@ -23,6 +25,7 @@ from fxsplit_backend.files.private import private_folder
 from fxsplit_backend.options import OF_SERVING, Options
 from fxsplit_backend.runtime.graph import CompiledGraph, StoredGraph
 from fxsplit_backend.storage.graphs import ENGINES, Valid, dump_stored, load_graph, surroundings
+from fxsplit_backend.storage.verdicts import new_verdicts, take_verdicts
 from fxsplit_backend.targets.registry import constructor_of
 
 #: Of one key, so many files that this process does not use may stay. A miss has to read them all.
@@ -47,7 +50,8 @@ class Unkept(Exception):
 class Kept:
     """`trace` is for its owner to read, and `warnings` were given while it was made.
 
-    `entries` are the keys in the cache that the graph's engines need.
+    `entries` are the keys in the cache that the graph's engines need, and `verdicts` has what
+    their checks have shown since the graph was written.
     """
 
     trace: bytes
@@ -55,6 +59,7 @@ class Kept:
     graph: bytes | None = None
     valid: Valid = Valid.TRACES
     entries: Collection[str] = ()
+    verdicts: bytes = b""
 
     def with_graph(self, graph: CompiledGraph) -> "Kept":
         """Leaves out what came of one run's timings, faults or data, and what was not planned for
@@ -99,7 +104,10 @@ class Kept:
             weakref.finalize(array, id, found[key.key]).atexit = False  # Keeps it in `_mapped`.
             return array
 
-        return load_graph(self.graph, options, self.valid, unshelve)
+        graph = load_graph(self.graph, options, self.valid, unshelve)
+        if self.verdicts:
+            take_verdicts(graph, pickling.loads(self.verdicts))
+        return graph
 
 
 def _entry(cache: Cache, key: str) -> np.ndarray | None:
@@ -122,14 +130,20 @@ class Shelf:
     def files(self, without: Collection[str] = ()) -> Iterator["KeptFile"]:
         """The oldest first, so that a call gets the trace that served it in the first run."""
         for name in (name for name in self._names() if name not in without):
-            try:
-                yield KeptFile(self, name, pickle.loads(self._folder.read(name)))
-            except FileNotFoundError:
-                pass
-            except OSError as error:
-                self._complain(error)
-                with contextlib.suppress(OSError):
-                    self._folder.remove(name)
+            if kept := self.read(name):
+                yield KeptFile(self, name, kept)
+
+    def read(self, name: str) -> Kept | None:
+        try:
+            kept: Kept = pickle.loads(self._folder.read(name))
+            return kept
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            self._complain(error)
+            with contextlib.suppress(OSError):
+                self._folder.remove(name)
+        return None
 
     def new_file(self, kept: Kept) -> "KeptFile":
         return KeptFile(self, f"{self.key}-{time.time_ns():020}{ENTRY}", kept)
@@ -189,6 +203,21 @@ def keep(graph: CompiledGraph, *, if_built: bool = False) -> None:
         file.shelf.write(file.name, file.kept.with_graph(graph))
     except (Unkept, *UNSTORABLE):
         _log.info("A graph cannot be kept for the next run", exc_info=True)
+
+
+@atexit.register
+def _keep_verdicts() -> None:
+    """So that the next run need not repeat this one's checks. It takes milliseconds."""
+    for graph, file in list(_files.items()):
+        with contextlib.suppress(*UNSTORABLE):
+            if (
+                not graph.has_moved
+                and (verdicts := new_verdicts(graph))
+                and (kept := file.shelf.read(file.name))
+            ):
+                file.shelf.write(
+                    file.name, dataclasses.replace(kept, verdicts=pickling.dumps(verdicts))
+                )
 
 
 def _has_built(graph: CompiledGraph) -> bool:

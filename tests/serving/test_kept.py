@@ -14,7 +14,7 @@ from fxsplit_backend.files import cache as caches
 from fxsplit_backend.files.private import private_folder
 from fxsplit_backend.storage import graphs, kept
 from tests.serving.test_generate import decoder
-from tests.spies import Spy, perceptron
+from tests.spies import Spy, perceptron, pieces, served
 
 ALL = {"trace", "plan", "translate"}
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
@@ -49,6 +49,21 @@ def test_the_second_run_does_no_work_at_any_batch(run, target):
 
     assert run(wide, targets=[target]) == ALL
     assert run(wide, targets=[target]) == run(wide, X[:1], targets=[target], nvtx=False) == set()
+
+
+def test_the_second_run_repeats_none_of_the_first_ones_checks():
+    def checks():
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model = fxsplit.accelerate(perceptron())
+        with fxsplit.record() as report:
+            for count in (2, 5, 16, 5, 5, 5):
+                model(torch.randn(count, 8))
+        kept._keep_verdicts()
+        assert served(report) == (6, 0)
+        return sum(pieces(report)[0]["notes"].get("checks", {}).values())
+
+    assert checks() > 3 and checks() == 0
 
 
 def test_a_call_with_odd_strides_keeps_its_engine_too(run):
