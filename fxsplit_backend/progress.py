@@ -63,7 +63,7 @@ class _Display:
         self._thread = threading.Thread(target=self._tick, name="fxsplit-progress", daemon=True)
         self._has_begun, self._width = False, 0
         is_a_notebook = type(sys.stderr).__module__.startswith("ipykernel.")
-        self._is_live = is_a_notebook or bool(sys.stderr and sys.stderr.isatty())
+        self._is_live = is_a_notebook or _is_a_terminal()
 
     def start(self) -> None:
         with contextlib.suppress(RuntimeError):  # Python starts no thread while it exits.
@@ -111,8 +111,15 @@ class _Display:
         self._width = len(words)
 
 
+def _is_a_terminal() -> bool:
+    """A program's stand-in for stderr may have no more than `write`, or be closed."""
+    with contextlib.suppress(AttributeError, ValueError):
+        return sys.stderr.isatty()
+    return False
+
+
 def _write(text: str) -> None:
-    with contextlib.suppress(OSError):  # The terminal may have gone.
+    with contextlib.suppress(OSError, ValueError):  # The terminal may have gone.
         print(text, end="", file=sys.stderr, flush=True)
 
 

@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 import time
+import types
 
 import pytest
 import torch
@@ -68,6 +69,13 @@ def test_a_terminal_or_a_notebook_sees_the_time_go_by(kind, told, monkeypatch, c
     assert "fxsplit: N s, building a piece" in ticks
     assert last.rstrip() == "fxsplit: done in N s. A remark"
     assert not told() and not capsys.readouterr().out
+
+
+def test_a_stand_in_for_stderr_needs_only_write(told, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", types.SimpleNamespace(write=len))
+    with progress.waiting("compiling Net", is_shown=True):
+        pass
+    assert len(told()) == 2
 
 
 def test_a_short_wait_is_silent_and_one_that_is_cut_short_says_so(caplog):

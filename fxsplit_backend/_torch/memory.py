@@ -44,12 +44,12 @@ def borrow(tensor: Tensor) -> Tensor:
 
 
 def clone_with_strides(tensor: Tensor) -> Tensor:
-    """With the same offset too, and on memory of its own."""
-    copy = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    copy.set_(
-        tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
-    )
-    return copy
+    """On memory of its own, of which only the pages with its elements are touched."""
+    shape, strides = tensor.shape, tensor.stride()
+    copy = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+    once = tuple(slice(None) if stride else slice(1) for stride in strides)
+    copy[once].copy_(tensor[once])
+    return copy.requires_grad_(tensor.requires_grad)
 
 
 def _start(tensor: Tensor) -> int:

@@ -33,9 +33,16 @@ def torch_settings() -> list[Any]:
     return [
         [(name, value) for name, value in items if type(value) in (bool, int)],
         [*map(len, hooks), torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()],
+        [_added_to(owner) for owner in (torch, torch.nn.functional, torch.Tensor)],
         os.environ.get("CUDA_VISIBLE_DEVICES"),
         group and (torch.distributed.get_rank(), torch.distributed.get_world_size()),
     ]
+
+
+def _added_to(owner: Any) -> list[str]:
+    """The names of its functions that are not torch's, such as those that a program has patched."""
+    functions = (item for item in list(vars(owner).items()) if type(item[1]) is FunctionType)
+    return sorted(name for name, function in functions if not _is_of_torch(function))
 
 
 def shadowed_parts(module: torch.nn.Module) -> list[str]:
@@ -46,6 +53,9 @@ def shadowed_parts(module: torch.nn.Module) -> list[str]:
 def unseen_code(graph: GraphModule) -> str | None:
     """Names something in Dynamo's graph that torch's version does not stand for, and that
     AOTAutograd would trace with no guard on it."""
+    # Python's operators lead to the special methods.
+    if special := [name for name in _added_to(torch.Tensor) if name.startswith("__")]:
+        return f"Tensor.{special[0]}"
     for node in graph.graph.nodes:
         if node.op in ("get_attr", "call_module"):
             part = operator.attrgetter(node.target)(graph)

@@ -1,6 +1,7 @@
 """Notes what traced code does with its tensors, beyond what Dynamo's graph shows."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -8,7 +9,8 @@ from unittest import mock
 import torch
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.variables import TensorVariable, VariableTracker
+from torch._dynamo.symbolic_convert import compare_op_handlers as handlers
+from torch._dynamo.variables import ConstantVariable, TensorVariable, VariableTracker
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 
@@ -20,8 +22,8 @@ class Uses(NamedTuple):
     """Its paths are as in "L['args'][0]".
 
     `inputs` has the path of each placeholder. `asked` has the nodes on which a noted method was
-    called, whose answer may have become a constant. `kept` has the paths of the objects that the
-    code returns, stores or sets attributes of.
+    called, or that were compared with `is`, where the answer may have become a constant. `kept`
+    has the paths of the objects that the code returns, stores or sets attributes of.
     """
 
     inputs: dict[Node, str]
@@ -45,6 +47,15 @@ def judging_uses(
             uses_of(tx.output).asked.add(tensor.as_proxy().node)
         return call(tensor, tx, name, *args, **kwargs)
 
+    def comparing(usual: Callable[..., Any], tx: Any, operands: Any, *rest: Any) -> Any:
+        # Asking for a value's type has Dynamo guard it, which `x is None` must not.
+        has_a_constant = any(type(each) is ConstantVariable for each in operands)
+        if not has_a_constant and all(isinstance(each, TensorVariable) for each in operands):
+            uses_of(tx.output).asked.update(each.as_proxy().node for each in operands)
+        return usual(tx, operands, *rest)
+
+    by_identity = {op: functools.partial(comparing, handlers[op]) for op in ("is", "is not")}
+
     def load_value(codegen: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(value, VariableTracker) and value.source is not None:
             uses_of(codegen.tx.output).kept.add(_path_of(value.source))
@@ -62,6 +73,7 @@ def judging_uses(
 
     with (
         mock.patch.object(TensorVariable, "call_method", call_method),
+        mock.patch.dict(handlers, by_identity),
         mock.patch.object(PyCodegen, "__call__", load_value),
         mock.patch.object(OutputGraph, "remove_unused_graphargs", judge_and_prune),
     ):

@@ -61,6 +61,11 @@ class PrivateFolder:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(draft, dir_fd=folder)
 
+    def lies_in_a_private_one(self) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(_own_status(self.path.parent, "its folder"))
+        return False
+
     def touch(self, name: str) -> None:
         with self._opened() as folder:
             os.utime(name, dir_fd=folder, follow_symlinks=False)
@@ -79,8 +84,8 @@ class PrivateFolder:
             os.close(folder)
 
 
-def _own_status(descriptor: int, what: str) -> os.stat_result:
-    status = os.fstat(descriptor)
+def _own_status(file: int | Path, what: str) -> os.stat_result:
+    status = os.stat(file)
     if status.st_uid != os.geteuid():
         raise Untrusted(f"{what} belongs to another user")
     if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):

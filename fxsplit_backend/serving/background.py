@@ -47,7 +47,7 @@ class NoChild(Exception):
 
 
 def is_idle() -> bool:
-    """Whether a call that misses would start a child."""
+    """Whether no child and no job is under way."""
     return not (children.running or WORKER.jobs)
 
 
@@ -104,23 +104,30 @@ class Background:
         if outcome.skipped is not None:
             self._on_ready(frame, outcome, cause)
         elif outcome.kept is None:
-            self._failures[kind] += 1
-            if outcome.is_lasting or self._failures[kind] >= _MOST_FAILURES:
-                self._obstacles[kind] = outcome.obstacle or "Dynamo has declined it"
+            self._fail(kind, outcome.obstacle or "Dynamo has declined it", outcome.is_lasting)
         else:
             try:
-                self._prove(frame, outcome, cause)
+                if self._prove(frame, outcome, cause):
+                    del self._failures[kind]
+                else:  # If that recurs, a snapshot lacks what makes the call miss.
+                    self._fail(kind, "its arguments cannot be copied exactly", False)
             except (Exception, MustNotTrace) as error:  # It runs the program's code.
-                self._obstacles[kind] = f"its trace could not be loaded ({error!r})"
+                self._fail(kind, f"its trace could not be loaded ({error!r})", True)
 
-    def _prove(self, frame: Snapshot, outcome: Outcome, cause: str) -> None:
+    def _fail(self, kind: Hashable, obstacle: str, is_lasting: bool) -> None:
+        self._failures[kind] += 1
+        if is_lasting or self._failures[kind] >= _MOST_FAILURES:
+            self._obstacles[kind] = obstacle
+
+    def _prove(self, frame: Snapshot, outcome: Outcome, cause: str) -> bool:
+        """Returns False if the model has got a trace for the frame in another way."""
         assert outcome.kept is not None
         candidate = Candidate(outcome.kept, self._options)
         with frame.modes(), _proving():
             is_adopted, twin = candidate.trace.adopt(frame), Snapshot(frame)
             with WORKER.without_pauses():  # Calls that check their own guards wait meanwhile.
                 if not self._is_needed(frame):
-                    return
+                    return False
                 # A guard on the identity of one of the snapshot's objects would fit no real call.
                 fits = is_adopted and candidate.trace.fits(twin)
             candidate.take()
@@ -131,6 +138,7 @@ class Background:
             _Build(trace.graph, trace.arguments_of_graph(frame), ready)()
         else:
             ready()
+        return True
 
 
 class _Build:

@@ -49,7 +49,7 @@ class _Name(str):
 
 
 def _copied(thing: Any, depth: int, copies: dict[int, Any]) -> Any:
-    """A container is always copied, since the call may add to it."""
+    """What the call may fill is copied too: a list, a dict, or an object that has a None."""
     if id(thing) in copies or not depth:
         return copies.get(id(thing), thing)
     copies[id(thing)] = thing
@@ -58,15 +58,11 @@ def _copied(thing: Any, depth: int, copies: dict[int, Any]) -> Any:
     elif not isinstance(thing, torch.Tensor):
         parts = _parts(thing)
         new = {key: _copied(part, depth - 1, copies) for key, part in parts.items()}
-        is_open = type(thing) in (list, dict) or None in map(_unless_none, parts.values())
+        is_open = type(thing) in (list, dict) or any(part is None for part in parts.values())
         if is_open or any(new[key] is not parts[key] for key in parts):
             with contextlib.suppress(Exception):  # It is any class's code.
                 copies[id(thing)] = _like(thing, new)
     return copies[id(thing)]
-
-
-def _unless_none(part: Any) -> bool | None:
-    return None if part is None else True
 
 
 def _like(thing: Any, parts: dict[Any, Any]) -> Any:
@@ -74,15 +70,24 @@ def _like(thing: Any, parts: dict[Any, Any]) -> Any:
         return getattr(thing, "_make", type(thing))(parts.values())
     twin = copy.copy(thing)
     for key, part in parts.items() if twin is not thing else ():
-        (vars(twin) if type(key) is _Name else twin)[str(key) if type(key) is _Name else key] = part
+        if type(key) is _Name:
+            vars(twin)[str(key)] = part
+        else:
+            twin[key] = part
     return twin
 
 
-def kind_of(thing: Any, depth: int = _DEPTH) -> Hashable:
+def kind_of(arguments: dict[str, Any]) -> Hashable:
     """Equal for arguments that one trace is likely to serve: a size only counts as 1 or not."""
-    if isinstance(thing, torch.Tensor):
-        return thing.dtype, *(size == 1 for size in (() if thing.is_nested else thing.shape))
-    if thing is None or type(thing) is bool:
-        return thing
-    parts = _parts(thing) if depth else {}
-    return type(thing), *((str(key), kind_of(part, depth - 1)) for key, part in parts.items())
+    seen: set[int] = set()
+
+    def kind(thing: Any, depth: int) -> Hashable:
+        if isinstance(thing, torch.Tensor):
+            return thing.dtype, *(size == 1 for size in (() if thing.is_nested else thing.shape))
+        if thing is None or type(thing) is bool:
+            return thing
+        parts = _parts(thing) if depth and id(thing) not in seen else {}
+        seen.add(id(thing))
+        return type(thing), *((str(key), kind(part, depth - 1)) for key, part in parts.items())
+
+    return kind(arguments, _DEPTH)

@@ -1,11 +1,13 @@
 """Gets a trace for a frame that has none: the one that an earlier run has kept, or a new one."""
 
 import contextlib
+import functools
 import logging
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from types import MethodType
 from typing import Any
 
 import torch
@@ -167,6 +169,8 @@ class Tracer:
         """Its key has what Dynamo takes to stay as it is. Without one, there may be a reason."""
         if self._options.cache is None or (module := miss.module) is None:
             return None, ""
+        if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+            return None, "its lazy layers had no weights yet"
         dtypes = sorted({str(weight.dtype) for weight in module.parameters()})
         classes = [kind.__mro__ for kind in dict.fromkeys(map(type, module.modules()))]
         model = architecture.architecture_of(module), architecture.code_of(module), dtypes, classes
@@ -199,7 +203,7 @@ class Tracer:
             kept = Kept(_packed(trace, recorded, frame, outcome.breaks), warned)
         except UNSTORABLE as error:
             return replace(outcome, obstacle=str(error))
-        if odd := [call.func for call, result in recorded.assumed if type(result) not in PLAIN]:
+        if odd := [call.func for call, then in recorded.assumed if not _is_plain(call, then)]:
             unseen = getattr(odd[0], "__name__", str(odd[0]))
         if unseen or shelf is None:
             return replace(outcome, kept=kept, obstacle=UNSEEN.format(unseen) * bool(unseen))
@@ -210,10 +214,16 @@ class Tracer:
         return replace(outcome, kept=kept, file=file)
 
 
+def _is_plain(call: "functools.partial[Any]", result: Any) -> bool:
+    """Only then is a copy of the call the same call in another run."""
+    values = result, *call.args, *call.keywords.values()
+    return type(call.func) is not MethodType and all(type(value) in PLAIN for value in values)
+
+
 def _packed(
     trace: NewTrace, recorded: Recording, frame: frames.Frame, breaks: Sequence[Break]
 ) -> bytes:
     """Without its graph."""
-    assumed = {repr(call): (call, then) for call, then in recorded.assumed if type(then) in PLAIN}
+    assumed = {repr(call): (call, then) for call, then in recorded.assumed if _is_plain(call, then)}
     stored, sizes = trace.stored(lambda _graph: b""), sizes_seen(frame.f_code)
     return pickling.dumps(_Carried(stored, [*assumed.values()], sizes, breaks))

@@ -21,7 +21,7 @@ from fxsplit_backend._torch import pickling
 from fxsplit_backend._torch.reuse import torch_settings
 from fxsplit_backend.files.cache import ENTRY, UNFINISHED, Cache, key_of
 from fxsplit_backend.files.places import Place, note_place, place_of
-from fxsplit_backend.files.private import private_folder
+from fxsplit_backend.files.private import Untrusted, private_folder
 from fxsplit_backend.options import OF_SERVING, Options
 from fxsplit_backend.runtime.graph import CompiledGraph, StoredGraph
 from fxsplit_backend.storage.graphs import ENGINES, Valid, dump_stored, load_graph, surroundings
@@ -89,10 +89,11 @@ class Kept:
         return holding(plan, Valid.PLANS)
 
     def load_graph(self, options: Options) -> CompiledGraph:
-        """Without its engines, if the cache has lost an entry."""
+        """Without its engines and their verdicts if an entry is lost, or others may replace one."""
         assert self.graph is not None
         cache, found = options.cache, dict[str, Any]()
-        if cache is not None and self.valid is Valid.ENGINES:
+        folder = private_folder(cache.folder) if cache and self.valid is Valid.ENGINES else None
+        if cache and folder and folder.lies_in_a_private_one():
             found = {key: _entry(cache, key) for key in self.entries}
         if len(found) < len(self.entries) or any(entry is None for entry in found.values()):
             return load_graph(self.graph, options, min(self.valid, Valid.PLANS))
@@ -177,7 +178,7 @@ class Shelf:
 
     def _complain(self, error: OSError) -> None:
         self._cache.warn_once(
-            "writing",
+            "trusting" if isinstance(error, Untrusted) else "writing",
             f"A trace cannot be kept in {self._folder.path} ({error.strerror or error}), so it is "
             "made anew. Delete that folder, or set cache_dir to another one or to None.",
         )

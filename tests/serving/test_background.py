@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import types
 import warnings
 
 import psutil
@@ -16,7 +17,7 @@ from torch import nn
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.runtime.worker import WORKER
-from fxsplit_backend.serving import children, tracer
+from fxsplit_backend.serving import children, snapshots, tracer
 from tests.serving.test_generate import decoder
 from tests.spies import perceptron, served
 
@@ -79,6 +80,7 @@ def test_a_seeded_chat_samples_eagers_tokens_before_during_and_after(work):
     assert chat(model) == want and len(children.running) == 2
     while children.running or WORKER.jobs:
         assert chat(model) == want
+        threading.Event().wait(0.3)  # Calls without a pause leave the children little time.
     with work() as done:
         assert chat(model) == want
     assert not done and traces() == before
@@ -143,6 +145,25 @@ def test_a_model_that_changes_meanwhile_gets_no_stale_trace(held):
         results = settled(lambda: model(X))
     torch.testing.assert_close(results, [model[1](model[0](X))] * len(results))
     assert served(report)[0]
+
+
+def test_an_argument_that_requires_gradients_gets_its_trace():
+    model = fxsplit.accelerate(perceptron().requires_grad_(False), BACKGROUND)
+    settled(lambda: model(X))
+    with fxsplit.record() as report:
+        assert len(settled(lambda: model(X.clone().requires_grad_()))) == 2
+    assert served(report)[0]
+
+
+def test_a_snapshot_copies_only_the_elements_and_meets_each_object_once():
+    peers = [types.SimpleNamespace(row=torch.arange(1000.0)[5:8].expand(2, 3)) for _ in range(300)]
+    for peer in peers:
+        peer.peers = peers
+    frame = types.SimpleNamespace(f_code=None, f_globals={}, f_locals={"peer": peers[0]})
+    row = snapshots.Snapshot(frame).f_locals["peer"].row
+    assert torch.equal(row, peers[0].row) and row.stride() == (0, 1)
+    assert row.untyped_storage().nbytes() == 12
+    assert repr(snapshots.kind_of(frame.f_locals)).count("row") == len(peers)
 
 
 def test_a_bad_input_raises_eagers_error_and_spoils_nothing():

@@ -205,6 +205,45 @@ def test_what_no_guard_covers_is_not_kept_and_the_wait_says_so(run, folder, told
     assert not folder.names()
 
 
+class Assuming(Holder):
+    @torch.compiler.assume_constant_result
+    def is_negated(self):
+        return self.flag
+
+    def forward(self, x):
+        return -self.first(x) if self.is_negated() else self.first(x)
+
+
+def test_an_assumed_result_of_an_object_is_not_kept(run):
+    for flag in (False, True):
+        assert run(lambda flag=flag: (m := Assuming(), setattr(m, "flag", flag))[0]) == ALL
+
+
+def test_a_patched_operator_is_a_miss_and_is_not_kept(run, monkeypatch):
+    run(Squaring)
+    for factor in (2, 3):
+        monkeypatch.setattr(torch.Tensor, "__pow__", lambda x, _, by=factor: x.mul(by))
+        assert run(Squaring) == ALL
+
+
+class Squaring(Holder):
+    def forward(self, x):
+        return self.first(x) ** 2
+
+
+def test_a_lazy_layer_is_served():
+    model = fxsplit.accelerate(nn.Sequential(nn.LazyLinear(8), nn.GELU()))
+    with fxsplit.record() as report:
+        torch.testing.assert_close(model(X), model[1](model[0](X)))
+    assert served(report) == (1, 0)
+
+
+def test_engines_in_a_shared_folder_are_checked_again(run, tmp_path):
+    run()
+    (tmp_path / "cache").chmod(0o777)
+    assert run() == {"translate"}
+
+
 def test_a_file_that_others_may_write_is_traced_again(run, folder):
     run()
     [name] = folder.names()

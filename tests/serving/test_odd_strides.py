@@ -127,6 +127,14 @@ def test_a_tensor_that_is_given_twice_stays_one(wrap):
     torch.testing.assert_close(fast(x, wrap(x)), plain(x, wrap(x)))
 
 
+def test_an_argument_that_the_model_holds_stays_that_tensor():
+    plain = Model(lambda m, x: m.layer(x) * (2 if x is m.held else 3))
+    fast = fxsplit.accelerate(copy.deepcopy(plain))
+    fast.held = plain.held = LAYOUTS["sliced"]()
+    for x in (LAYOUTS["dense"](), plain.held):
+        torch.testing.assert_close(fast(x), plain(x))
+
+
 def test_a_miss_that_runs_in_eager_gets_the_argument_itself():
     fast, plain = fxsplit.accelerate(Model(BODIES["writes"]), {"on_miss": "eager"}), Model()
     plain.body = fast.body
