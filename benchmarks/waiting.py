@@ -86,6 +86,9 @@ def _run(way: str, job: Job) -> Run:
             early.append(script(model))
         busy = time.perf_counter() - start
         early += [script(model) for _ in range(_SETTLING)]
+        if way in _OURS:
+            with sys.modules["fxsplit_backend"].warm_up():  # Leaving it waits for the builder.
+                pass
         steady = [script(model) for _ in range(_STEADY)]
         return Run(
             set_up, early, busy, steady, _on_engines(model, script) if way in _OURS else None

@@ -40,6 +40,11 @@ def on_one_thread(function: Callable[..., Any], *args: Any) -> Any:
     return on_threads(1, function, *args)
 
 
+def keep_process_to_one_thread() -> None:
+    """For a forked child, where OpenMP would wait for workers that it does not have."""
+    torch.set_num_threads(1)
+
+
 def on_threads(count: int, function: Callable[..., Result], *args: Any) -> Result:
     usual = torch.get_num_threads()  # A thread's first use of torch sets its count, so do that now.
     _set_openmp_threads(count)

@@ -18,7 +18,7 @@ from typing import NoReturn
 
 import torch
 
-from fxsplit_backend._torch.threads import on_one_thread
+from fxsplit_backend._torch.threads import keep_process_to_one_thread
 from fxsplit_backend.collector import seldom_collecting
 from fxsplit_backend.runtime.worker import WORKER
 
@@ -31,6 +31,7 @@ _HEAD_START_MS = 2000
 
 #: The thread that waits for each child, by the child's process id.
 running: dict[int, threading.Thread] = {}
+_ended: dict[int, threading.Event] = {}
 
 
 def obstacle() -> str | None:
@@ -67,10 +68,16 @@ def start(work: Callable[[], bytes], on_end: Callable[[bytes], None]) -> Callabl
                 answer = pipe.read(size)
             with contextlib.suppress(ChildProcessError):  # The program may reap all children.
                 os.waitpid(child, 0)
+            ended.set()
+            # Beside both the worker and a child, the program's threads would crowd each other.
+            for other in list(_ended.values()):
+                other.wait()
             on_end(answer if len(answer) == size else b"")
         finally:
-            del running[child]
+            ended.set()
+            del running[child], _ended[child]
 
+    ended = _ended[child] = threading.Event()
     running[child] = threading.Thread(target=wait, name="fxsplit-child", daemon=True)
     running[child].start()
     return begin
@@ -93,8 +100,9 @@ def _live(work: Callable[[], bytes], pipe: int, gate: int) -> NoReturn:
         poll.poll(_HEAD_START_MS)
         clock = time.pthread_getcpuclockid(threading.get_ident())
         threading.Thread(target=_watch, args=(os.getppid(), clock), name="fxsplit-watch").start()
+        keep_process_to_one_thread()  # So do its engines, which would crowd the program's threads.
         with seldom_collecting():
-            answer = on_one_thread(work)  # OpenMP would wait for workers that are not here.
+            answer = work()
         with open(pipe, "wb") as file:
             file.writelines([len(answer).to_bytes(8), answer])
     finally:
@@ -125,10 +133,11 @@ def _watch(parent: int, clock: int) -> None:
 
 @atexit.register
 def _stop() -> None:
-    for child in list(running):
+    for child in [child for child, ended in list(_ended.items()) if not ended.is_set()]:
         with contextlib.suppress(ProcessLookupError):
             os.kill(child, signal.SIGKILL)
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=running.clear)
+    os.register_at_fork(after_in_child=_ended.clear)

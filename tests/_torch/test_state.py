@@ -24,7 +24,8 @@ def test_no_other_file_of_the_library_changes_torchs_state():
     of_tracing = "dynamo_cache", "export", "fakes", "interpreter"
     of_tracing += "recording", "shared_sizes", "sizes_from_one", "tracing"
     assert writers == {
-        f"_torch/{name}.py" for name in (*of_tracing, "guards", "random", "thread_patch", "uses")
+        f"_torch/{name}.py"
+        for name in (*of_tracing, "guards", "random", "thread_patch", "threads", "uses")
     }
 
 
