@@ -30,6 +30,12 @@ class Job:
     inputs: Sequence[Inputs]
     dynamic: bool
     scratch: Path
+    any_batch: bool = False
+    """Whether the first axis changes, if not `dynamic`."""
+
+    @property
+    def changing_axes(self) -> int:
+        return 2 if self.dynamic else int(self.any_batch)
 
 
 @dataclass(frozen=True)
@@ -156,10 +162,8 @@ def converted(job: Job) -> Any:
     import openvino
 
     example = job.inputs[0]
-    shapes = [
-        openvino.PartialShape([-1, -1, *tensor.shape[2:]] if job.dynamic else list(tensor.shape))
-        for tensor in example
-    ]
+    count = job.changing_axes
+    shapes = [openvino.PartialShape([*[-1] * count, *tensor.shape[count:]]) for tensor in example]
     return openvino.convert_model(job.model, example_input=example, input=shapes)
 
 
@@ -185,7 +189,8 @@ def load_openvino(job: Job, model: Any, precision: str = "f32", **more: Any) -> 
 
 def save_onnx(job: Job) -> Path:
     example = job.inputs[0]
-    axes = tuple({0: "batch", 1: "length"} for _ in example) if job.dynamic else None
+    names = dict(enumerate(("batch", "length")[: job.changing_axes]))
+    axes = (names,) * len(example) if names else None
     path = job.scratch / "model.onnx"
     torch.onnx.export(job.model, example, path, dynamic_shapes=axes, dynamo=True, verbose=False)
     return path

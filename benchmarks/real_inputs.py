@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 import subprocess
 import wave
 from collections.abc import Sequence
@@ -45,6 +46,14 @@ def paragraphs() -> list[str]:
     found = list(dict.fromkeys(" ".join(part.split()) for part in parts if part.strip()))
     random.Random(0).shuffle(found)
     return found
+
+
+def sentences(runs: int, length: int) -> list[str]:
+    """Runs of `length` sentences in their own order, from evenly spaced places in the manual."""
+    manual = " ".join(word for _, text in sorted(topics.items()) for word in text.split())
+    found = re.split(r"(?<=[.!?]) ", manual)
+    starts = (len(found) * (2 * run + 1) // (2 * runs) for run in range(runs))
+    return [sentence for start in starts for sentence in found[start : start + length]]
 
 
 def speech(text: str) -> np.ndarray:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from fxsplit_backend import _torch
 from fxsplit_backend._torch.breaks import RESUMED, Tracing
 from fxsplit_backend._torch.cuda import keep_device_guard_alive
 from fxsplit_backend._torch.precompile import is_precompiling, without_inductors_cache
+from fxsplit_backend._torch.results import returned_by_frame, runs_in_the_outermost, traces_the_outermost
 from fxsplit_backend._torch.reuse import marking_symbolic_results, unseen_code
 from fxsplit_backend._torch.symbolic import expression
 from fxsplit_backend.assembly import as_dynamo_calls_it, assemble
@@ -53,10 +54,14 @@ def backend(
         if is_precompiling():
             with without_inductors_cache():
                 return Precompiled(*compile_graph(graph, inputs, settings), options or {})
-        reuse = Reuse(graph, inputs, settings)
-        function = compile_graph(graph, inputs, settings, reuse=reuse)[0]
+        skips = settings.skip_padding and traces_the_outermost()
+        returned = returned_by_frame(graph) if skips else None
+        reuse = Reuse(graph, inputs, settings, returned)
+        function = compile_graph(graph, inputs, settings, reuse=reuse, returned=returned)[0]
         wait.remarks += [f"{NOT_KEPT} {reuse.why_not}"] * bool(reuse.why_not)
+    if returned is None:
         return function
+    return lambda *args: (function if runs_in_the_outermost() else graph.forward)(*args)
 
 
 # torch.compiler.reset() calls this. The sessions of the graphs that it drops write their traces.
@@ -64,17 +69,22 @@ backend.reset = sessions.close_automatic_sessions  # type: ignore[attr-defined]
 
 
 def backend_for(
-    options: Options, on_graph: Callable[[tuple[CompiledGraph | None, str | None]], None]
+    options: Options,
+    on_graph: Callable[[tuple[CompiledGraph | None, str | None]], None],
+    is_outermost: Callable[[], object],
 ) -> Callable[..., Any]:
     """The backend for a caller that chooses each frame's symbolic sizes, as `accelerate` does.
 
     `on_graph` is given each inference graph, and the name of any code in it that has no guard.
-    Dynamo keeps the backend for good, and so that too.
+    Dynamo keeps the backend for good, and so that too. `is_outermost` is about the traced frame.
     """
 
     def fxsplit(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         unseen = unseen_code(graph)
-        function, compiled = compile_graph(graph, inputs, options, sizes_are_chosen=True)
+        returned = returned_by_frame(graph) if options.skip_padding and is_outermost() else None
+        function, compiled = compile_graph(
+            graph, inputs, options, sizes_are_chosen=True, returned=returned
+        )
         on_graph((compiled, unseen))
         return function
 
@@ -89,6 +99,7 @@ def compile_graph(
     *,
     sizes_are_chosen: bool = False,
     reuse: Reuse | None = None,
+    returned: Collection[int] | None = None,
 ) -> tuple[Callable[..., Any], CompiledGraph | None]:
     """Dynamo's graph -> functional ATen graphs -> a plan -> pieces.
 
@@ -113,7 +124,7 @@ def compile_graph(
         found.extend(filter(None, [reuse.find() if reuse else None]))
         return next(iter(found), None)
 
-    function = for_each_aten_graph(graph, inputs, options, compile_aten, inference.append, earlier)
+    function = for_each_aten_graph(graph, inputs, options, compile_aten, inference.append, earlier, returned)
     if not (inference or found):
         return function, None
     [compiled] = inference or found

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from fxsplit_backend.files.cache import Cache
 
 if TYPE_CHECKING:
-    from fxsplit_backend.ir.program import Port, Program
+    from fxsplit_backend.ir.program import Padding, Port, Program
     from fxsplit_backend.ir.quantization.recipes import Kernels, Mix
 
 Precision = Literal["bf16", "f16", "int8", "int4"]
@@ -37,6 +37,8 @@ class Spec:
     sizes: tuple[int, ...] = ()
     #: Whether it is for a batch of one alone, with KV caches of any length.
     is_single: bool = False
+    #: Whether it leaves padding out, if it can. None means if the example has any.
+    packed: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class Lowered:
     copies_weights: bool = False
     #: If the cache was given it, a function that reads it from there, or returns None.
     read_cached: Callable[[], Any] | None = None
+    #: If it has attention with a mask, what becomes of padded positions.
+    padding: "Padding | None" = None
 
     def __call__(self, *args: Any) -> Any:
         raise NotImplementedError
@@ -125,6 +129,9 @@ class Abilities:
     #: An engine for one shape (`Spec.sizes`) or for a batch of one (`Spec.is_single`) may be
     #: faster, and is worth building.
     gains_from_fixed_sizes: bool = False
+    #: It computes only the rows that are read, so a few rows of a tensor are its result, and no
+    #: view that PyTorch makes of the whole.
+    computes_picked_rows: bool = False
     #: `lower` may run in a background thread while other threads serve calls. False if it takes
     #: torch's process-wide compile state, or a device's stream.
     builds_in_background: bool = True

@@ -191,6 +191,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
         for name in ("softmax", "log_softmax", "cumsum", "gather")
     },
     "constant": _constant,
+    **dict.fromkeys(("within", "only_if"), lambda v, x, *_: x),
     "cast": lambda v, x: x.to(_DTYPES[v.kind]),
     "clamp": lambda v, x: x.clamp(v.attrs["low"], v.attrs["high"]),
     "silu": lambda v, x: x * torch.sigmoid(x * v.attrs.get("slope", 1)),

@@ -46,3 +46,11 @@ def trim_heap() -> None:
     """Gives freed memory, such as a compiler's copies of the weights, back to the system."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def is_uniform(tensor: torch.Tensor) -> bool:
+    """Whether all its elements have the same bits."""
+    if not (tensor.is_cpu and tensor.is_contiguous()):
+        tensor = tensor.cpu().contiguous()
+    data = ctypes.string_at(_torch.address(tensor), tensor.nbytes) if tensor.numel() else b""
+    return data.startswith(data[tensor.element_size() :])

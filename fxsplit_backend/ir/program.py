@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fxsplit_backend.ir.memory import is_uniform
 from fxsplit_backend.ir.shapes import concat, reshape
 from fxsplit_backend.ir.value import Value, credit, in_order
 
@@ -66,6 +67,31 @@ class Caches:
     results: Sequence[int]
 
 
+@dataclass(frozen=True)
+class Padding:
+    """What is known of a program's padded positions. The arguments at `masks` say where they are.
+
+    `real` computes which positions are no padding. `share` is that of the linear layers which can
+    leave padding out, or could but for an `obstacle`: a "result", or at the FX `node` a "reader" of
+    all positions or "values" that may not be finite.
+    """
+
+    masks: tuple[int, ...]
+    real: "Program | None"
+    share: float
+    obstacle: str | None = None
+    node: str | None = None
+    is_packed: bool = False
+
+    @property
+    def can_pack(self) -> bool:
+        return self.obstacle is None
+
+    def is_in(self, inputs: Sequence[Any]) -> bool:
+        """Whether a call seems to have any. Only its speed depends on that."""
+        return not all(is_uniform(inputs[position]) for position in self.masks)
+
+
 @dataclass
 class Program:
     """An `input` value has a `position` in `arguments`. `results` pairs with `result_ports`.
@@ -89,6 +115,9 @@ class Program:
     #: What the engine has to be told for this program, when it compiles it and when it loads it.
     settings: tuple[tuple[str, Any], ...] = ()
     caches: list[Caches] = field(default_factory=list)
+    #: How many linear layers compute only a few picked rows, and their share of all the weights.
+    picked: tuple[int, float] | None = None
+    padding: Padding | None = None
 
     def values(self) -> list[Value]:
         return in_order([*self.results, *self.assertions])

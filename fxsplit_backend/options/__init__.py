@@ -40,6 +40,7 @@ class Options:
     freeze_weights: bool = True
     precision: Precision | None = None
     tolerance: float = 2e-2
+    skip_padding: bool = False
     autotune: bool = False
     cache_dir: Path | None = field(default_factory=default_folder)
     cache_max_bytes: int = DEFAULT_MAX_BYTES

@@ -10,6 +10,7 @@ from fxsplit_backend.files.cache import key_of
 from fxsplit_backend.graph.origin import module_path
 from fxsplit_backend.ir.quantization.layers import Layer, layers_of
 from fxsplit_backend.ir.quantization.recipes import bytes_of
+from fxsplit_backend.ir.value import Value
 from fxsplit_backend.precision import calibration as calibrations
 from fxsplit_backend.precision.calibration import Calibration
 from fxsplit_backend.precision.halves import Choice, stays, unchanged
@@ -80,12 +81,25 @@ def _for_layers(earlier: Calibration, layers: Mapping[str, Layer]) -> Calibratio
         others = [f"{node} 1" for product in layer.products for node in product.origins]
         if then := next((each for each in (name, *others) if each in earlier.options), None):
             names[name] = then
+    # Queries for a few picked rows are a layer apart from the keys, or else one with them.
+    by_input = {_unpicked(layers[name]): then for name, then in names.items()}
+    for name, layer in layers.items():
+        if name not in names and layer.kind == "linear" and _unpicked(layer) in by_input:
+            names[name] = by_input[_unpicked(layer)]
 
     def renamed(by_name: Mapping[str, Any]) -> dict[str, Any]:
         return {name: by_name[then] for name, then in names.items() if then in by_name}
 
     parts = map(renamed, (earlier.ranges, earlier.options, earlier.chosen))
     return Calibration(earlier.precision, earlier.tolerance, earlier.calls, *parts)
+
+
+def _unpicked(layer: Layer) -> Value:
+    """What its input has some rows of."""
+    x = layer.input
+    while x.op in ("reshape", "slice", "take") and x.inputs[0].shape[-1:] == x.shape[-1:]:
+        x = x.inputs[0]
+    return x
 
 
 def _is_worth_keeping(

@@ -1,11 +1,14 @@
-"""Advice that no new plan shows: on eager code, recompiles and precision."""
+"""Advice that no new plan shows: on eager code, recompiles, padding and precision."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
 
 from fxsplit_backend.report import breaks, times
 from fxsplit_backend.report.nodes import Json
+from fxsplit_backend.report.words import percent
+from fxsplit_backend.runtime.padding import RESULTS
 
 #: With fewer bytes of weights, int8 gains little.
 _WORTH_QUANTIZING = 16 << 20
@@ -13,10 +16,11 @@ _WORTH_QUANTIZING = 16 << 20
 
 def around(report: Json, planned: list[Json]) -> list[Json]:
     """All the advice, best first."""
-    return [*_on_eager_code(report), *planned, *_on_recompiles(report), *_on_precision(report)]
+    later = _on_recompiles(report), _on_padding(report), _on_precision(report)
+    return [*_on_eager_code(report), *planned, *itertools.chain(*later)]
 
 
-def _item(kind: str, text: str, subject: str = "", **options: str) -> Json:
+def _item(kind: str, text: str, subject: str = "", **options: str | bool) -> Json:
     figures = dict.fromkeys(("pieces_before", "pieces_after", "nodes", "flops_share", "gain"), 0)
     found = {"text": text, "obstacles": [{"kind": kind, "subject": subject}], "options": options}
     return {**found, "graphs": [], "sources": [subject] if subject else [], **figures}
@@ -40,6 +44,17 @@ def _on_recompiles(report: Json) -> Iterator[Json]:
     if any(re.search("size mismatch", cause) for _, cause in times.recompiles(report)):
         text = "Use fxsplit.accelerate(model), or torch.compile(..., dynamic=True): the first graph"
         yield _item("recompile", f"{text} would then serve the later shapes too.")
+
+
+def _on_padding(report: Json) -> Iterator[Json]:
+    """Only if the piece's results are the call's, and so not after a cut or a graph break."""
+    last = (graph["pieces"][-1] for graph in report["graphs"] if graph["pieces"])
+    notes = [piece["notes"].get("padding", {}) for piece in last]
+    shares = [note["share_of_work_to_skip"] for note in notes if note.get("kept_by") == RESULTS]
+    if shares and not report["graph_breaks"]:
+        text = "If nothing reads the states at padded positions, pass the options "
+        text += f"{json.dumps({'skip_padding': True})}: that would skip {percent(max(shares))} of "
+        yield _item("padding", f"{text}the linear layers' work on padded calls.", skip_padding=True)
 
 
 def _on_precision(report: Json) -> Iterator[Json]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from fxsplit_backend import _torch
 from fxsplit_backend.graph.arguments import picker
 from fxsplit_backend.graph.sizes import find_sizes, through_sizes
 from fxsplit_backend.graph.values import is_call, is_view, unpacked_from, value_of
@@ -20,6 +21,8 @@ from fxsplit_backend.plan.cut import ORIGINAL, Excerpt, function_between, reacha
 from fxsplit_backend.plan.support import ask
 from fxsplit_backend.runtime.layout import layout_restorer
 from fxsplit_backend.target import Target
+
+_PICKS = torch.ops.aten.select.int, torch.ops.aten.slice.Tensor
 
 
 class Boundary:
@@ -35,8 +38,11 @@ class Boundary:
         sizes = find_sizes(piece.graph)
         before = _before_the_engine(nodes, sizes, target)
 
+        picks = target.abilities.computes_picked_rows
+
         def free(node: Node) -> bool:
-            return not is_call(node) or node in before or node in sizes or is_view(node)
+            is_left = is_view(node) and not (picks and _is_all_that_is_read(node, sizes))
+            return not is_call(node) or node in before or node in sizes or is_left
 
         after = reachable(output.all_input_nodes, free)
         results = [node for node in nodes if node in after and not free(node)]
@@ -64,6 +70,19 @@ class Boundary:
         for index in to_restore:
             values[index] = self._restorers[index](values[index], inputs)
         return self._leave(values)
+
+
+def _is_all_that_is_read(view: Node, sizes: Container[Node]) -> bool:
+    """Whether it is one row of each sequence, as `states[:, 0]`, and no other is ever seen."""
+    if view.target not in _PICKS or value_of(base := view.all_input_nodes[0]).dim() != 3:
+        return False
+    axis: Any = view.args[1] if view.args[1:] else 0
+    is_one = view.target is _PICKS[0] or _torch.expression(value_of(view).shape[axis]) == 1
+    while is_call(base) and sum(user not in sizes for user in base.users) == 1:
+        if not is_view(base):
+            return is_one and axis % 3 < 2 and is_call(unpacked_from(base) or base)
+        base = base.all_input_nodes[0]
+    return False
 
 
 def _unpack_tuple_results(graph: Graph) -> None:

@@ -18,6 +18,7 @@ from fxsplit_backend.runtime.core import Call, Core
 from fxsplit_backend.runtime.failures import EARLIER, Failures, Pending
 from fxsplit_backend.runtime.fixed_shapes import FixedShapes
 from fxsplit_backend.runtime.jobs import Jobs, Task
+from fxsplit_backend.runtime.padding import PaddingVariants
 from fxsplit_backend.runtime.stored import StoredTable
 from fxsplit_backend.runtime.table import Table, Variant
 from fxsplit_backend.runtime.worker import WORKER
@@ -41,6 +42,7 @@ class Builder:
         self.checker = Checker(core, core.options.tolerance * share)
         self.failures = Failures(core)
         self.fixed_shapes = FixedShapes(core, self._jobs, self.checker)
+        self.padding = PaddingVariants(core, self._jobs, self.checker)
         self.quantizer = (
             Quantizer(core.target, core.options, share) if core.options.precision else None
         )
@@ -76,12 +78,12 @@ class Builder:
     def provide(self, table: Table, call: Call) -> Variant | Declined:
         """Gets a variant for a call that has none, or only a provisional one."""
         self._restore(table, call)
-        found, waits, why = table.find(call.sizes), self.may_wait and not table.has_served, None
+        found, waits, why = table.find(call), self.may_wait and not table.has_served, None
         if found is None and self.failures.reason is None:
             why = self._jobs.do(self._build_general, table, call, waits=waits)
         elif found is not None and self._can_quantize_by(found, call):
             why = self._jobs.do(self._quantize, table, call, waits=waits)
-        return why or table.find(call.sizes) or _PENDING
+        return why or table.find(call) or _PENDING
 
     def _restore(self, table: Table, call: Call) -> None:
         if not table.variants and (stored := self.stored.get(call.binding.contents)):
@@ -101,8 +103,11 @@ class Builder:
                 self.fixed_shapes.drop_faulty(table, variant, call, problem)
                 return None
             is_lasting = problem.stage == "compare" or not variant.has_passed
-            return self._give_up(problem, table, call) if is_lasting else problem
-        if isinstance(problem, Unsuited) and not variant.engine.spec.plain:
+            if not (is_lasting and variant.is_packed):
+                return self._give_up(problem, table, call) if is_lasting else problem
+            self.padding.tell_of(f"for padded calls {problem}", EARLIER * table.has_served)
+            self._spec, table.padding = dataclasses.replace(self._spec, packed=False), None
+        elif isinstance(problem, Unsuited) and not variant.engine.spec.plain:
             self._spec = dataclasses.replace(self._spec, plain=True)
             core.notes["rebuilt"] = f"because {problem}"
         elif not isinstance(problem, Inaccurate):
@@ -129,14 +134,15 @@ class Builder:
     def build_ahead(self, call: Call) -> bool:
         """Has the worker build what a later call like this needs. Returns whether that is there."""
         self._restore(table := self.table_for(call), call)
-        if table.find(call.sizes) is None and self.failures.reason is None:
+        if table.find(call) is None and self.failures.reason is None:
             self._jobs.offer(self._build_general, table, call, is_needed=True)
             return False
         return self.failures.reason is None
 
     def check_ahead(self, call: Call, *, batches: bool) -> None:
-        if (general := self.table_for(call).general) and general.has_passed:
-            self.checker.check_ahead(general, call, batches=batches)
+        for variant in self.table_for(call).variants:
+            if variant.has_passed and not variant.engine.spec.sizes:
+                self.checker.check_ahead(variant, call, batches=batches)
 
     def prepare(self, made_up: Call) -> None:
         """Builds an engine. The first real call checks it, or meets its fault."""
@@ -146,7 +152,7 @@ class Builder:
 
     def _build_general(self, task: Task) -> Declined | None:
         table, call = task.table, task.call
-        if self.failures.reason is not None or table.find(call.sizes):
+        if self.failures.reason is not None or table.find(call):
             return None
         variant = self._new_general(task)
         if task.was_written():
@@ -165,6 +171,7 @@ class Builder:
                 return Declined(WRITTEN)
         if self.failures.reason is None:
             table.start_with(variant)
+            table.has_tried_both = self._spec.packed is False
         return self._quantize(task) if self._can_quantize_by(variant, call) else None
 
     def _build_unchecked(self, task: Task) -> None:

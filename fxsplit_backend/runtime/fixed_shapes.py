@@ -1,6 +1,7 @@
 """The builder's work for hot shapes: an engine for one shape, which stays if it is faster."""
 
 import dataclasses
+from typing import Any
 
 from fxsplit_backend.errors import Declined, FxsplitError
 from fxsplit_backend.runtime.checker import Checker
@@ -51,14 +52,17 @@ class FixedShapes:
         if not general or not general.has_passed or general.is_provisional or core.generators:
             return False
         gains = core.abilities.gains_from_fixed_sizes and not general.engine.spec.reduced
-        return gains and len(table.variants) <= _MOST_FIXED and table.hot_shapes.may_try(call.sizes)
+        gains &= not (table.padding and table.padding.can_pack and table.is_padded(call))
+        count = sum(bool(variant.engine.spec.sizes) for variant in table.variants)
+        return gains and count < _MOST_FIXED and table.hot_shapes.may_try(call.sizes)
 
     def _build(self, task: Task) -> None:
         core, table, call, general = self._core, task.table, task.call, task.table.general
         if general is None or not self._may_try(table, call):
             return
         table.hot_shapes.tried |= {call.sizes}
-        spec = dataclasses.replace(general.engine.spec, sizes=call.sizes, cache=core.options.cache)
+        own: dict[str, Any] = {"sizes": call.sizes, "packed": False, "cache": core.options.cache}
+        spec = dataclasses.replace(general.engine.spec, **own)
         engine = build((example := core.example(call)).region(), spec)
         got = engine if isinstance(engine, Fault) else engine.run(example.inputs)
         wrong = (

@@ -79,7 +79,8 @@ def _with_layout(result: torch.Tensor, strides: Sequence[Any], offset: int = 0) 
         return result.as_strided(shape, strides).detach()
     if any(size > 1 and stride == 0 for size, stride in zip(shape, strides, strict=True)):
         return result  # Elements that share memory cannot be written one by one.
-    if offset == 0:
-        return result.new_empty_strided(shape, strides).copy_(result)
     span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
-    return result.new_empty(offset + span).as_strided(shape, strides, offset).detach().copy_(result)
+    if offset + span == result.numel() or not result.numel():
+        return result.new_empty_strided(shape, strides).copy_(result)
+    # Saving a tensor writes its gaps too.
+    return result.new_zeros(offset + span).as_strided(shape, strides, offset).detach().copy_(result)

@@ -67,7 +67,7 @@ class AccPiece:
         self.calls += 1
         while True:
             table = builder.table_for(call)
-            found: Variant | Declined | None = table.find(call.sizes)
+            found: Variant | Declined | None = table.find(call)
             if not isinstance(found, Variant) or found.is_provisional:
                 found = builder.provide(table, call)
             if isinstance(found, Declined):
@@ -84,7 +84,10 @@ class AccPiece:
     def _serve(self, table: Table, variant: Variant, call: Call) -> Results | Declined | Fault:
         if not variant.has_passed:
             self.core.interrupted += 1
-            return self.builder.checker.check_first(variant, call)
+            first = self.builder.checker.check_first(variant, call)
+            if table.padding is not None and variant.has_passed:
+                self.builder.padding.observe(table, variant, call)
+            return first
         checks, generators = variant.checks, self.core.generators
         before = RandomState(generators) if checks and generators else None
         # Half precision was measured against the user's own tolerance, but it may overflow.
@@ -97,6 +100,8 @@ class AccPiece:
         if checks and (why := why or checks.after(results, seconds)):
             self.core.interrupted += 1
             return self.builder.checker.check_later(why, variant, call, results, seconds, before)
+        if table.padding is not None and self.builder.padding.observe(table, variant, call):
+            return results
         if call.sizes:
             self.builder.fixed_shapes.observe(table, variant, call, seconds)
         return results

@@ -9,6 +9,7 @@ import torch
 
 from fxsplit_backend import _torch
 from fxsplit_backend.graph.values import tensors_of
+from fxsplit_backend.ir.program import Padding
 from fxsplit_backend.locks import ForkSafeLock
 from fxsplit_backend.runtime.core import Call, Core
 from fxsplit_backend.targets.build import Engine
@@ -43,6 +44,10 @@ class Variant:
         fixed = [*enumerate(spec.sizes)] or (batches if spec.is_single else [])
         return Variant(engine, tuple(fixed), checks, **state)
 
+    @property
+    def is_packed(self) -> bool:
+        return bool(self.engine.spec.packed)
+
     def holds(self, sizes: Sizes) -> bool:
         for index, size in self.fixed:
             if sizes[index] != size:
@@ -73,12 +78,23 @@ class Table:
     job: Hashable = None
     #: An engine for fixed shapes is evicted at most once.
     may_be_evicted: bool = False
+    #: What the general engine knows of padding; how many calls had any; and whether an engine for
+    #: the other kind of call has been tried.
+    padding: Padding | None = None
+    padded_calls: int = 0
+    has_tried_both: bool = False
 
-    def find(self, sizes: Sizes) -> Variant | None:
-        for variant in self.variants:
-            if variant.holds(sizes):
+    def is_padded(self, call: Call) -> bool:
+        return self.padding is not None and self.padding.is_in(call.binding.inputs(call.inputs))
+
+    def find(self, call: Call) -> Variant | None:
+        """The general engine serves a call with padding or without, and any other only one kind."""
+        *others, general = self.variants or (None,)
+        packs = bool(others and self.padding and self.padding.can_pack) and self.is_padded(call)
+        for variant in others:
+            if variant.is_packed == packs and variant.holds(call.sizes):  # type: ignore[union-attr]
                 return variant
-        return None
+        return general if general and general.holds(call.sizes) else None
 
     @property
     def general(self) -> Variant | None:
@@ -91,6 +107,9 @@ class Table:
     def start_with(self, *variants: Variant) -> None:
         """Replaces all variants, since those for hot shapes derive from the general one."""
         self.had_an_engine, self.variants, self.hot_shapes = self.has_served, variants, HotShapes()
+        self.has_tried_both = False
+        if variants:
+            self.padding = variants[-1].engine.padding or self.padding
 
     def make_room(self, core: Core, call: Call) -> int:
         """Evicts the engines that a new one replaces. Returns how many others copy its weights.

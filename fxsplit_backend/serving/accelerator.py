@@ -20,7 +20,7 @@ from fxsplit_backend.progress import waiting
 from fxsplit_backend.report.breaks import in_plain_words
 from fxsplit_backend.runtime.rehearsal import is_rehearsing
 from fxsplit_backend.serving.background import Background, NoChild, is_idle, proving
-from fxsplit_backend.serving.history import History, current_call, start_of
+from fxsplit_backend.serving.history import FORWARD, Call, History, current_call, start_of
 from fxsplit_backend.serving.tracer import KeptTrace, Miss, Outcome, Tracer
 from fxsplit_backend.serving.traces import LoadedTrace, Trace
 from fxsplit_backend.serving.warming import is_warming_up
@@ -134,7 +134,7 @@ class Accelerator:
             return self._at_the_limit(earlier, frame)
         with contextlib.ExitStack() as now:
             ending = call.ending if (call := current_call()) else now
-            miss = Miss(frame, call.module if call else None, trace)
+            miss = Miss(frame, call.module if call else None, trace, _is_outermost(frame, call))
             is_left = on_miss == "background" and not _may_wait()
             if is_left and self._leave_to_a_child(miss, reasons, ending):
                 return frames.in_eager()
@@ -232,6 +232,14 @@ class Accelerator:
 
 def _may_wait() -> bool:
     return is_warming_up() or is_rehearsing()
+
+
+def _is_outermost(frame: frames.Frame, call: Call | None) -> bool:
+    """A part that is one of torch's modules may be entered through the same frame from inside."""
+    if call is None or frame.f_code.co_qualname != (call.path or FORWARD):
+        return False
+    is_reentered = call.path and type(call.module).forward.__module__.startswith("torch.nn.")
+    return frame.f_locals.get("self") is call.module and not is_reentered
 
 
 def _first_time(frame: frames.Frame) -> str:

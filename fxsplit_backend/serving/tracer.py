@@ -46,6 +46,8 @@ class Miss:
     frame: frames.Frame
     module: Module | None
     trace: Callable[[], frames.Answer]
+    #: Whether the frame is that of the outermost call, wherever it runs.
+    is_outermost: bool
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,9 @@ class Tracer:
         self._options, self._dynamic, self.taken = options, dynamic, set[str]()
         #: What the backend has compiled in the trace that is under way.
         self._graphs: list[tuple[CompiledGraph | None, str | None]] = []
-        self.backend = backend_for(options, self._graphs.append)
+        #: Has the trace under way, if that is of the outermost frame.
+        self._outermost: list[Miss] = []
+        self.backend = backend_for(options, self._graphs.append, self._outermost.__len__)
 
     def find(self, miss: Miss, *, in_a_child: bool = False) -> Outcome | None:
         """A kept trace that fits. The parent of a child loads its graph."""
@@ -182,6 +186,7 @@ class Tracer:
 
     def trace(self, miss: Miss, *, in_a_child: bool = False) -> Outcome:
         frame, log, (shelf, obstacle) = miss.frame, BreakLog(), self._shelf(miss)
+        self._outermost += [miss] * miss.is_outermost
         try:
             with (
                 recording(frame.f_code) as recorded,
@@ -193,7 +198,8 @@ class Tracer:
                 answer = trace_with_sizes(frame, miss.trace, self._dynamic)
             graph, unseen = self._graphs[-1] if self._graphs else (None, None)
         finally:
-            self._graphs.clear()  # Dynamo keeps the list for good.
+            self._graphs.clear()  # Dynamo keeps the lists for good.
+            self._outermost.clear()
         if (code := frames.code_of(answer)) is None:
             return Outcome(answer=answer, skipped=frames.skipping(answer), breaks=log.breaks())
         outcome = Outcome(trace := NewTrace(code, recorded, frame, graph), breaks=log.breaks())

@@ -57,6 +57,8 @@ class _PieceCalls:
         self._piece, self._shapes = piece, HotShapes()
         self.last: Sequence[Any] = ()
         self._hot: dict[Sizes, Sequence[Any]] = {}
+        #: The last call with padding, and the last without.
+        self._by_padding: dict[bool, Sequence[Any]] = {}
 
     @without_modes()
     def add(self, args: Sequence[Any]) -> None:
@@ -64,6 +66,7 @@ class _PieceCalls:
         self._shapes.count(call.sizes)
         self.last, kept = args, {**self._hot, call.sizes: args}
         self._hot = {sizes: kept[sizes] for sizes in self._shapes.in_a_warm_up() if sizes in kept}
+        self._by_padding[self._piece.builder.table_for(call).is_padded(call)] = args
         if quantizer := self._piece.builder.quantizer:
             samples = quantizer.samples.setdefault(call.binding, Samples())
             if (values := fingerprint(core.module, call.inputs)) is not None:
@@ -86,6 +89,11 @@ class _PieceCalls:
         call, _held = self._piece.call_of(self.last)
         if (general := builder.table_for(call).general) and general.is_provisional:
             builder.provide(builder.table_for(call), call)  # It may have to warn of an obstacle.
+
+    def serve_padding(self) -> None:
+        for args in self._by_padding.values():
+            (call, _held), builder = self._piece.call_of(args), self._piece.builder
+            builder.padding.try_now(builder.table_for(call), call)
 
     def check_ahead(self) -> None:
         call, _held = self._piece.call_of(self.last)
@@ -128,6 +136,7 @@ class _WarmUp(Listener):
             self._settle(races=False)
             for wait.doing, work in (
                 ("quantizing", _PieceCalls.quantize),
+                ("building for calls with and without padding", _PieceCalls.serve_padding),
                 ("checking other shapes", _PieceCalls.check_ahead),
                 ("trying engines for fixed shapes", _PieceCalls.fix_shapes),
             ):

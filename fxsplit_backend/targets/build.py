@@ -16,6 +16,7 @@ from fxsplit_backend._torch.tracing import lowering
 from fxsplit_backend.errors import Declined, Unsuited
 from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.ir.definitions import change_values
+from fxsplit_backend.ir.program import Padding
 from fxsplit_backend.target import Lowered, Region, Spec, Target
 
 Results = Sequence[Any]
@@ -104,6 +105,10 @@ class Engine:
         return isinstance(self.function, Lowered) and self.function.copies_weights
 
     @property
+    def padding(self) -> Padding | None:
+        return self.function.padding if isinstance(self.function, Lowered) else None
+
+    @property
     def is_cached(self) -> bool:
         """Whether it can be stored as a reference to the cache."""
         is_new = isinstance(self.function, Lowered) and self.function.read_cached is not None
@@ -147,6 +152,9 @@ def build(region: Region, spec: Spec) -> Engine | Fault:
     try:
         region = _for_spec(region, spec)
         with lowering():
-            return Engine(spec, spec.target.lower(region))
+            engine = Engine(spec, spec.target.lower(region))
     except Exception as error:
         return Fault.raised("lower", error)
+    if (padding := engine.padding) is None:
+        return engine
+    return dataclasses.replace(engine, spec=dataclasses.replace(spec, packed=padding.is_packed))

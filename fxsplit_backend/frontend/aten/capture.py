@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
@@ -25,6 +25,7 @@ from fxsplit_backend.frontend.aten.origins import (
     inherit_source_lines,
     name_modules,
 )
+from fxsplit_backend.frontend.aten.padding import zero_padding
 from fxsplit_backend.frontend.aten.regions import inline_regions
 from fxsplit_backend.frontend.aten.rows import return_rows
 from fxsplit_backend.frontend.aten.scales import scales_from_inputs
@@ -71,12 +72,14 @@ def for_each_aten_graph(
     compiler: Callable[[CapturedGraph], Callable[[list[Any]], Any]],
     on_inference: Callable[[Any], None] = lambda compiled: None,
     reuse: Callable[[], Callable[..., Any] | None] = lambda: None,
+    returned: Collection[int] | None = None,
 ) -> Callable[..., Any]:
     """Have `compiler` compile each ATen graph that Dynamo's becomes, and return their wrapper.
 
     `compiler` returns a function of one list of arguments, which it may empty. `on_inference` is
     given the one that will serve an inference graph. Once Dynamo's nodes have their origins,
-    `reuse` may give the result from an earlier run.
+    `reuse` may give the result from an earlier run. With `returned`, the positions of the results
+    that the outermost call returns, those are zeros where they have padding.
     """
     root, enclosing = _torch.running_modules()
     modules = name_modules(graph, enclosing)
@@ -122,6 +125,8 @@ def for_each_aten_graph(
         if kind != "inference":
             return _torch.boxed(compiler(captured))
         if (calling := convention(aten, inputs)) is not None:
+            if returned is not None:
+                zero_padding(aten, returned, len(calling.written))
             calling = dataclasses.replace(calling, by_rows=return_rows(aten, calling.written))
         captured = dataclasses.replace(captured, convention=calling)
         on_inference(compiled := compile_once(aten, lambda: compiler(captured)))

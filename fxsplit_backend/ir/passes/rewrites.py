@@ -1,7 +1,7 @@
-"""Rewrites that keep a program's meaning and make the engines faster. Each is a row of `_TABLE`."""
+"""Rewrites that keep a program's meaning and make the engines faster. Each is a row of a table."""
 
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 
 import numpy as np
 
@@ -16,8 +16,9 @@ from fxsplit_backend.ir.value import Value, array_of, constant, credit, where
 Users = dict[Value, list[Value | None]]
 
 
-def simplify(program: Program) -> None:
-    for name, rewrite in _TABLE.items():
+def simplify(program: Program, fewer_rows: Mapping[str, Pass]) -> None:
+    """The passes for `fewer_rows` need the layers recognised, and not yet joined."""
+    for name, rewrite in {**_RECOGNISING, **fewer_rows, **_JOINING}.items():
         run_passes(program, {"merge_duplicates": merge_duplicates, name: rewrite})
     merge_duplicates(program)
 
@@ -95,7 +96,7 @@ def _late_zeros(value: Value, users: Users) -> Value | None:
     if weight is None or x.op != "reshape" or x.inputs[0].attrs.get("order") != (0, 2, 1, 3):
         return None
     choice = x.inputs[0].inputs[0]
-    if choice.op != "where" or choice.inputs[2].op != "attention":
+    if choice.op != "where" or choice.inputs[2].shape != choice.shape:
         return None
     blind, zero, attended = choice.inputs
     batch, _, rows, _ = attended.shape
@@ -152,10 +153,12 @@ def _each_value(rewrite: Callable[[Value, Users], Value | None]) -> Pass:
     return run
 
 
-_TABLE: dict[str, Pass] = {
+_RECOGNISING: dict[str, Pass] = {
     "unflatten_products": _each_value(_unflattened_product),
     "recognise": recognise,
     "fold_into_convolutions": fold_into_convolutions,
+}
+_JOINING: dict[str, Pass] = {
     "late_zeros": _each_value(_late_zeros),
     "join_products": _join_products,
 }

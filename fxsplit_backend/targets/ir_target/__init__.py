@@ -17,10 +17,12 @@ from fxsplit_backend.ir.passes.guards import place_guards
 from fxsplit_backend.ir.passes.nans import keep_nans
 from fxsplit_backend.ir.passes.precision import keep_bfloat16, part_of_each_layer, reduce_parts
 from fxsplit_backend.ir.passes.rewrites import merge_duplicates, simplify
-from fxsplit_backend.ir.program import Port, Program
+from fxsplit_backend.ir.program import Padding, Port, Program
 from fxsplit_backend.ir.quantization import prequantized
 from fxsplit_backend.ir.quantization.recipes import Kernels
 from fxsplit_backend.ir.quantization.rewrite import apply_mix
+from fxsplit_backend.ir.rows.padding import skip_padding
+from fxsplit_backend.ir.rows.picked import compute_picked_rows
 from fxsplit_backend.ir.translate import translate
 from fxsplit_backend.target import Abilities, Precision, Region, Spec, Target
 from fxsplit_backend.targets.ir_target.cache_entry import Entry
@@ -56,6 +58,7 @@ class IrTarget(Target):
             is_timed_on_cpu=self.is_on_cpu,
             int_bits=self.int_bits,
             gains_from_fixed_sizes=True,
+            computes_picked_rows=True,
             low_precision=self,
             storage=self if has_our_lower else None,
         )
@@ -93,7 +96,10 @@ class IrTarget(Target):
         call.outline = outline_of(program, dict(region.module.named_buffers()))
         own, shared = program.size_of("constant"), program.size_of("shared")
         call.notes, call.copies_weights = entry.notes, own > _NOTABLE * shared
-        call.read_cached = entry.reader()
+        call.read_cached, call.padding = entry.reader(), program.padding
+        if program.picked:
+            count, share = program.picked
+            call.notes["picked rows"] = {"linear_layers": count, "share_of_weights": round(share, 3)}
         if own > _WORTH_TRIMMING:
             trim_heap()
         return call
@@ -118,7 +124,11 @@ class IrTarget(Target):
         kept = [index for index, port in enumerate(ports) if 0 not in port.sizes]
         program.results = [program.results[index] for index in kept]
         program.result_ports = [ports[index] for index in kept]
-        passes: dict[str, Pass] = {"simplify": simplify}
+        fewer_rows: dict[str, Pass] = {
+            "compute_picked_rows": compute_picked_rows,
+            "skip_padding": partial(skip_padding, packs=partial(_packs, region)),
+        }
+        passes: dict[str, Pass] = {"simplify": partial(simplify, fewer_rows=fewer_rows)}
         if codes := [tensor for tensor in region.module.buffers() if tensor.dtype is torch.int8]:
             passes = prequantized.passes_around(passes, codes, self.integer_kernels())
         passes |= {
@@ -141,6 +151,12 @@ class IrTarget(Target):
             passes["keep_bfloat16"] = keep_bfloat16
         run_passes(program, passes)
         return program, ports
+
+
+def _packs(region: Region, padding: Padding) -> bool:
+    """A region with no spec is for a calibration, which padding would skew."""
+    packed = True if region.spec is None else region.spec.packed
+    return padding.is_in(region.example_inputs) if packed is None else packed
 
 
 class _Idle:

@@ -73,7 +73,7 @@ def outline_of(program: Program, weights: Mapping[str, torch.Tensor]) -> Program
             if address <= at <= address + size - array.nbytes
         )
         ends.append(_like(value, **next(named, value.attrs)))
-    return dataclasses.replace(program, results=ends, weights=[])
+    return dataclasses.replace(program, results=ends, weights=[], padding=None)
 
 
 def _like(value: Value, **attrs: Any) -> Value:

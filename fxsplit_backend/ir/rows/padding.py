@@ -1,0 +1,197 @@
+"""Decides for each grid whether its padding can be left out, and computes which rows are needed."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+
+from fxsplit_backend.ir import shapes
+from fxsplit_backend.ir.program import Padding, Program
+from fxsplit_backend.ir.rows import layouts
+from fxsplit_backend.ir.rows.attention import Attention, Users, attentions_in, with_four_axes
+from fxsplit_backend.ir.rows.grids import Grid, Needs, downstream, grids_of, sources_of
+from fxsplit_backend.ir.rows.magnitudes import ENTRY_LIMIT, Magnitudes, Unbounded
+from fxsplit_backend.ir.rows.packing import Packer, rows_first
+from fxsplit_backend.ir.shapes import reduce, reshape
+from fxsplit_backend.ir.value import Value, credit, elementwise, in_order, number_of
+
+#: Packing must reach this share of a grid's linear layers, to pay for its copies and its engine.
+_LEAST_SHARE = 1 / 3
+#: The exponential of a score this far below another is 0 in float32.
+_GAP = 128
+#: For the report alone: a mask that is this low marks padding.
+_LOW = -9e3
+#: Each grid costs a few walks over the program, so only the largest are tried.
+_MOST_GRIDS = 4
+#: The elements of a constant that is kept for the report's figure.
+_MOST_KEPT = 1 << 20
+
+
+def skip_padding(program: Program, packs: Callable[[Padding], bool]) -> None:
+    """Sets `program.padding`, and packs the padding away if `packs` says so of that."""
+    found: list[Padding] = []
+    tried: set[Value] = set()
+    while len(found) < _MOST_GRIDS:
+        users = program.users()
+        attentions = {each.result: each for each in attentions_in(users)}
+        grids = [g for g in grids_of(users, attentions) if _work(g.layouts) and _masks(g, attentions)]
+        if not (grids := [grid for grid in grids if tried.isdisjoint(grid.operands)]):
+            break
+        tried.update((grid := max(grids, key=lambda g: _work(g.layouts))).operands)
+        padding, pack = _judge(program, grid, users, attentions)
+        if pack is not None and packs(padding):
+            pack()
+            tried.update(set(program.values()).difference(users))
+            padding = dataclasses.replace(padding, is_packed=True)
+        found.append(padding)
+    if found:
+        best = max(found, key=lambda each: (each.is_packed, each.can_pack))
+        masks = {at for each in found if each.can_pack == best.can_pack for at in each.masks}
+        program.padding = dataclasses.replace(best, masks=tuple(sorted(masks)))
+
+
+def _work(values: Mapping[Value, object]) -> int:
+    return sum(map(layouts.weights_in, values))
+
+
+def _masks(grid: Grid, attentions: Mapping[Value, Attention]) -> list[Value]:
+    """Those that may mark its padding, since they depend on an argument."""
+    own = (a for a in attentions.values() if grid.holds(a.v) or (grid.holds(a.q) and _extends(a.v, grid)))
+    return [mask for mask in dict.fromkeys(a.mask for a in own) if mask is not None and sources_of(mask)]
+
+
+def _extends(cache: Value, grid: Grid) -> bool:
+    cache = shapes.before_reshaping(cache)
+    return cache.op == "concat" and cache.inputs[-1] in grid.layouts
+
+
+def _judge(
+    program: Program, grid: Grid, users: Users, attentions: Mapping[Value, Attention]
+) -> tuple[Padding, Callable[[], None] | None]:
+    """What there is to say of a grid, and the function that packs it, if it can be."""
+    masks, total = _masks(grid, attentions), _work(grid.layouts)
+    sources = {x: None for mask in masks for x in sources_of(mask)}
+    # Relative positions are no sign of padding.
+    telling = [x for x in sources if x.shape != (grid.positions.size,) * 2] or sources
+    positions = tuple(x.attrs["position"] for x in telling)
+    needs = Needs(grid, users, attentions, [*program.results, *program.assertions])
+    real = _alone(program, _open_keys(grid, masks, _LOW), needs.later)
+    padding = Padding(positions, real, _work(needs.packed) / total)
+    if padding.share < _LEAST_SHARE or not needs.masked:
+        freer = Needs(grid, users, attentions, program.assertions)
+        if (share := _work(freer.packed) / total) >= _LEAST_SHARE and freer.masked:
+            return dataclasses.replace(padding, share=share, obstacle="result"), None
+        products = [v for v in users if layouts.weights_in(v) and freer.whole.get(v) is not None]
+        cause = freer.whole[products[-1]] if products else masks[0]
+        return _kept(padding, "reader", cause), None
+    bounds = Magnitudes(downstream(users, set(needs.packed)), attentions)
+    try:
+        bounds.bound([*needs.packed, *(attention.result for attention in needs.masked)])
+        if late := [each for each in bounds.attentions if each.mask in needs.later]:
+            raise Unbounded(late[0].result)
+    except Unbounded as error:
+        return _kept(padding, "values", error.value), None
+
+    def pack() -> None:
+        needed = _needed(program, grid, needs, bounds, users)
+        credit(needed, masks[0].origins)
+        Packer(grid, needed).rewrite(program, needs, attentions)
+
+    return padding, pack
+
+
+def _kept(padding: Padding, obstacle: str, cause: Value | None) -> Padding:
+    node = cause.origins[0] if cause is not None and cause.origins else None
+    return dataclasses.replace(padding, share=0.0, obstacle=obstacle, node=node)
+
+
+def _needed(
+    program: Program,
+    grid: Grid,
+    needs: Needs,
+    bounds: Magnitudes,
+    users: Users,
+) -> Value:
+    """Booleans for [texts, positions]. All are true in a call for which the proof does not hold."""
+    low = -(4 * bounds.score + 2 * _GAP)
+    masks = [mask for mask in dict.fromkeys(a.mask for a in needs.masked) if mask is not None]
+    marks = [_open_keys(grid, masks, low), *(_on_grid(*mark(), grid) for mark in needs.marks)]
+    needed = shapes.expand(functools.reduce(operator.or_, marks), _sizes(grid))
+    holds = [reduce("amax", needed), *(~reduce("amax", x) for x in dict.fromkeys(bounds.nowhere))]
+    holds += [_is_small(program, x) for x in bounds.entries]
+    kinds = ((a.mask, _zeroed(a, users, needs), a.result in needs.packed) for a in bounds.attentions)
+    for mask, zeroed, is_packed in dict.fromkeys(kinds):
+        if mask is not None:
+            asked = reshape(needed, [needed.shape[0], 1, needed.shape[1], 1]) if is_packed else None
+            holds.append(_is_sound(mask, low, zeroed, asked))
+    return needed | ~functools.reduce(operator.and_, holds)
+
+
+def _sizes(grid: Grid) -> list[int | Value]:
+    return [grid.texts.size, grid.positions.size]
+
+
+def _open_keys(grid: Grid, masks: Sequence[Value], low: float) -> Value:
+    """The positions that some query may attend to. Those of a KV cache come before the grid's."""
+
+    def of(mask: Value) -> Value:
+        keys = ~(reduce("amax", with_four_axes(mask), [1, 2]) <= low)
+        if keys.shape[1] in (1, length := grid.positions.size):
+            return keys
+        keys = shapes.narrow(keys, 1, -length, shapes.END)
+        keys.shape = keys.shape[0], length
+        return keys
+
+    found: Value = functools.reduce(operator.or_, map(of, masks))
+    return found
+
+
+def _on_grid(mark: Value, layout: layouts.Layout, grid: Grid) -> Value:
+    """Whether any of a row's booleans is true. They may be broadcast along any axis."""
+    rows = layouts.row_axes(layout)
+    mark = reduce("amax", mark, [axis for axis in range(mark.rank) if axis not in rows], keep=True)
+    own = layouts.layout_of(mark.shape, rows)
+    mark = rows_first(shapes.expand(mark, layouts.shape_of(own, {})), own, grid, _sizes(grid))
+    others = range(2, mark.rank)
+    return reduce("amax", mark, others) if any(mark.shape[a] != 1 for a in others) else reshape(mark, mark.shape[:2])
+
+
+def _is_small(program: Program, x: Value) -> Value:
+    """False for a NaN too."""
+    if x.op == "input" and (port := program.arguments[x.attrs["position"]]) and port.is_cache:
+        x = shapes.concat([x, shapes.full([*x.shape[:2], 1, x.shape[3]], 0.0)], 2)  # It may be empty.
+    return reduce("amin", reduce("sum", elementwise("abs", x), [-1]) <= ENTRY_LIMIT)
+
+
+def _zeroed(attention: Attention, users: Users, needs: Needs) -> Value | None:
+    """The condition under which a row of the result gives way to a number."""
+    user, *others = users[attention.result]
+    if others or user is None or user.op != "where" or user.inputs[0] in needs.later:
+        return None
+    condition, fill, _ = user.inputs
+    is_by_row = condition.rank == 4 and condition.shape[3] == 1
+    return condition if is_by_row and number_of(fill) is not None else None
+
+
+def _is_sound(mask: Value, low: float, zeroed: Value | None, asked: Value | None) -> Value:
+    """Whether no query gives a NaN, and each that is `asked` for sees only the open keys.
+
+    One whose keys are all masked sees them all, unless that is by minus infinity.
+    """
+    best = reduce("amax", with_four_axes(mask), [3], keep=True)
+    sees_all = best <= low / 2
+    is_fine = (best > -math.inf) & ~(sees_all if asked is None else sees_all & asked)
+    return reduce("amin", (best < 1e30) & (is_fine if zeroed is None else is_fine | zeroed))
+
+
+def _alone(program: Program, value: Value, later: set[Value]) -> Program | None:
+    """A program for this value that later passes do not change. None if it would take layers."""
+    copies: dict[Value, Value] = {}
+    for x in in_order([value]):
+        array = x.attrs.get("array")
+        if x in later or x.op == "largest" or (array is not None and array.size > _MOST_KEPT):
+            return None
+        attrs = x.attrs if array is None else {**x.attrs, "array": array.copy()}
+        copies[x] = Value(x.op, [copies[y] for y in x.inputs], x.kind, (), **attrs)
+    return Program(list(program.arguments), [copies[value]], [])
