@@ -119,7 +119,9 @@ def compare(name: str, given: argparse.Namespace, ratios: dict[str, list[float]]
     # These come from other places in the manual than the timed ones.
     typical = [*_batches(name, 8, 2 * given.runs), *_batches(name, 1, 1)[:2]]
     with tempfile.TemporaryDirectory() as scratch:
-        job = Job(model, typical if given.int8 else typical[:1] + typical[-1:], is_text, Path(scratch))
+        job = Job(
+            model, typical if given.int8 else typical[:1] + typical[-1:], is_text, Path(scratch)
+        )
         if not is_text:
             job = Job(model, job.inputs, False, job.scratch, any_batch=True)
         if given.int8:
@@ -132,6 +134,7 @@ def compare(name: str, given: argparse.Namespace, ratios: dict[str, list[float]]
         errors = {label: max(_errors(runner, batches, wanted)) for label, runner in runners.items()}
         if not given.int8 and max(errors.values()) > 1e-3:
             raise SystemExit(f"{name}: a result differs from eager's: {errors}")
+        timing.make_steady([partial(ours.call, *inputs) for inputs in batches], most_seconds=3)
         share = contenders.fxsplit_work(ours.call, Job(model, batches[:2], is_text, job.scratch))
         masks = [mask for _, mask in batches] if is_text else [torch.ones(1)]
         padding = 1 - sum(int(mask.sum()) for mask in masks) / sum(mask.numel() for mask in masks)
@@ -157,7 +160,9 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help=f"of {_RUN} sentences each")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--target", choices=["openvino", "onnxruntime"], default="openvino")
-    parser.add_argument("--exports", nargs="+", choices=contenders.EXPORTS, default=contenders.EXPORTS)
+    parser.add_argument(
+        "--exports", nargs="+", choices=contenders.EXPORTS, default=contenders.EXPORTS
+    )
     parser.add_argument("--int8", action="store_true", help="against NNCF's export, at its error")
     given, ratios = parser.parse_args(), defaultdict[str, list[float]](list)
     transformers.logging.set_verbosity_error()

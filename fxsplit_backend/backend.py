@@ -13,7 +13,11 @@ from fxsplit_backend import _torch
 from fxsplit_backend._torch.breaks import RESUMED, Tracing
 from fxsplit_backend._torch.cuda import keep_device_guard_alive
 from fxsplit_backend._torch.precompile import is_precompiling, without_inductors_cache
-from fxsplit_backend._torch.results import returned_by_frame, runs_in_the_outermost, traces_the_outermost
+from fxsplit_backend._torch.results import (
+    returned_by_frame,
+    runs_in_the_outermost,
+    traces_the_outermost,
+)
 from fxsplit_backend._torch.reuse import marking_symbolic_results, unseen_code
 from fxsplit_backend._torch.symbolic import expression
 from fxsplit_backend.assembly import as_dynamo_calls_it, assemble
@@ -124,7 +128,9 @@ def compile_graph(
         found.extend(filter(None, [reuse.find() if reuse else None]))
         return next(iter(found), None)
 
-    function = for_each_aten_graph(graph, inputs, options, compile_aten, inference.append, earlier, returned)
+    function = for_each_aten_graph(
+        graph, inputs, options, compile_aten, inference.append, earlier, returned
+    )
     if not (inference or found):
         return function, None
     [compiled] = inference or found

@@ -71,8 +71,9 @@ class Caches:
 class Padding:
     """What is known of a program's padded positions. The arguments at `masks` say where they are.
 
-    `real` computes which positions are no padding. `share` is that of the linear layers which can
-    leave padding out, or could but for an `obstacle`: a "result", or at the FX `node` a "reader" of
+    `real` computes which positions are no padding, and perhaps then which ones the masks do not
+    hide for sure. `share` is that of the linear layers which can leave padding out,
+    or could but for an `obstacle`: a "result", or at the FX `node` a "reader" of
     all positions or "values" that may not be finite.
     """
 

@@ -4,6 +4,7 @@ Either is right for any call. The general engine is the one that the first call 
 """
 
 import dataclasses
+import statistics
 
 import torch
 
@@ -20,13 +21,14 @@ from fxsplit_backend.runtime.table import Table, Variant
 from fxsplit_backend.runtime.worker import WORKER
 from fxsplit_backend.targets.build import Fault, build
 
-#: An unpadded call loses little on the engine for padded ones, so it takes this many to get its own.
+#: An unpadded call loses little on the engine for padded ones, so this many earn their own.
 _UNPADDED_CALLS = 8
 RESULTS = "its results, which hold the padded positions"
 _NOT_RETURNED = "a result that crosses a cut or a graph break, or that the call does not return"
 _OBSTACLES = {
     "result": RESULTS,
     "reader": "{}, which reads the padded positions",
+    "mask": "a mask that is not low enough to hide them for sure, as minus infinity would be",
     "values": "{}, where they cannot be shown to stay finite",
 }
 
@@ -36,7 +38,7 @@ class PaddingVariants:
 
     def __init__(self, core: Core, jobs: Jobs, checker: Checker) -> None:
         self._core, self._jobs, self._checker = core, jobs, checker
-        self._calls, self._shares = 0, list[float]()
+        self._calls, self._shares = 0, list[list[float]]()
 
     def observe(self, table: Table, variant: Variant, call: Call) -> bool:
         """Of a call that the variant has served. Returns whether it is one for a packed engine."""
@@ -46,9 +48,9 @@ class PaddingVariants:
         if is_padded and not table.padded_calls & (table.padded_calls + 1):
             self._note(table.padding, call, variant.is_packed)
         table.padded_calls += is_padded
-        if self._lacks(table, is_padded) and not WORKER.waits:
-            if is_padded or self._calls - table.padded_calls >= _UNPADDED_CALLS:
-                self._jobs.offer(self._build, table, call)
+        is_due = is_padded or self._calls - table.padded_calls >= _UNPADDED_CALLS
+        if is_due and self._lacks(table, is_padded) and not WORKER.waits:
+            self._jobs.offer(self._build, table, call)
         return is_padded and table.padding.can_pack
 
     def try_now(self, table: Table, call: Call) -> None:
@@ -97,17 +99,18 @@ class PaddingVariants:
         if padding.real is None:
             return
         with torch.no_grad():
-            [real] = evaluate(padding.real, call.binding.inputs(call.inputs), lambda _, t: t)
-        self._shares.append(1 - int(real.sum()) / real.numel())
-        if not (share := sum(self._shares) / len(self._shares)):
+            found = evaluate(padding.real, call.binding.inputs(call.inputs), lambda _, t: t)
+        self._shares.append([1 - int(real.sum()) / real.numel() for real in (found[0], found[-1])])
+        share, hidden = map(statistics.mean, zip(*self._shares, strict=True))
+        if not share:
             return
         note: dict[str, object] = {"share_of_tokens": round(share, 3)}
-        if padding.share:
+        if padding.share and hidden:
             work = "share_of_work_skipped" if is_packed else "share_of_work_to_skip"
-            note[work] = round(share * padding.share, 3)
-        if padding.obstacle:
-            is_asked = padding.obstacle == "result" and self._core.options.skip_padding
-            words = _NOT_RETURNED if is_asked else _OBSTACLES[padding.obstacle]
+            note[work] = round(hidden * padding.share, 3)
+        if obstacle := padding.obstacle if hidden else "mask":
+            is_asked = obstacle == "result" and self._core.options.skip_padding
+            words = _NOT_RETURNED if is_asked else _OBSTACLES[obstacle]
             note["kept_by"] = words.format(self._place(padding.node))
         self._core.notes["padding"] = note
 

@@ -26,7 +26,13 @@ _taken: set[str] = set()
 class Reuse:
     """For the graph being compiled. `find` comes first. `why_not` says why it is not kept."""
 
-    def __init__(self, graph: GraphModule, inputs: Sequence[Any], options: Options, returned: Collection[int] | None) -> None:
+    def __init__(
+        self,
+        graph: GraphModule,
+        inputs: Sequence[Any],
+        options: Options,
+        returned: Collection[int] | None,
+    ) -> None:
         self._returned = None if returned is None else sorted(returned)
         self._graph, self._inputs, self._options = graph, inputs, options
         self._shelf: Shelf | None = None
@@ -68,7 +74,9 @@ class Reuse:
         self._sizes = sizes = SizeConditions(self._graph)
         ending = _torch.graph_break_after(self._graph)
         ending = ending and (ending.reason, [(f.filename, f.lineno) for f in ending.user_stack])
-        return Shelf(self._options, [*parts, sizes.now(), sizes.of_dynamo(), ending, self._returned])
+        return Shelf(
+            self._options, [*parts, sizes.now(), sizes.of_dynamo(), ending, self._returned]
+        )
 
     def offer(self, compiled: CompiledGraph, warnings: Sequence[str]) -> None:
         """Gives a graph that was not found a file, if it can have one."""

@@ -25,8 +25,10 @@ def main(arguments=None):
     seeds = given.seed or seeds_of(given.family, given.start, given.count)
 
     start, found, reasons, nodes, on_engine = time.monotonic(), [], Counter(), 0, 0
+    packed = 0
     for seed, text, outcome in hunt(given.target, program_for, seeds, given.jobs):
         nodes, on_engine = nodes + outcome.nodes, on_engine + outcome.on_engine
+        packed += outcome.is_packed
         reasons.update({re.sub(r"\s+", " ", reason)[:160] for reason in outcome.left_to_host})
         found += [seed] if outcome.finding else []
         if outcome.finding or given.seed:
@@ -37,7 +39,8 @@ def main(arguments=None):
         print(f"on the host in {count} programs: {reason}")
     print(
         f"{len(seeds)} programs on {given.target} in {time.monotonic() - start:.0f} s: "
-        f"{len(found)} findings; {share:.1%} of {nodes} nodes ran on the engine"
+        f"{len(found)} findings; {share:.1%} of {nodes} nodes ran on the engine; "
+        f"{packed} programs had their padding packed away"
     )
     if found:
         print(f"replay: {parser.prog} {given.target} --seed", *found)

@@ -4,15 +4,16 @@ import itertools
 
 import torch
 
-from tests.hunt import hard_values, near_misses, windows
+from tests.hunt import hard_values, near_misses, padding, windows
 from tests.hunt.builder import Builder
 
 FAMILIES = {
     "windows": windows.write,
     "near_misses": near_misses.write,
     "hard_values": hard_values.write,
+    "padding": padding.write,
 }
-_TURNS = ("windows", "near_misses", "hard_values", "near_misses", "windows", "near_misses")
+_TURNS = ("windows", "near_misses", "hard_values", "near_misses", "windows", "padding")
 
 
 def family_of(seed):

@@ -36,6 +36,7 @@ class Program:
     exact: bool = False
     frozen: bool = True
     through_dynamo: bool = False
+    skips_padding: bool = False
     threads: int = 1
 
     @functools.cached_property

@@ -18,7 +18,7 @@ from fxsplit_backend.runtime.graph import CompiledGraph
 def compiled(program, target):
     """A function of one call's inputs. Nothing checks its results."""
     options = {"targets": [target], "verify": False, "cache_dir": None}
-    options["freeze_weights"] = program.frozen
+    options |= {"freeze_weights": program.frozen, "skip_padding": program.skips_padding}
     return (_through_dynamo if program.through_dynamo else _through_make_fx)(program, options)
 
 

@@ -20,6 +20,7 @@ def test_a_slice_of_the_hunt_finds_nothing(target, family):
     ran = list(hunt(target, program_for, seeds_of(family, 0, 20)))
     assert [f"seed {seed}: {o.finding}\n{text}" for seed, text, o in ran if o.finding] == []
     assert sum(o.on_engine for *_, o in ran) >= 0.9 * sum(o.nodes for *_, o in ran) > 0
+    assert family != "padding" or sum(o.is_packed for *_, o in ran) >= 5
 
 
 def test_a_seed_always_gives_the_same_program():

@@ -18,6 +18,7 @@ class Outcome:
     finding: str | None = None
     nodes: int = 0
     on_engine: int = 0
+    is_packed: bool = False
     left_to_host: set[str] = field(default_factory=set)
 
 
@@ -29,6 +30,8 @@ class _NodeCounter(Listener):
         outcome = self._outcome
         outcome.left_to_host.update(f"{r.op}: {r.reason}" for r in plan.refusals)
         for piece, reason in zip(plan.pieces, reasons, strict=True):
+            padding = graph.pieces.get(piece.identity, {}).get("padding", ())
+            outcome.is_packed |= "share_of_work_skipped" in padding
             outcome.nodes += len(piece.nodes)
             outcome.on_engine += len(piece.nodes) if reason is None else 0
             if reason is not None and piece.target is not None:

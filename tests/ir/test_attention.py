@@ -87,3 +87,15 @@ def test_attention_with_fewer_values_than_keys_is_left_to_pytorch(on_engine):
         pytest.skip("this torch refuses it itself")
     (program := on_engine(attend)).equals_eager(*inputs)
     assert program.reasons == ["it has more keys than values, or fewer"]
+
+
+def test_written_out_attention_is_right_with_as_many_heads_as_queries(on_engine):
+    def attend(q, k, v, seen):
+        q, k = (
+            x.transpose(1, 2) * torch.arange(8.0).cos() + x.transpose(1, 2).flip(3) for x in (q, k)
+        )
+        weights = (q @ k.mT * 0.3).masked_fill(~seen, -1e9).softmax(-1)
+        return (weights @ v.transpose(1, 2)).transpose(1, 2).contiguous()
+
+    tensors = [torch.randn(4, 3, 3, 8) for _ in range(3)]
+    on_engine(attend).serves(*tensors, torch.rand(4, 1, 1, 3) < 0.7, atol=1e-5)

@@ -39,7 +39,8 @@ def zero_padding(module: GraphModule, returned: Collection[int], written: int) -
                 zeroed = zeros.like(result, result.target, parts, *result.args[1:])
                 results[written + place] = zeroed
             elif place in returned and (track := found.tracks.get(result)):
-                results[written + place] = zeros.in_padding(result, track)
+                is_dense = _torch.is_dense(value_of(result))  # Otherwise it would lose its strides.
+                results[written + place] = zeros.in_padding(result, track) if is_dense else result
     output.args = (tuple(results),)
     module.recompile()
 
@@ -55,7 +56,7 @@ class _Zeros:
     def in_padding(self, x: Node, track: Track) -> Node:
         """`x` itself if its texts and positions are not on axes of their own."""
         rows, value = row_axes(track.layout), value_of(x)
-        is_plain = all(len(factors) == 1 for factors in rows.values()) and _torch.is_dense(value)
+        is_plain = all(len(factors) == 1 for factors in rows.values())
         if not (is_plain and value.is_floating_point()):
             return x
         [length] = (axis for axis, factors in rows.items() if factors == (track.positions,))
@@ -73,7 +74,9 @@ class _Zeros:
 
     def like(self, x: Node, op: Any, *args: Any) -> Node:
         node = self.module.graph.call_function(op, args)
-        return self._describe(node, x, fakes.laid_out_like(value_of(x)))
+        if _torch.is_dense(value := value_of(x)):
+            return self._describe(node, x, fakes.laid_out_like(value))
+        return self._describe(node, x, self._empty(x, value.shape, value.dtype))
 
     def _unsqueezed(self, x: Node, axis: int) -> Node:
         shape = value_of(x).shape

@@ -24,7 +24,7 @@ _LOW = -9e3
 
 @dataclass(frozen=True)
 class Mask:
-    """It is added to the scores, or is true for each key that it `hides`, or else for the others."""
+    """It is added to the scores, or is true for each key that it `hides`, or for the others."""
 
     node: Node
     hides: bool
@@ -76,7 +76,7 @@ class Positions:
         return Track(found[0], tracks[0].positions, tuple(masks))
 
     def _tracked(self, node: Node) -> list[Node]:
-        """A product's second operand, such as attention's values, has other rows than its result."""
+        """A product's second operand, as attention's values, has other rows than its result."""
         inputs = node.all_input_nodes[: 1 if _name(node) == "bmm" else None]
         return [x for x in inputs if x in self.tracks]
 
@@ -129,7 +129,9 @@ def _carried(node: Node, x: Node, layout: Layout, shape: list[Any]) -> Layout | 
         places = {axis: axis + len(shape) - len(own) for axis in rows}
     else:
         return None
-    is_kept = all(labels[axis] is not None and shape[at] == own[axis] for axis, at in places.items())
+    is_kept = all(
+        labels[axis] is not None and shape[at] == own[axis] for axis, at in places.items()
+    )
     return layout_of(shape, {at: rows[axis] for axis, at in places.items()}) if is_kept else None
 
 
@@ -190,7 +192,9 @@ def _plainest(mask: tuple[Any, bool]) -> tuple[Node, bool]:
     """Each attention makes numbers of the same booleans anew."""
     node, hides = mask
     while True:
-        is_same = _name(node) in ("alias", "clone", "expand") and _shape(node.args[0]) == _shape(node)
+        is_same = _name(node) in ("alias", "clone", "expand") and _shape(node.args[0]) == _shape(
+            node
+        )
         if is_same:
             node = node.args[0]
         elif _name(node) == "where" and _is_low(node.args[2]) and _is_zero(node.args[1]):

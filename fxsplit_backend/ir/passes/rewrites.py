@@ -8,6 +8,7 @@ import numpy as np
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.passes import Pass, run_passes
 from fxsplit_backend.ir.passes.convolutions import fold_into_convolutions
+from fxsplit_backend.ir.passes.masks import narrow_masks
 from fxsplit_backend.ir.passes.recognise import recognise
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.rules.layers import matmul
@@ -156,6 +157,7 @@ def _each_value(rewrite: Callable[[Value, Users], Value | None]) -> Pass:
 _RECOGNISING: dict[str, Pass] = {
     "unflatten_products": _each_value(_unflattened_product),
     "recognise": recognise,
+    "narrow_masks": narrow_masks,
     "fold_into_convolutions": fold_into_convolutions,
 }
 _JOINING: dict[str, Pass] = {

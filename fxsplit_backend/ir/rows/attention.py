@@ -1,6 +1,7 @@
 """Finds attention, as one operation or written out, and reads its mask."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ class Attention:
             scale, *masks = self.result.inputs[3:]
             return layouts.rebuilt(self.result, [q, k, v, scale, *map(of_scores, masks)], shape)
         credit(scores := matmul(q, k), self.steps[0].origins)
-        for last, step in zip(self.steps, self.steps[1:], strict=False):
+        for last, step in itertools.pairwise(self.steps):
             inputs = [scores if x is last else of_scores(x) for x in step.inputs]
             scores = layouts.rebuilt(step, inputs, scores.shape)
         return layouts.rebuilt(self.result, [scores, v], shape)
@@ -59,7 +60,7 @@ def attentions_in(users: Users) -> Iterator[Attention]:
                 yield Attention(value, q, k, v, scale, mask[0] if mask else None)
         elif value.op == "matmul" and value.rank == 4 and (steps := _steps(value, users)):
             (q, k), v, scale, added = steps[0].inputs, value.inputs[1], 1.0, zero
-            for last, step in zip(steps, steps[1:-1], strict=False):
+            for last, step in itertools.pairwise(steps[:-1]):
                 if step.op in ("mul", "div"):
                     scale *= _factor(step, last) or 0
                 inputs = [added if x is last else x for x in step.inputs]
@@ -113,7 +114,9 @@ def appended(x: Value, users: Users) -> tuple[Value, list[Value]]:
     while layout and sum(user is None or user.op != "dim" for user in users[steps[-1]]) == 1:
         last = steps[-1]
         if last.op == "concat" and last.rank == 4 and last.attrs["axis"] == 2:
-            return (last.inputs[-1], steps) if layout == batch_of(last, texts, positions) else (x, [])
+            return (
+                (last.inputs[-1], steps) if layout == batch_of(last, texts, positions) else (x, [])
+            )
         if last.op not in ("reshape", "expand", "permute"):
             break
         layout = (layouts.operand_layouts(last, layout) or [None])[0]
@@ -121,7 +124,9 @@ def appended(x: Value, users: Users) -> tuple[Value, list[Value]]:
     return x, []
 
 
-def batch_of(x: Value, texts: layouts.Index, positions: layouts.Index, axis: int = 2) -> layouts.Layout:
+def batch_of(
+    x: Value, texts: layouts.Index, positions: layouts.Index, axis: int = 2
+) -> layouts.Layout:
     """The layout of one of attention's operands. A batch that is fixed at one has no index."""
     return layouts.layout_of(x.shape, {0: [texts] * (texts.size != 1), axis: [positions]})
 

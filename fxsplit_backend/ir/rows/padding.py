@@ -35,7 +35,9 @@ def skip_padding(program: Program, packs: Callable[[Padding], bool]) -> None:
     while len(found) < _MOST_GRIDS:
         users = program.users()
         attentions = {each.result: each for each in attentions_in(users)}
-        grids = [g for g in grids_of(users, attentions) if _work(g.layouts) and _masks(g, attentions)]
+        grids = [
+            g for g in grids_of(users, attentions) if _work(g.layouts) and _masks(g, attentions)
+        ]
         if not (grids := [grid for grid in grids if tried.isdisjoint(grid.operands)]):
             break
         tried.update((grid := max(grids, key=lambda g: _work(g.layouts))).operands)
@@ -57,8 +59,14 @@ def _work(values: Mapping[Value, object]) -> int:
 
 def _masks(grid: Grid, attentions: Mapping[Value, Attention]) -> list[Value]:
     """Those that may mark its padding, since they depend on an argument."""
-    own = (a for a in attentions.values() if grid.holds(a.v) or (grid.holds(a.q) and _extends(a.v, grid)))
-    return [mask for mask in dict.fromkeys(a.mask for a in own) if mask is not None and sources_of(mask)]
+    own = (
+        a
+        for a in attentions.values()
+        if grid.holds(a.v) or (grid.holds(a.q) and _extends(a.v, grid))
+    )
+    return [
+        mask for mask in dict.fromkeys(a.mask for a in own) if mask is not None and sources_of(mask)
+    ]
 
 
 def _extends(cache: Value, grid: Grid) -> bool:
@@ -76,8 +84,8 @@ def _judge(
     telling = [x for x in sources if x.shape != (grid.positions.size,) * 2] or sources
     positions = tuple(x.attrs["position"] for x in telling)
     needs = Needs(grid, users, attentions, [*program.results, *program.assertions])
-    real = _alone(program, _open_keys(grid, masks, _LOW), needs.later)
-    padding = Padding(positions, real, _work(needs.packed) / total)
+    real = _open_keys(grid, masks, _LOW)
+    padding = Padding(positions, _alone(program, [real], needs.later), _work(needs.packed) / total)
     if padding.share < _LEAST_SHARE or not needs.masked:
         freer = Needs(grid, users, attentions, program.assertions)
         if (share := _work(freer.packed) / total) >= _LEAST_SHARE and freer.masked:
@@ -93,12 +101,15 @@ def _judge(
     except Unbounded as error:
         return _kept(padding, "values", error.value), None
 
+    low = -(4 * bounds.score + 2 * _GAP)
+    both = _alone(program, [real, _open_keys(grid, masks, low)], needs.later)
+
     def pack() -> None:
-        needed = _needed(program, grid, needs, bounds, users)
+        needed = _needed(program, grid, needs, bounds, low, users)
         credit(needed, masks[0].origins)
         Packer(grid, needed).rewrite(program, needs, attentions)
 
-    return padding, pack
+    return dataclasses.replace(padding, real=both), pack
 
 
 def _kept(padding: Padding, obstacle: str, cause: Value | None) -> Padding:
@@ -111,16 +122,21 @@ def _needed(
     grid: Grid,
     needs: Needs,
     bounds: Magnitudes,
+    low: float,
     users: Users,
 ) -> Value:
-    """Booleans for [texts, positions]. All are true in a call for which the proof does not hold."""
-    low = -(4 * bounds.score + 2 * _GAP)
+    """Booleans for [texts, positions]. All are true in a call for which the proof does not hold.
+
+    A mask hides a key for sure if it is at most `low`.
+    """
     masks = [mask for mask in dict.fromkeys(a.mask for a in needs.masked) if mask is not None]
     marks = [_open_keys(grid, masks, low), *(_on_grid(*mark(), grid) for mark in needs.marks)]
     needed = shapes.expand(functools.reduce(operator.or_, marks), _sizes(grid))
     holds = [reduce("amax", needed), *(~reduce("amax", x) for x in dict.fromkeys(bounds.nowhere))]
     holds += [_is_small(program, x) for x in bounds.entries]
-    kinds = ((a.mask, _zeroed(a, users, needs), a.result in needs.packed) for a in bounds.attentions)
+    kinds = (
+        (a.mask, _zeroed(a, users, needs), a.result in needs.packed) for a in bounds.attentions
+    )
     for mask, zeroed, is_packed in dict.fromkeys(kinds):
         if mask is not None:
             asked = reshape(needed, [needed.shape[0], 1, needed.shape[1], 1]) if is_packed else None
@@ -154,13 +170,19 @@ def _on_grid(mark: Value, layout: layouts.Layout, grid: Grid) -> Value:
     own = layouts.layout_of(mark.shape, rows)
     mark = rows_first(shapes.expand(mark, layouts.shape_of(own, {})), own, grid, _sizes(grid))
     others = range(2, mark.rank)
-    return reduce("amax", mark, others) if any(mark.shape[a] != 1 for a in others) else reshape(mark, mark.shape[:2])
+    return (
+        reduce("amax", mark, others)
+        if any(mark.shape[a] != 1 for a in others)
+        else reshape(mark, mark.shape[:2])
+    )
 
 
 def _is_small(program: Program, x: Value) -> Value:
     """False for a NaN too."""
     if x.op == "input" and (port := program.arguments[x.attrs["position"]]) and port.is_cache:
-        x = shapes.concat([x, shapes.full([*x.shape[:2], 1, x.shape[3]], 0.0)], 2)  # It may be empty.
+        x = shapes.concat(
+            [x, shapes.full([*x.shape[:2], 1, x.shape[3]], 0.0)], 2
+        )  # It may be empty.
     return reduce("amin", reduce("sum", elementwise("abs", x), [-1]) <= ENTRY_LIMIT)
 
 
@@ -185,13 +207,13 @@ def _is_sound(mask: Value, low: float, zeroed: Value | None, asked: Value | None
     return reduce("amin", (best < 1e30) & (is_fine if zeroed is None else is_fine | zeroed))
 
 
-def _alone(program: Program, value: Value, later: set[Value]) -> Program | None:
-    """A program for this value that later passes do not change. None if it would take layers."""
+def _alone(program: Program, values: Sequence[Value], later: set[Value]) -> Program | None:
+    """A program for these values that later passes do not change. None if it would take layers."""
     copies: dict[Value, Value] = {}
-    for x in in_order([value]):
+    for x in in_order(values):
         array = x.attrs.get("array")
         if x in later or x.op == "largest" or (array is not None and array.size > _MOST_KEPT):
             return None
         attrs = x.attrs if array is None else {**x.attrs, "array": array.copy()}
         copies[x] = Value(x.op, [copies[y] for y in x.inputs], x.kind, (), **attrs)
-    return Program(list(program.arguments), [copies[value]], [])
+    return Program(list(program.arguments), [copies[value] for value in values], [])

@@ -95,7 +95,9 @@ def rows_read(value: Value) -> int | None:
     if value.op not in ("slice", "take") or value.kind is not FLOAT:
         return None
     axis = value.attrs["axis"]
-    sizes = value.fixed_sizes[axis : axis + 1] if value.op == "slice" else value.inputs[1].fixed_sizes
+    sizes = (
+        value.fixed_sizes[axis : axis + 1] if value.op == "slice" else value.inputs[1].fixed_sizes
+    )
     if len(sizes) > 1 or (count := sizes[0] if sizes else 1) is None:
         return None
     length = value.inputs[0].fixed_sizes[axis]

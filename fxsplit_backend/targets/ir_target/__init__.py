@@ -99,7 +99,10 @@ class IrTarget(Target):
         call.read_cached, call.padding = entry.reader(), program.padding
         if program.picked:
             count, share = program.picked
-            call.notes["picked rows"] = {"linear_layers": count, "share_of_weights": round(share, 3)}
+            call.notes["picked rows"] = {
+                "linear_layers": count,
+                "share_of_weights": round(share, 3),
+            }
         if own > _WORTH_TRIMMING:
             trim_heap()
         return call

@@ -152,16 +152,21 @@ def _around_attention(program: Program) -> None:
 
 def _around_square_attention(program: Program) -> None:
     """The kernel writes its result over queries of the same shape. With as many heads as queries
-    it does that even if it has taken in a transposition of only one of the two."""
+    it does that even if it has taken in a transposition of only one of the two. It may
+    take in attention that is written out too, in spite of the added axis."""
+    weights = _reached(program, lambda value: value.op == "softmax", _keeps_rank)
 
     def held(value: Value) -> Value | None:
-        if value.op != "attention" or value.rank != 4:
+        is_product = value.op == "matmul" and bool(weights)
+        if (value.op != "attention" and not is_product) or value.rank != 4:
             return None
         _, heads, queries, _ = value.fixed_sizes
         if heads != queries or heads in (None, 1):
             return None
-        value.inputs = (_held(value.inputs[0]), *value.inputs[1:])
-        return _held(value)
+        is_last = value.op == "attention" or value.inputs[0] in weights
+        if value.op == "attention" or not is_last:
+            value.inputs = (_held(value.inputs[0]), *value.inputs[1:])
+        return _held(value) if is_last else None
 
     program.rewrite(held)
 
