@@ -7,7 +7,7 @@ READY = $(VENV)/ready
 # One test process a core, so each keeps to one thread.
 PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: setup demo test lint bench bench-encode bench-integers bench-irregular bench-generation bench-chat bench-requests bench-waiting hunt oracle sweep model-sweep model-sweep-deep real-models bench-depth test-slow test-install test-versions test-cudnn gpu-kit wheels
+.PHONY: setup demo test lint bench bench-encode bench-integers bench-irregular bench-generation bench-chat bench-requests bench-waiting bench-padding hunt oracle sweep model-sweep model-sweep-deep real-models bench-depth test-slow test-install test-versions test-cudnn gpu-kit wheels
 
 setup: $(READY)
 
@@ -84,8 +84,9 @@ build/optimum: | $(READY)
 		optimum-onnx==0.1.0 transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.2 \
 		sentence-transformers==5.2.0
 
+# ARGS may ask for `--sentences`.
 bench-encode: build/optimum
-	$(PYTHON) -m benchmarks.encode build/optimum
+	$(PYTHON) -m benchmarks.encode build/optimum $(ARGS)
 
 build/integers: | $(READY)
 	$(PYTHON) -m pip install -q --no-deps --target $@ \
@@ -93,6 +94,10 @@ build/integers: | $(READY)
 
 bench-integers: build/integers
 	PYTHONPATH=build/integers $(PYTHON) -m benchmarks.integers
+
+# ARGS may choose `--models NAME...`, or `--int8`.
+bench-padding: build/integers
+	PYTHONPATH=build/integers $(PYTHON) -m benchmarks.padding $(ARGS)
 
 bench-irregular: $(READY)
 	$(PYTHON) -m benchmarks.irregular

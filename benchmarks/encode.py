@@ -1,4 +1,4 @@
-"""`SentenceTransformer.encode` on mixed lengths, against the library's own back ends."""
+"""`SentenceTransformer.encode` with `skip_padding` on mixed lengths, against the library's own back ends."""
 
 import argparse
 import multiprocessing
@@ -15,10 +15,16 @@ from benchmarks.machine import describe
 
 _WORDS = "the a river bank quickly model of was under seven bright cannot harbour and letter in"
 _WAYS = ("eager", "fxsplit", "openvino", "onnx")
+_REQUESTS, _TEXTS = 8, 12
 _own: dict[str, Any] = {}
 
 
-def requests() -> list[list[str]]:
+def requests(are_real: bool) -> list[list[str]]:
+    if are_real:
+        from benchmarks.real_inputs import sentences
+
+        texts = sentences(_REQUESTS, _TEXTS)
+        return [texts[at : at + _TEXTS] for at in range(0, len(texts), _TEXTS)]
     draw = random.Random(0)
 
     def text() -> str:
@@ -27,7 +33,8 @@ def requests() -> list[list[str]]:
     return [[text() for _ in range(size)] for size in (1, 1, 1, 1, 2, 3, 4, 8, 16)]
 
 
-def prepare(way: str, name: str, optimum: str) -> np.ndarray:
+def prepare(way: str, name: str, optimum: str, texts: list[list[str]]) -> np.ndarray:
+    _own["requests"] = texts
     if way in ("openvino", "onnx"):
         sys.path.insert(0, optimum)
         sys.modules.update(diffusers=None, peft=None)  # These need the newer transformers.
@@ -44,7 +51,9 @@ def prepare(way: str, name: str, optimum: str) -> np.ndarray:
         import fxsplit_backend as fxsplit
 
         with fxsplit.warm_up():
-            fxsplit.accelerate(model, {"on_miss": "raise"}).encode(requests()[-2])
+            fxsplit.accelerate(model, {"on_miss": "raise", "skip_padding": True})
+            for request in texts[0], texts[-2]:
+                model.encode(request)
         with fxsplit.record() as report:
             serve()
         [graph] = report.to_dict()["graphs"]
@@ -53,7 +62,7 @@ def prepare(way: str, name: str, optimum: str) -> np.ndarray:
 
 
 def serve() -> list[np.ndarray]:
-    return [_own["model"].encode(texts) for texts in _own.setdefault("requests", requests())]
+    return [_own["model"].encode(texts) for texts in _own["requests"]]
 
 
 def burst() -> float:
@@ -65,13 +74,15 @@ def main() -> None:
     parser.add_argument("optimum", help="the folder that `make build/optimum` fills")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--rounds", type=int, default=timing.ROUNDS)
+    parser.add_argument("--sentences", action="store_true", help=f"{_TEXTS} real ones a request")
     args = parser.parse_args()
     print(describe())
     context = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
         pools = {way: stack.enter_context(ProcessPoolExecutor(1, context)) for way in _WAYS}
         results = [
-            p.submit(prepare, w, args.model, args.optimum).result() for w, p in pools.items()
+            p.submit(prepare, w, args.model, args.optimum, requests(args.sentences)).result()
+            for w, p in pools.items()
         ]
         for result in results[1:]:
             np.testing.assert_allclose(result, results[0], atol=1e-4)

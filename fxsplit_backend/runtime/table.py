@@ -92,7 +92,7 @@ class Table:
         *others, general = self.variants or (None,)
         packs = bool(others and self.padding and self.padding.can_pack) and self.is_padded(call)
         for variant in others:
-            if variant.is_packed == packs and variant.holds(call.sizes):  # type: ignore[union-attr]
+            if variant.is_packed == packs and variant.holds(call.sizes):
                 return variant
         return general if general and general.holds(call.sizes) else None
 

@@ -16,9 +16,10 @@ def new_verdicts(graph: CompiledGraph) -> Verdicts:
     pieces, found = graph.acc_pieces(), Verdicts()
     for acc in pieces if any(acc.core.notes.get("checks") for acc in pieces) else ():
         for binding, table in acc.builder.tables().items():
-            if (general := table.general) and general.has_passed and general.checks:
-                key = acc.core.piece.name, binding.contents, _way(general.engine.spec)
-                found[key] = general.checks.carried_over()
+            for variant in table.variants:
+                if variant.has_passed and variant.checks and not variant.engine.spec.sizes:
+                    key = acc.core.piece.name, binding.contents, _way(variant.engine.spec)
+                    found[key] = variant.checks.carried_over()
     return found
 
 
@@ -26,11 +27,14 @@ def take_verdicts(graph: CompiledGraph, verdicts: Verdicts) -> None:
     """For a graph that has just been loaded."""
     for acc in graph.acc_pieces():
         for contents, table in acc.builder.stored.items():
-            if checks := verdicts.get(
-                (acc.core.piece.name, contents, _way(table.engines[-1].spec))
-            ):
-                acc.builder.stored[contents] = replace(table, checks=checks)
+            later = {
+                own: verdicts.get((acc.core.piece.name, contents, _way(engine.spec)), own)
+                for engine, own in zip(table.engines, table.checks, strict=True)
+                if not engine.spec.sizes  # Those for one shape share the general one's.
+            }
+            checks = [later.get(own, own) for own in table.checks]
+            acc.builder.stored[contents] = replace(table, checks=checks)
 
 
 def _way(spec: Spec) -> Hashable:
-    return spec.is_single, spec.plain, spec.copies, spec.precision
+    return spec.is_single, spec.plain, spec.copies, spec.precision, spec.packed

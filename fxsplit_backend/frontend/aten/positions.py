@@ -72,8 +72,8 @@ class Positions:
         if not found or found[0] is None or len(set(found)) > 1:
             return None
         tracks = [self.tracks[x] for x in self._tracked(source)]
-        masks = dict.fromkeys(mask for track in tracks for mask in track.masks)
-        return Track(found[0], tracks[0].positions, tuple(masks))
+        applied = dict.fromkeys(mask for track in tracks for mask in track.masks)
+        return Track(found[0], tracks[0].positions, tuple(applied))
 
     def _tracked(self, node: Node) -> list[Node]:
         """A product's second operand, as attention's values, has other rows than its result."""

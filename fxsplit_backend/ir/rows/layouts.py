@@ -187,5 +187,5 @@ def rebuilt(value: Value, inputs: Sequence[Value], shape: Sequence[Size]) -> Val
 
 def weights_in(value: Value) -> int:
     """If it is a linear layer's product, the multiplications that it makes for each row."""
-    sizes = value.inputs[1].shape if value.op == "matmul" else ()
-    return math.prod(sizes) if len(sizes) == 2 and shapes.is_fixed(sizes) else 0  # type: ignore[return-value]
+    sizes: Any = value.inputs[1].shape if value.op == "matmul" else ()
+    return math.prod(sizes) if len(sizes) == 2 and shapes.is_fixed(sizes) else 0

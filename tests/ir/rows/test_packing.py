@@ -35,7 +35,9 @@ def test_a_text_that_is_all_padding_gives_eagers_result(compiled, low):
 @pytest.mark.parametrize("low", [-3.0, -1e4])
 @on_openvino
 def test_a_mask_that_may_let_something_through_has_every_row_computed(compiled, low):
-    fast = compiled(Encoder(low=low))
+    model = Encoder(low=low)
+    model.layers[0].q.weight.data *= 10
+    fast = compiled(model)
     fast.equals_eager(*batch(*RIGHT))
     assert set(fast.rows()) == {21}
     assert low > -9e3 or "not low enough" in fast.notes[0]["kept_by"]
