@@ -1,4 +1,4 @@
-"""`SentenceTransformer.encode` with `skip_padding` on mixed lengths, against the library's own back ends."""
+"""`SentenceTransformer.encode` with `skip_padding`, against the library's own back ends."""
 
 import argparse
 import multiprocessing

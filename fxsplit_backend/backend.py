@@ -22,7 +22,7 @@ from fxsplit_backend._torch.reuse import marking_symbolic_results, unseen_code
 from fxsplit_backend._torch.symbolic import expression
 from fxsplit_backend.assembly import as_dynamo_calls_it, assemble
 from fxsplit_backend.collector import seldom_collecting
-from fxsplit_backend.errors import noting_warnings
+from fxsplit_backend.errors import WarnOnce, noting_warnings
 from fxsplit_backend.frontend.aten import CapturedGraph, for_each_aten_graph
 from fxsplit_backend.frontend.shapes import settle_small_sizes
 from fxsplit_backend.option_parser import parse_options
@@ -63,9 +63,22 @@ def backend(
         reuse = Reuse(graph, inputs, settings, returned)
         function = compile_graph(graph, inputs, settings, reuse=reuse, returned=returned)[0]
         wait.remarks += [f"{NOT_KEPT} {reuse.why_not}"] * bool(reuse.why_not)
-    if returned is None:
-        return function
-    return lambda *args: (function if runs_in_the_outermost() else graph.forward)(*args)
+    return function if returned is None else _only_outermost(function, graph, name)
+
+
+def _only_outermost(skipping: Callable[..., Any], graph: GraphModule, name: str) -> Any:
+    warn_once = WarnOnce()
+
+    def run(*args: Any) -> Any:
+        if runs_in_the_outermost():
+            return skipping(*args)
+        warn_once(
+            f"{name} was compiled with skip_padding as the outermost call, and now runs inside "
+            "another or under a hook. Its padding may be read there, so it runs in eager."
+        )
+        return graph.forward(*args)
+
+    return run
 
 
 # torch.compiler.reset() calls this. The sessions of the graphs that it drops write their traces.

@@ -12,6 +12,7 @@ from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.nn import Module
+from torch.nn.modules.module import _global_forward_hooks
 
 __all__ = ["OptimizedModule", "add_hooks", "named_layers", "never_compiled", "replace_call"]
 
@@ -97,3 +98,7 @@ def named_layers(model: Module, prefix: str) -> Iterator[tuple[str, Module]]:
     for path, module in model.named_modules(prefix=prefix):
         if not isinstance(module, OptimizedModule):
             yield ".".join(part for part in path.split(".") if part != "_orig_mod"), module
+
+
+def has_forward_hooks(module: Module) -> bool:
+    return bool(module._forward_hooks or _global_forward_hooks)

@@ -7,61 +7,63 @@ from typing import Any
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import TensorVariable
 from torch._dynamo.variables.base import VariableTracker
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from fxsplit_backend._torch.dynamo import graph_break_after
 
 #: From `torch.compile`'s wrapper to a module's `forward`. They return what that returns.
 _HANDING_ON = {
-    ("external_utils.py", "inner"),
-    ("module.py", "_wrapped_call_impl"),
-    ("module.py", "_call_impl"),
+    ("torch._dynamo.external_utils", "inner"),
+    ("torch.nn.modules.module", "_wrapped_call_impl"),
+    ("torch.nn.modules.module", "_call_impl"),
 }
 
 
 def returned_by_frame(graph: GraphModule) -> set[int] | None:
-    """The positions of those that the traced frame returns, in any container.
-
-    None if the frame goes on after the graph.
-    """
+    """The positions of those that the traced frame returns, in any container, and stores nowhere
+    else. None if the frame goes on after the graph."""
     if graph_break_after(graph) is not None:
         return None
-    tracer, found = InstructionTranslator.current_tx().output.root_tx, set()
+    tracer = InstructionTranslator.current_tx().output.root_tx
+    effects = tracer.output.side_effects
 
-    def note(variable: Any) -> None:
-        if type(variable) is TensorVariable:
-            found.add(variable.proxy.node)
+    def within(variables: Any) -> dict[int, Any]:
+        found: dict[int, Any] = {}
+        VariableTracker.visit(lambda v: found.update({id(v): v}), variables, side_effects=effects)
+        return found
 
-    VariableTracker.visit(note, tracer.stack[-1:], side_effects=tracer.output.side_effects)
+    def nodes(variables: dict[int, Any]) -> set[Node]:
+        return {v.proxy.node for v in variables.values() if type(v) is TensorVariable}
+
+    returned = within(tracer.stack[-1:])
+    older = (v for v in effects._get_modified_vars() if v.source and id(v) not in returned)
+    own = nodes(returned) - nodes(within([v for v in older if not _is_new(v)]))
     results: Any = graph.graph.output_node().args[0]
-    return {place for place, node in enumerate(results) if node in found}
+    return {place for place, node in enumerate(results) if node in own}
 
 
-def _frames_inside_compile() -> list[FrameType]:
-    """From the outermost one that does any work, to that of this function's caller's caller."""
-    frames, frame = list[FrameType](), sys._getframe(2)
-    while frame.f_code.co_name != "compile_wrapper":
-        frames.append(frame)
-        if frame.f_back is None:
-            return []
+def _is_new(variable: Any) -> bool:
+    return type(variable.mutation_type).__name__.endswith("New")
+
+
+def _callers(frame: FrameType | None) -> list[tuple[str, str]] | None:
+    """From this frame to `torch.compile`'s wrapper: each one's module and function."""
+    found = []
+    while frame is not None and frame.f_code.co_name != "compile_wrapper":
+        found.append((frame.f_globals.get("__name__", ""), frame.f_code.co_name))
         frame = frame.f_back
-    while frames and _place(frames[-1]) in _HANDING_ON:
-        frames.pop()
-    return frames[::-1]
-
-
-def _place(frame: FrameType) -> tuple[str, str]:
-    module = str(frame.f_globals.get("__name__"))
-    return f"{module.rpartition('.')[2]}.py" * module.startswith("torch."), frame.f_code.co_name
+    return None if frame is None else found
 
 
 def traces_the_outermost() -> bool:
     """Under `torch.compile`: whether Dynamo is tracing the very function that it was given."""
-    frames = _frames_inside_compile()
-    return bool(frames) and _place(frames[0]) == ("convert_frame.py", "__call__")
+    working = [place for place in _callers(sys._getframe()) or () if place not in _HANDING_ON]
+    return working[-1:] == [("torch._dynamo.convert_frame", "__call__")]
 
 
 def runs_in_the_outermost() -> bool:
     """The same for a graph's function, which calls this. Dynamo reuses a trace wherever it fits."""
-    frames = _frames_inside_compile()
-    return sum(_place(frame)[0] != "eval_frame.py" for frame in frames) == 2
+    if (callers := _callers(sys._getframe(2))) is None:
+        return False
+    others = [place for place in callers if place[0] != "torch._dynamo.eval_frame"]
+    return _HANDING_ON.issuperset(others[1:])  # The first is the traced frame.

@@ -48,9 +48,11 @@ def trim_heap() -> None:
         trim(0)
 
 
-def is_uniform(tensor: torch.Tensor) -> bool:
-    """Whether all its elements have the same bits."""
+def is_uniform(tensor: torch.Tensor, number: float | None = None) -> bool:
+    """Whether all its elements have the same bits, or none of them is `number`."""
     if not (tensor.is_cpu and tensor.is_contiguous()):
         tensor = tensor.cpu().contiguous()
     data = ctypes.string_at(_torch.address(tensor), tensor.nbytes) if tensor.numel() else b""
-    return data.startswith(data[tensor.element_size() :])
+    if data.startswith(data[tensor.element_size() :]):
+        return True
+    return number is not None and number not in np.frombuffer(data, NUMPY_DTYPES[tensor.dtype])

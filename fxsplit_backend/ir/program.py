@@ -1,7 +1,7 @@
 """A translated region: its results, and how tensors cross to and from the engine."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,7 +69,10 @@ class Caches:
 
 @dataclass(frozen=True)
 class Padding:
-    """What is known of a program's padded positions. The arguments at `masks` say where they are.
+    """What is known of a program's padded positions.
+
+    `masks` has the positions of the arguments that say where they are. One that is only compared
+    with an integer, as token ids are with the padding's, has that integer.
 
     `real` computes which positions are no padding, and perhaps then which ones the masks do not
     hide for sure. `share` is that of the linear layers which can leave padding out,
@@ -77,7 +80,7 @@ class Padding:
     all positions or "values" that may not be finite.
     """
 
-    masks: tuple[int, ...]
+    masks: Mapping[int, float | None]
     real: "Program | None"
     share: float
     obstacle: str | None = None
@@ -90,7 +93,7 @@ class Padding:
 
     def is_in(self, inputs: Sequence[Any]) -> bool:
         """Whether a call seems to have any. Only its speed depends on that."""
-        return not all(is_uniform(inputs[position]) for position in self.masks)
+        return not all(is_uniform(inputs[at], number) for at, number in self.masks.items())
 
 
 @dataclass

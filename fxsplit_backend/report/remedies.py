@@ -52,9 +52,10 @@ def _on_padding(report: Json) -> Iterator[Json]:
     notes = [piece["notes"].get("padding", {}) for piece in last]
     shares = [note["share_of_work_to_skip"] for note in notes if note.get("kept_by") == RESULTS]
     if shares and not report["graph_breaks"]:
-        text = "If nothing reads the states at padded positions, pass the options "
-        text += f"{json.dumps({'skip_padding': True})}: that would skip {percent(max(shares))} of "
-        yield _item("padding", f"{text}the linear layers' work on padded calls.", skip_padding=True)
+        text = "If nothing reads the states at the positions that attention masks out, pass the "
+        text += f"options {json.dumps({'skip_padding': True})}: that would skip "
+        text += f"{percent(max(shares))} of the linear layers' work on padded calls."
+        yield _item("padding", text, skip_padding=True)
 
 
 def _on_precision(report: Json) -> Iterator[Json]:

@@ -154,6 +154,9 @@ class _Entrance:
         self._function: FunctionType | None = None
         self._watches, self._rows = Watches(), list[Rows]()
         self._has_run = self._has_warned = self._is_a_decoder = False
+        self._name = path or "forward"
+        #: A part's hooks are inside its graph, and the model's own come after it.
+        self._skips_padding = accelerator.options.skip_padding and not path
         #: Called from code that it has given up on, Dynamo compiles any `forward` but torch's own.
         self._is_torchs = str(type(module).forward.__module__).startswith("torch.nn.")
 
@@ -164,6 +167,8 @@ class _Entrance:
             if not torch.compiler.is_dynamo_compiling() and _thread.is_inside and self._is_torchs:
                 return self._frame()(self.module, args, kwargs)
             return self._enter(self.module, args, kwargs)
+        if self._skips_padding and hooks.has_forward_hooks(self.module):
+            return self._under_hooks(*args, **kwargs)
         _thread.is_inside, close_cache = True, None
         try:
             if torch.is_grad_enabled() and self._learns(args, kwargs):
@@ -191,6 +196,13 @@ class _Entrance:
             if close_cache is not None:
                 close_cache()
 
+    @functools.cached_property
+    def _under_hooks(self) -> "_Entrance":
+        """It has traces of its own, which skip no padding, since a hook may read that."""
+        other = _Entrance(self.module, self.accelerator, self._path, self._enter)
+        other.own, other._name, other._skips_padding = self.own, "forward under hooks", False
+        return other
+
     def _without_shortcut(self, compiled: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         def as_it_is() -> Any:
             with self.accelerator.history.call(self._path, self.module, args, kwargs):
@@ -201,8 +213,8 @@ class _Entrance:
     def _frame(self) -> FunctionType:
         """A function of this module's own, in which Dynamo may start a graph."""
         if self._function is None:
-            name = self._path or "forward"
-            code = self._enter.__code__.replace(co_name=self.accelerator.name, co_qualname=name)
+            names = {"co_name": self.accelerator.name, "co_qualname": self._name}
+            code = self._enter.__code__.replace(**names)  # type: ignore[arg-type]
             self._function = FunctionType(code, globals())
         return self._function
 

@@ -18,6 +18,7 @@ from fxsplit_backend._torch.breaks import Break, BreakLog
 from fxsplit_backend._torch.dynamo_cache import dropping_weak_references, without_recompile_limits
 from fxsplit_backend._torch.fakes import results_remembered
 from fxsplit_backend._torch.recording import Recording, recording
+from fxsplit_backend._torch.repeats import sizes_remembered, stacks_remembered
 from fxsplit_backend._torch.reuse import shadowed_parts, sizes_seen, take_as_seen
 from fxsplit_backend._torch.tracing import without_autocast
 from fxsplit_backend.backend import backend_for
@@ -193,6 +194,8 @@ class Tracer:
                 without_recompile_limits(),
                 dropping_weak_references(),
                 results_remembered(),
+                sizes_remembered(),
+                stacks_remembered(),
                 noting_warnings() as warned,
             ):
                 answer = trace_with_sizes(frame, miss.trace, self._dynamic)

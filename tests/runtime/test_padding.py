@@ -77,3 +77,15 @@ def test_padding_does_not_skew_a_calibration(served, monkeypatch):
     padded, full = served(model, rows, 0.2), served(model, FULL, 0.2)
     assert padded.packed and not full.packed and padded.mix is full.mix
     assert padded.mix.recipes and max(r.high.max() for r in padded.mix.ranges.values()) < 50
+
+
+def test_ids_count_as_padded_only_if_the_paddings_id_is_among_them():
+    model = Encoder()
+    fast = torch.compile(lambda ids: model(ids, ids != 0), backend="fxsplit")
+    with fxsplit.record() as report:
+        fast(batch(*["1111111"] * 3)[0])
+        assert not notes_of(report)
+        for _ in range(5):
+            torch.testing.assert_close(fast(ids := batch(*PADDED)[0]), model(ids, ids != 0))
+            WORKER.join()
+    assert notes_of(report)[0]["share_of_work_skipped"] > 0.4

@@ -100,6 +100,7 @@ def test_a_sliding_window_gives_eagers_tokens():
     assert served(report) <= 4
 
 
+@pytest.mark.slow
 def test_prompt_lookup_stays_on_the_engine():
     model, ids = decoder(), torch.arange(1, 6).repeat(1, 4)
     settings = {"max_new_tokens": 25, "prompt_lookup_num_tokens": 3}
@@ -250,6 +251,7 @@ def test_generate_does_not_compile_an_accelerated_model_itself(is_a_part, monkey
     assert not any("compile" in path.read_text() for path in tmp_path.glob("*.json"))
 
 
+@pytest.mark.slow
 def test_like_layers_share_their_sizes_and_the_arithmetic_on_them(monkeypatch):
     made, create = [], torch.fx.Graph.create_node
 

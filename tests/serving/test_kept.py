@@ -301,6 +301,7 @@ print(sum(p["calls"]["engine"] for p in pieces), torch._dynamo.utils.counters["f
 """
 
 
+@pytest.mark.slow
 def test_a_script_with_a_graph_break_traces_nothing_the_second_time(tmp_path):
     def script(seed):
         variables = os.environ | {"PYTHONHASHSEED": seed}

@@ -117,6 +117,7 @@ def test_a_symbolic_size_stays_symbolic_past_a_graph_break(run):
         assert counts["stats"]["unique_graphs"] == before + 2
 
 
+@pytest.mark.slow
 def test_a_chat_is_kept_and_its_cache_needs_no_further_graph(run):
     def talker(model):
         return lambda ids: model.generate(ids, max_new_tokens=8, do_sample=False)

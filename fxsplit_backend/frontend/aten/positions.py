@@ -68,6 +68,8 @@ class Positions:
                 q, k = (_of_rank_four(x) for x in product.args)
                 values = [user.args[1] for user in _products_after(node)]
                 return self._attended(shape, q, [k, *values], masks)
+        if name in ("where", "masked_fill") and source.args[name != "where"] not in self.tracks:
+            return None  # The model says itself what its padding holds.
         found = [_carried(source, x, self.tracks[x].layout, shape) for x in self._tracked(source)]
         if not found or found[0] is None or len(set(found)) > 1:
             return None
@@ -91,10 +93,10 @@ class Positions:
         masks = [*earlier.masks] if earlier and earlier.layout == layout_of(_shape(q), rows) else []
         ways = [_way_back(x) for x in others]
         if (inputs := _way_back(q)[0]) and inputs == ways[0][0]:
-            self.caches.update(n for _, way in ways for n in way if _joins_positions(n))
             for node, hides in map(_plainest, added):
                 if node in self._from_data and len(own := _shape(node)) == 4:
                     masks += [Mask(node, hides, q)] * (own[0] in (1, shape[0]) and own[3] != 1)
+                    self.caches.update(n for _, way in ways for n in way if _joins_positions(n))
         return Track(layout_of(shape, rows), positions, (*dict.fromkeys(masks),)) if masks else None
 
 

@@ -14,7 +14,7 @@ from fxsplit_backend.ir.rows.grids import Grid, Needs, downstream, grids_of, sou
 from fxsplit_backend.ir.rows.magnitudes import ENTRY_LIMIT, Magnitudes, Unbounded
 from fxsplit_backend.ir.rows.packing import Packer, rows_first
 from fxsplit_backend.ir.shapes import reduce, reshape
-from fxsplit_backend.ir.value import Value, credit, elementwise, in_order, number_of
+from fxsplit_backend.ir.value import INT, Value, credit, elementwise, in_order, number_of
 
 #: Packing must reach this share of a grid's linear layers, to pay for its copies and its engine.
 _LEAST_SHARE = 1 / 3
@@ -49,8 +49,12 @@ def skip_padding(program: Program, packs: Callable[[Padding], bool]) -> None:
         found.append(padding)
     if found:
         best = max(found, key=lambda each: (each.is_packed, each.can_pack))
-        masks = {at for each in found if each.can_pack == best.can_pack for at in each.masks}
-        program.padding = dataclasses.replace(best, masks=tuple(sorted(masks)))
+        masks: dict[int, float | None] = {}
+        for at, number in (
+            m for p in found if p.can_pack == best.can_pack for m in p.masks.items()
+        ):
+            masks[at] = number if masks.get(at, number) == number else None
+        program.padding = dataclasses.replace(best, masks=masks)
 
 
 def _work(values: Mapping[Value, object]) -> int:
@@ -82,7 +86,8 @@ def _judge(
     sources = {x: None for mask in masks for x in sources_of(mask)}
     # Relative positions are no sign of padding.
     telling = [x for x in sources if x.shape != (grid.positions.size,) * 2] or sources
-    positions = tuple(x.attrs["position"] for x in telling)
+    behind = set(in_order(masks))
+    positions = {x.attrs["position"]: _compared_with(x, users, behind) for x in telling}
     needs = Needs(grid, users, attentions, [*program.results, *program.assertions])
     real = _open_keys(grid, masks, _LOW)
     padding = Padding(positions, _alone(program, [real], needs.later), _work(needs.packed) / total)
@@ -110,6 +115,17 @@ def _judge(
         Packer(grid, needed).rewrite(program, needs, attentions)
 
     return dataclasses.replace(padding, real=both), pack
+
+
+def _compared_with(x: Value, users: Users, among: set[Value]) -> float | None:
+    """The one integer that these values test `x` for, if they do nothing else with it."""
+    found = set[float | None]()
+    for user in (u for u in users[x] if u is not None and u in among and u.op != "dim"):
+        if user.op in ("reshape", "permute", "expand"):
+            found.add(_compared_with(user, users, among))
+        else:
+            found.add(number_of(user.inputs[1]) if user.op == "eq" and x.kind is INT else None)
+    return found.pop() if len(found) == 1 else None
 
 
 def _kept(padding: Padding, obstacle: str, cause: Value | None) -> Padding:

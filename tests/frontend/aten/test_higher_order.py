@@ -128,7 +128,10 @@ def attention_layer(length):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize(("targets", "where"), [("auto", "inductor"), (["openvino"], None)])
+@pytest.mark.parametrize(
+    ("targets", "where"),
+    [pytest.param("auto", "inductor", marks=pytest.mark.slow), (["openvino"], None)],
+)
 def test_flex_attention_equals_eager(targets, where, run, no_grad, monkeypatch):
     monkeypatch.setattr(flex, "_MOST_SCORES", 1)
     attend, x = attention_layer(136), torch.randn(2, 136, 128)

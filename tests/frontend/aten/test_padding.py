@@ -1,6 +1,7 @@
 """`skip_padding`: what it may change, and what it may not."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -72,8 +73,9 @@ class Outer(nn.Module):
         lambda: Encoder(pooled_after_a_break),
         lambda: Outer(Encoder(states)),
         lambda: Encoder(lambda x, _: x.flip(1) + 0),
+        lambda: Encoder(lambda x, mask: x.masked_fill(mask[..., None] == 0, -1e9)),
     ],
-    ids=["break", "inner frame", "moved rows"],
+    ids=["break", "inner frame", "moved rows", "own fill"],
 )
 @routes
 def test_nothing_changes_but_padded_positions_that_are_returned(route, make):
@@ -91,7 +93,34 @@ def test_nothing_that_crosses_a_cut_changes():
 def test_a_trace_of_the_outermost_call_skips_nothing_when_it_serves_an_inner_one():
     inner, inputs = Encoder(states), batch(*ROWS)
     assert not by_compile(inner, SKIP)(*inputs)[1, -1].any()
-    torch.testing.assert_close(by_compile(Outer(inner), SKIP)(*inputs), Outer(inner)(*inputs))
+    with pytest.warns(fxsplit.FxsplitWarning, match="now runs inside another"):
+        got = by_compile(Outer(inner), SKIP)(*inputs)
+    torch.testing.assert_close(got, Outer(inner)(*inputs))
+
+
+def test_a_callable_that_dynamo_wraps_is_the_outermost_call():
+    (ids, mask), model = batch(*ROWS), Encoder(states)
+    with fxsplit.record() as report:
+        assert not by_compile(functools.partial(model, mask=mask), SKIP)(ids)[1, -1].any()
+    assert "share_of_work_skipped" in notes_of(report)[0]
+
+
+def test_a_hook_that_the_accelerated_model_gets_later_sees_eagers_states():
+    model, inputs = Encoder(states), batch(*ROWS)
+    fast = by_accelerate(model, SKIP)
+    assert not fast(*inputs)[1, -1].any()
+    fast.register_forward_hook(lambda _module, _args, x: x.mean(1))
+    with fxsplit.record() as report:
+        torch.testing.assert_close(fast(*inputs), model(*inputs).mean(1))
+    assert notes_of(report, "checks")
+
+
+@routes
+def test_a_result_that_is_also_kept_is_eagers(route):
+    model, inputs, kept = Encoder(states), batch(*ROWS), []
+    model.layers[-1].register_forward_hook(lambda _module, _args, x: kept.append(x))
+    torch.testing.assert_close(route(model, SKIP)(*inputs), model(*inputs))
+    torch.testing.assert_close(*kept)
 
 
 def test_states_that_a_hook_keeps_are_eagers():

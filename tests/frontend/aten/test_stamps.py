@@ -138,6 +138,7 @@ def test_any_stack_gives_the_unstamped_graph(seed, stamped, monkeypatch):
     assert stamped
 
 
+@pytest.mark.slow
 def test_a_window_in_every_other_layer_stays_right(stamped):
     def chat(model):
         return model.generate(torch.arange(1, 10)[None], max_new_tokens=2, do_sample=False).tolist()
