@@ -22,7 +22,7 @@ def test_no_other_file_of_the_library_changes_torchs_state():
     }
     writers = {name for name, path in library.items() if WRITES.search(path.read_text())}
     of_tracing = "dynamo_cache", "export", "fakes", "interpreter"
-    of_tracing += "recording", "shared_sizes", "sizes_from_one", "tracing"
+    of_tracing += "recording", "repeats", "shared_sizes", "sizes_from_one", "tracing"
     assert writers == {
         f"_torch/{name}.py"
         for name in (*of_tracing, "guards", "random", "thread_patch", "threads", "uses")
