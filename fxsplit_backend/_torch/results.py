@@ -1,6 +1,7 @@
 """Which results of Dynamo's graph go straight to the caller of the compiled function."""
 
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -35,11 +36,21 @@ def returned_by_frame(graph: GraphModule) -> set[int] | None:
     def nodes(variables: dict[int, Any]) -> set[Node]:
         return {v.proxy.node for v in variables.values() if type(v) is TensorVariable}
 
+    # Of an object that was there before, Dynamo holds only what has changed, and where that lies.
     returned = within(tracer.stack[-1:])
-    older = (v for v in effects._get_modified_vars() if v.source and id(v) not in returned)
-    own = nodes(returned) - nodes(within([v for v in older if not _is_new(v)]))
+    roots = {variable.source for variable in returned.values()} - {None}
+    older = [v for v in effects._get_modified_vars() if not _is_new(v)]
+    inside = [v for v in older if id(v) in returned or not roots.isdisjoint(_owners(v.source))]
+    outside = [v for v in older if not any(v is other for other in inside)]
+    own = nodes(returned | within(inside)) - nodes(within(outside))
     results: Any = graph.graph.output_node().args[0]
     return {place for place, node in enumerate(results) if node in own}
+
+
+def _owners(source: Any) -> Iterator[Any]:
+    while source is not None:
+        yield source
+        source = getattr(source, "base", None)
 
 
 def _is_new(variable: Any) -> bool:

@@ -25,20 +25,20 @@ _ORIGIN = ("nn_module_stack", "stack_trace")
 
 
 def zero_padding(module: GraphModule, returned: Collection[int], written: int) -> None:
-    """In the results at the positions `returned`, and in the new rows of KV caches.
+    """In the results at the positions `returned`. Of a KV cache, only in the new rows.
 
-    Before those come `written` results, which are copied into arguments.
+    Those positions count from after the `written` results, which are copied into arguments.
     """
     graph, output = module.graph, module.graph.output_node()
     found, results = Positions(graph), list[Any](output.args[0])  # type: ignore[arg-type]
     with graph.inserting_before(output):
         zeros = _Zeros(module)
-        for place, result in enumerate(results[written:]):
+        for place, result in ((place, results[written + place]) for place in sorted(returned)):
             if result in found.caches and (track := found.tracks.get(new := result.args[0][-1])):
                 parts = [*result.args[0][:-1], zeros.in_padding(new, track)]
                 zeroed = zeros.like(result, result.target, parts, *result.args[1:])
                 results[written + place] = zeroed
-            elif place in returned and (track := found.tracks.get(result)):
+            elif track := found.tracks.get(result):
                 is_dense = _torch.is_dense(value_of(result))  # Otherwise it would lose its strides.
                 results[written + place] = zeros.in_padding(result, track) if is_dense else result
     output.args = (tuple(results),)

@@ -1,5 +1,6 @@
 """`skip_padding`: what it may change, and what it may not."""
 
+import collections
 import copy
 import functools
 
@@ -40,6 +41,21 @@ def test_real_positions_equal_eagers_and_the_checks_pass(route, is_written_out):
     torch.testing.assert_close(got, model(ids, mask) * mask[..., None])
     assert notes_of(report, "checks")
     assert notes_of(report)[0]["share_of_work_skipped"] == pytest.approx(9 / 21, abs=1e-3)
+
+
+class Featured(Encoder):
+    """As a SentenceTransformer, it adds its results to its argument."""
+
+    def forward(self, features):
+        features["states"] = super().forward(features["ids"], features["mask"])
+        return features
+
+
+@routes
+def test_a_result_may_be_stored_in_an_argument_that_is_returned(route):
+    ids, mask = batch(*ROWS)
+    got = route(model := Featured(states), SKIP)(collections.UserDict(ids=ids, mask=mask))
+    torch.testing.assert_close(got["states"], Encoder.forward(model, ids, mask) * mask[..., None])
 
 
 def test_the_report_advises_it_with_what_it_would_save():
