@@ -75,9 +75,9 @@ class Padding:
     with an integer, as token ids are with the padding's, has that integer.
 
     `real` computes which positions are no padding, and perhaps then which ones the masks do not
-    hide for sure. `share` is that of the linear layers which can leave padding out,
-    or could but for an `obstacle`: a "result", or at the FX `node` a "reader" of
-    all positions or "values" that may not be finite.
+    hide for sure. `share` is that of the linear layers which can leave padding out, or could but
+    for an `obstacle`: a "result", or at the FX `node` a "reader" of all positions or "values" that
+    may not be finite.
     """
 
     masks: Mapping[int, float | None]

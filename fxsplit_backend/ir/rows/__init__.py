@@ -5,7 +5,10 @@
     attention   finds attention, written out or not, and which keys its mask lets through
     grids       the tensors that share a batch of positions, and which rows of them are needed
     magnitudes  proves that the other rows are finite, since a NaN would pass through a mask
-    packing     gathers the needed rows, and runs the layers on them alone
+    needed      computes on each call which rows are needed, and whether the proof holds
+    batches     the indices of those rows
+    packing     gathers them, and runs the layers on them alone
+    padding     the pass that does all this for each grid
 
 What cannot be proved is computed.
 """

@@ -1,20 +1,17 @@
-"""Decides for each grid whether its padding can be left out, and computes which rows are needed."""
+"""Decides for each grid whether its padding can be left out."""
 
 import dataclasses
-import functools
-import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.program import Padding, Program
 from fxsplit_backend.ir.rows import layouts
-from fxsplit_backend.ir.rows.attention import Attention, Users, attentions_in, with_four_axes
+from fxsplit_backend.ir.rows.attention import Attention, Users, attentions_in
 from fxsplit_backend.ir.rows.grids import Grid, Needs, downstream, grids_of, sources_of
-from fxsplit_backend.ir.rows.magnitudes import ENTRY_LIMIT, Magnitudes, Unbounded
-from fxsplit_backend.ir.rows.packing import Packer, rows_first
-from fxsplit_backend.ir.shapes import reduce, reshape
-from fxsplit_backend.ir.value import INT, Value, credit, elementwise, in_order, number_of
+from fxsplit_backend.ir.rows.magnitudes import Magnitudes, Unbounded
+from fxsplit_backend.ir.rows.needed import needed_rows, open_keys
+from fxsplit_backend.ir.rows.packing import Packer
+from fxsplit_backend.ir.value import INT, Value, credit, in_order, number_of
 
 #: Packing must reach this share of a grid's linear layers, to pay for its copies and its engine.
 _LEAST_SHARE = 1 / 3
@@ -50,9 +47,8 @@ def skip_padding(program: Program, packs: Callable[[Padding], bool]) -> None:
     if found:
         best = max(found, key=lambda each: (each.is_packed, each.can_pack))
         masks: dict[int, float | None] = {}
-        for at, number in (
-            m for p in found if p.can_pack == best.can_pack for m in p.masks.items()
-        ):
+        alike = (each for each in found if each.can_pack == best.can_pack)
+        for at, number in (mask for each in alike for mask in each.masks.items()):
             masks[at] = number if masks.get(at, number) == number else None
         program.padding = dataclasses.replace(best, masks=masks)
 
@@ -89,7 +85,7 @@ def _judge(
     behind = set(in_order(masks))
     positions = {x.attrs["position"]: _compared_with(x, users, behind) for x in telling}
     needs = Needs(grid, users, attentions, [*program.results, *program.assertions])
-    real = _open_keys(grid, masks, _LOW)
+    real = open_keys(grid, masks, _LOW)
     padding = Padding(positions, _alone(program, [real], needs.later), _work(needs.packed) / total)
     if padding.share < _LEAST_SHARE or not needs.masked:
         freer = Needs(grid, users, attentions, program.assertions)
@@ -107,10 +103,10 @@ def _judge(
         return _kept(padding, "values", error.value), None
 
     low = -(4 * bounds.score + 2 * _GAP)
-    both = _alone(program, [real, _open_keys(grid, masks, low)], needs.later)
+    both = _alone(program, [real, open_keys(grid, masks, low)], needs.later)
 
     def pack() -> None:
-        needed = _needed(program, grid, needs, bounds, low, users)
+        needed = needed_rows(program, grid, needs, bounds, low, users)
         credit(needed, masks[0].origins)
         Packer(grid, needed).rewrite(program, needs, attentions)
 
@@ -131,96 +127,6 @@ def _compared_with(x: Value, users: Users, among: set[Value]) -> float | None:
 def _kept(padding: Padding, obstacle: str, cause: Value | None) -> Padding:
     node = cause.origins[0] if cause is not None and cause.origins else None
     return dataclasses.replace(padding, share=0.0, obstacle=obstacle, node=node)
-
-
-def _needed(
-    program: Program,
-    grid: Grid,
-    needs: Needs,
-    bounds: Magnitudes,
-    low: float,
-    users: Users,
-) -> Value:
-    """Booleans for [texts, positions]. All are true in a call for which the proof does not hold.
-
-    A mask hides a key for sure if it is at most `low`.
-    """
-    masks = [mask for mask in dict.fromkeys(a.mask for a in needs.masked) if mask is not None]
-    marks = [_open_keys(grid, masks, low), *(_on_grid(*mark(), grid) for mark in needs.marks)]
-    needed = shapes.expand(functools.reduce(operator.or_, marks), _sizes(grid))
-    holds = [reduce("amax", needed), *(~reduce("amax", x) for x in dict.fromkeys(bounds.nowhere))]
-    holds += [_is_small(program, x) for x in bounds.entries]
-    kinds = (
-        (a.mask, _zeroed(a, users, needs), a.result in needs.packed) for a in bounds.attentions
-    )
-    for mask, zeroed, is_packed in dict.fromkeys(kinds):
-        if mask is not None:
-            asked = reshape(needed, [needed.shape[0], 1, needed.shape[1], 1]) if is_packed else None
-            holds.append(_is_sound(mask, low, zeroed, asked))
-    return needed | ~functools.reduce(operator.and_, holds)
-
-
-def _sizes(grid: Grid) -> list[int | Value]:
-    return [grid.texts.size, grid.positions.size]
-
-
-def _open_keys(grid: Grid, masks: Sequence[Value], low: float) -> Value:
-    """The positions that some query may attend to. Those of a KV cache come before the grid's."""
-
-    def of(mask: Value) -> Value:
-        keys = ~(reduce("amax", with_four_axes(mask), [1, 2]) <= low)
-        if keys.shape[1] in (1, length := grid.positions.size):
-            return keys
-        keys = shapes.narrow(keys, 1, -length, shapes.END)
-        keys.shape = keys.shape[0], length
-        return keys
-
-    found: Value = functools.reduce(operator.or_, map(of, masks))
-    return found
-
-
-def _on_grid(mark: Value, layout: layouts.Layout, grid: Grid) -> Value:
-    """Whether any of a row's booleans is true. They may be broadcast along any axis."""
-    rows = layouts.row_axes(layout)
-    mark = reduce("amax", mark, [axis for axis in range(mark.rank) if axis not in rows], keep=True)
-    own = layouts.layout_of(mark.shape, rows)
-    mark = rows_first(shapes.expand(mark, layouts.shape_of(own, {})), own, grid, _sizes(grid))
-    others = range(2, mark.rank)
-    return (
-        reduce("amax", mark, others)
-        if any(mark.shape[a] != 1 for a in others)
-        else reshape(mark, mark.shape[:2])
-    )
-
-
-def _is_small(program: Program, x: Value) -> Value:
-    """False for a NaN too."""
-    if x.op == "input" and (port := program.arguments[x.attrs["position"]]) and port.is_cache:
-        x = shapes.concat(
-            [x, shapes.full([*x.shape[:2], 1, x.shape[3]], 0.0)], 2
-        )  # It may be empty.
-    return reduce("amin", reduce("sum", elementwise("abs", x), [-1]) <= ENTRY_LIMIT)
-
-
-def _zeroed(attention: Attention, users: Users, needs: Needs) -> Value | None:
-    """The condition under which a row of the result gives way to a number."""
-    user, *others = users[attention.result]
-    if others or user is None or user.op != "where" or user.inputs[0] in needs.later:
-        return None
-    condition, fill, _ = user.inputs
-    is_by_row = condition.rank == 4 and condition.shape[3] == 1
-    return condition if is_by_row and number_of(fill) is not None else None
-
-
-def _is_sound(mask: Value, low: float, zeroed: Value | None, asked: Value | None) -> Value:
-    """Whether no query gives a NaN, and each that is `asked` for sees only the open keys.
-
-    One whose keys are all masked sees them all, unless that is by minus infinity.
-    """
-    best = reduce("amax", with_four_axes(mask), [3], keep=True)
-    sees_all = best <= low / 2
-    is_fine = (best > -math.inf) & ~(sees_all if asked is None else sees_all & asked)
-    return reduce("amin", (best < 1e30) & (is_fine if zeroed is None else is_fine | zeroed))
 
 
 def _alone(program: Program, values: Sequence[Value], later: set[Value]) -> Program | None:
