@@ -29,8 +29,13 @@ def returned_by_frame(graph: GraphModule) -> set[int] | None:
     effects = tracer.output.side_effects
 
     def within(variables: Any) -> dict[int, Any]:
-        found: dict[int, Any] = {}
-        VariableTracker.visit(lambda v: found.update({id(v): v}), variables, side_effects=effects)
+        found, seen = dict[int, Any](), dict[int, Any]()
+
+        def note(variable: Any) -> None:
+            found[id(variable)] = variable
+            VariableTracker.visit(note, effects.store_attr_mutations.get(variable), seen)
+
+        VariableTracker.visit(note, variables, seen)
         return found
 
     def nodes(variables: dict[int, Any]) -> set[Node]:

@@ -19,6 +19,8 @@ from fxsplit_backend.ir.value import FLOAT, INT, Value, cast, constant, elementw
 
 _Users = dict[Value, list[Value | None]]
 _IN_ORDER = (0, 1, 2, 3)
+#: The input that has the rows.
+_HOLDING = {"concat": -1, "where": 1, "take": 0}
 
 
 def read_caches_in_place(program: Program, examples: Sequence[Any], *, plain: bool) -> None:
@@ -41,10 +43,16 @@ def read_caches_in_place(program: Program, examples: Sequence[Any], *, plain: bo
 
 
 def fills_a_cache(program: Program) -> bool:
-    """Whether it returns the keys that it attends to, as the graph of a prompt does."""
-    source = shapes.before_reshaping
-    keys = {source(value.inputs[1]) for value in program.values() if value.op == "attention"}
-    return not program.caches and not keys.isdisjoint(map(source, program.results))
+    """Whether it returns the keys that it attends to, as the graph of a prompt or a step does."""
+    keys = {_new_rows(value.inputs[1]) for value in program.values() if value.op == "attention"}
+    return not keys.isdisjoint(map(_new_rows, program.results))
+
+
+def _new_rows(x: Value) -> Value:
+    """Before they were laid out, joined to a cache, or zeroed in their padding."""
+    while x.op in shapes.RESHAPING or x.op in _HOLDING:
+        x = x.inputs[_HOLDING.get(x.op, 0)]
+    return x
 
 
 def _extends_a_cache(result: Value, program: Program, users: _Users) -> bool:

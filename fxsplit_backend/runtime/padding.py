@@ -50,7 +50,10 @@ class PaddingVariants:
         table.padded_calls += is_padded
         is_due = is_padded or self._calls - table.padded_calls >= _UNPADDED_CALLS
         if is_due and self._lacks(table, is_padded) and not WORKER.waits:
-            self._jobs.offer(self._build, table, call)
+            if self._core.options.on_miss == "compile":  # The call builds it if the worker cannot.
+                self._jobs.do(self._build, table, call, waits=False)
+            else:
+                self._jobs.offer(self._build, table, call)
         return is_padded and table.padding.can_pack
 
     def try_now(self, table: Table, call: Call) -> None:

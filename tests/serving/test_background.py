@@ -16,12 +16,16 @@ import torch
 from torch import nn
 
 import fxsplit_backend as fxsplit
+from fxsplit_backend._torch import marks
 from fxsplit_backend.runtime.worker import WORKER
 from fxsplit_backend.serving import children, snapshots, tracer
 from tests.serving.test_generate import decoder
 from tests.spies import perceptron, served
 
 BACKGROUND = {"on_miss": "background"}
+builds_beside_calls = pytest.mark.skipif(
+    marks.hook_fields() is None, reason="without marks, calls build"
+)
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 
 
@@ -56,6 +60,7 @@ def held(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"targets": ["onnxruntime"], "cache_dir": None}])
+@builds_beside_calls
 def test_eager_serves_at_once_and_then_the_engine_with_no_work_in_a_call(held, work, options):
     want, before, usual = (model := perceptron())(X), traces(), gc.get_threshold()
     fxsplit.accelerate(model, BACKGROUND | options)
@@ -68,6 +73,7 @@ def test_eager_serves_at_once_and_then_the_engine_with_no_work_in_a_call(held, w
     assert not done and traces() == before and gc.get_threshold() == usual
 
 
+@builds_beside_calls
 def test_a_seeded_chat_samples_eagers_tokens_before_during_and_after(work):
     def chat(model):
         torch.manual_seed(3)
@@ -86,6 +92,7 @@ def test_a_seeded_chat_samples_eagers_tokens_before_during_and_after(work):
     assert not done and traces() == before
 
 
+@builds_beside_calls
 def test_a_childs_trace_is_kept_and_a_child_finds_a_kept_one(work, monkeypatch):
     def new(options):
         torch.compiler.reset()

@@ -13,8 +13,9 @@ from fxsplit_backend.ir.rows.needed import needed_rows, open_keys
 from fxsplit_backend.ir.rows.packing import Packer
 from fxsplit_backend.ir.value import INT, Value, credit, in_order, number_of
 
-#: Packing must reach this share of a grid's linear layers, to pay for its copies and its engine.
-_LEAST_SHARE = 1 / 3
+#: Packing must reach more than this share of a grid's linear layers, which keys and values alone
+#: do not, to pay for its copies and its engine.
+_LEAST_SHARE = 1 / 2
 #: The exponential of a score this far below another is 0 in float32.
 _GAP = 128
 #: For the report alone: a mask that is this low marks padding.
@@ -87,9 +88,9 @@ def _judge(
     needs = Needs(grid, users, attentions, [*program.results, *program.assertions])
     real = open_keys(grid, masks, _LOW)
     padding = Padding(positions, _alone(program, [real], needs.later), _work(needs.packed) / total)
-    if padding.share < _LEAST_SHARE or not needs.masked:
+    if padding.share <= _LEAST_SHARE or not needs.masked:
         freer = Needs(grid, users, attentions, program.assertions)
-        if (share := _work(freer.packed) / total) >= _LEAST_SHARE and freer.masked:
+        if (share := _work(freer.packed) / total) > _LEAST_SHARE and freer.masked:
             return dataclasses.replace(padding, share=share, obstacle="result"), None
         products = [v for v in users if layouts.weights_in(v) and freer.whole.get(v) is not None]
         cause = freer.whole[products[-1]] if products else masks[0]

@@ -88,6 +88,7 @@ class OpenVINO(IrTarget):
         )
 
     def adapt(self, program: Program, examples: Sequence[Any], spec: Spec) -> None:
+        has_a_cache = fills_a_cache(program)  # Its attention may be spelled out below.
         if self.is_on_cpu:
             caches = functools.partial(read_caches_in_place, examples=examples, plain=spec.plain)
             passes: dict[str, Pass] = {
@@ -105,8 +106,10 @@ class OpenVINO(IrTarget):
         # Another device would be sent the shared weights on every call. Arm has not been measured.
         on_x86 = self.is_on_cpu and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         if self._share_weights and on_x86:
+            if has_a_cache and not program.caches:
+                run_passes(program, {"halves_in_place": lambda p: p.rewrite(halves.in_place)})
             self._share(program, examples, spec)
-        is_of_a_chat = self.is_on_cpu and (program.caches or fills_a_cache(program))
+        is_of_a_chat = self.is_on_cpu and (program.caches or has_a_cache)
         settings = {**integers.settings_for(program), **(_FEW_KERNELS if is_of_a_chat else {})}
         program.settings = tuple(settings.items())
 
@@ -118,7 +121,6 @@ class OpenVINO(IrTarget):
         )
         passes: dict[str, Pass] = {
             "channels_last_longer": lambda p: p.rewrite(winograd.channels_last_longer),
-            "halves_in_place": halves.in_place_for_a_prompt,
             "panels": lambda p: p.rewrite(in_panels),
             "tables_in_place": lambda p: p.rewrite(shared.table_in_place),
             "merge_duplicates": merge_duplicates,

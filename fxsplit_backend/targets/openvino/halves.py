@@ -11,22 +11,17 @@ import numpy as np
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.value import FLOAT, Value
-from fxsplit_backend.kv_cache.passes import fills_a_cache
 
 #: The engine widens so many weights at a time, into memory that it keeps.
 _BLOCK = 1 << 22
-
-
-def in_place_for_a_prompt(program: Program) -> None:
-    if fills_a_cache(program):
-        program.rewrite(_in_place)
 
 
 def _has_half_weights(value: Value) -> bool:
     return value.op == "matmul" and value.inputs[1].rank == 2 and "stored" in value.inputs[1].attrs
 
 
-def _in_place(value: Value) -> Value | None:
+def in_place(value: Value) -> Value | None:
+    """For a prompt."""
     if not _has_half_weights(value):
         return None
     attrs: Any = value.inputs[1].attrs
