@@ -24,7 +24,7 @@ from fxsplit_backend.targets.build import Fault, build
 #: An unpadded call loses little on the engine for padded ones, so this many earn their own.
 _UNPADDED_CALLS = 8
 RESULTS = "its results, which hold the padded positions"
-_NOT_RETURNED = "a result that crosses a cut or a graph break, or that the call does not return"
+_NOT_RETURNED = "a result that skip_padding has to leave as it is, as one that crosses a cut"
 _OBSTACLES = {
     "result": RESULTS,
     "reader": "{}, which reads the padded positions",
