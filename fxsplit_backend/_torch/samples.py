@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from fxsplit_backend._torch.random import RandomState
+from fxsplit_backend._torch.recurrent import replace_stand_ins, traced_whole
 from fxsplit_backend._torch.symbolic import expression, hint
 
 #: A few operators have thousands of samples, which take long to make.
@@ -106,10 +107,14 @@ def through_aot(
     """As `through_aot_autograd`, for a plain function. It traces on the first call alone."""
 
     def for_kind(kind: str) -> Callable[..., Any]:
-        return lambda graph, _inputs: compiler(graph, kind)
+        def compile_aten(graph: GraphModule, _inputs: Any) -> Any:
+            replace_stand_ins(graph)
+            return compiler(graph, kind)
+
+        return compile_aten
 
     return aot_function(
-        function,
+        traced_whole()(function),
         for_kind("forward"),
         for_kind("backward"),
         min_cut_rematerialization_partition,

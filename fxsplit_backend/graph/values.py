@@ -12,6 +12,9 @@ from fxsplit_backend._torch.random import draws
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
+#: Each row is multiplied by one expert's matrix. transformers traces the second for the first.
+GROUPED_PRODUCTS = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
+
 #: The key in `meta` that marks a placeholder as a weight.
 WEIGHT = "fxsplit_weight"
 
@@ -94,11 +97,16 @@ def arguments_by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> d
     return dict(zip(names, _torch.all_arguments(op, args, kwargs), strict=True))
 
 
-def is_opaque(node: Node) -> bool:
-    """Custom, collective and higher-order operators, whose insides fxsplit cannot see."""
+def is_custom(node: Node) -> bool:
+    """Whether it is a custom, collective or higher-order operator."""
     if isinstance(node.target, _torch.OpOverload):
         return node.target.namespace not in ("aten", "prims")
     return isinstance(node.target, _torch.HigherOrderOperator)
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether it is a custom operator of which fxsplit does not know what it does."""
+    return is_custom(node) and str(node.target) not in GROUPED_PRODUCTS
 
 
 def why_opaque(node: Node) -> str | None:

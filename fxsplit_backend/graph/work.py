@@ -8,7 +8,15 @@ from torch.fx import Node, map_arg
 from torch.utils.flop_counter import flop_registry
 
 from fxsplit_backend import _torch
-from fxsplit_backend.graph.values import is_call, makes_view, tensors_of, unpacked_from, value_of
+from fxsplit_backend._torch.recurrent import RECURRENT
+from fxsplit_backend.graph.values import (
+    GROUPED_PRODUCTS,
+    is_call,
+    makes_view,
+    tensors_of,
+    unpacked_from,
+    value_of,
+)
 
 #: The key in `meta` for FLOPs that were counted while a plain FX node ran.
 FLOPS = "fxsplit_flops"
@@ -37,7 +45,10 @@ def operator_flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
     if packet is _CPU_ATTENTION:
         query, key, value = (tensor.shape for tensor in _concrete(args[:3]))
         return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
-    is_grouped = str(packet) in _GROUPED_PRODUCTS and args[1].dim() == 3
+    if op in RECURRENT.values():
+        matrices = sum(_elements(weight) for weight in args[2] if weight.dim() == 2)
+        return 2 * matrices * math.prod(map(_torch.hint, args[0].shape[:2]))
+    is_grouped = str(op) in GROUPED_PRODUCTS and args[1].dim() == 3
     if is_grouped or str(packet) in _QUANTIZED_PRODUCTS:
         return 2 * _elements(results[0]) * _torch.hint(args[0].shape[-1])
     if packet in flop_registry:
@@ -62,8 +73,6 @@ def _concrete(value: Any) -> Any:
     return _torch.hint(value) if isinstance(value, torch.SymInt) else value
 
 
-#: Each row is multiplied by one expert's matrix.
-_GROUPED_PRODUCTS = ("aten._grouped_mm", "transformers.grouped_mm_fallback")
 _QUANTIZED_PRODUCTS = (
     *("aten._int_mm", "aten._weight_int8pack_mm", "aten._weight_int4pack_mm"),
     *("aten._weight_int4pack_mm_for_cpu", "aten._dyn_quant_matmul_4bit", "quantized.linear"),

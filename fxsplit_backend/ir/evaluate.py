@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fxsplit_backend._torch.recurrent import RECURRENT
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.value import BOOL, FLOAT, INT, Value
 
@@ -153,6 +154,14 @@ def _attention(value: Value, q: Tensor, k: Tensor, v: Tensor, scale: Tensor, *ma
     return functional.scaled_dot_product_attention(q, k, v, added, scale=float(scale))
 
 
+def _recurrent(value: Value, x: Tensor, *others: Tensor) -> Tensor:
+    cell, flipped = value.attrs["cell"], [0] * value.attrs["reverse"]
+    weights, states = others[:4], others[4:] if cell == "lstm" else others[4]
+    layer = RECURRENT[cell]
+    output, _, *last = layer(x.flip(flipped), states, weights, True, 1, 0, False, False, False)
+    return torch.cat([output.flip(flipped), *last])
+
+
 def _reduce(reduce: Callable[..., Tensor], value: Value, x: Tensor) -> Tensor:
     return reduce(x, value.attrs["axes"], value.attrs["keep"])
 
@@ -214,4 +223,5 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "normalize": functools.partial(_norm, functional.layer_norm),
     "rms_norm": functools.partial(_norm, functional.rms_norm),
     "attention": _attention,
+    "recurrent": _recurrent,
 }

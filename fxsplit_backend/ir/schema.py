@@ -182,7 +182,9 @@ SCHEMAS: dict[str, Schema] = {
     "gather": Schema((SAME, _I), _ANY, _gathered, _AXIS),
     "scatter": Schema((SAME, _I, SAME), _ANY, _along_axis, ("axis", "how")),
     # Along axes. `largest` gives the positions of the largest elements, by a stable sort.
-    **_each("sum amax amin", Schema((SAME,), _NUMBER, _reduced, _AXES)),
+    # A `rough` sum need not be accurate.
+    "sum": Schema((SAME,), _NUMBER, _reduced, _AXES, ("rough",)),
+    **_each("amax amin", Schema((SAME,), _NUMBER, _reduced, _AXES)),
     **_each("mean prod", Schema((_F,), _F, _reduced, _AXES)),
     **_each("softmax log_softmax", Schema((_F,), _F, _along_axis, _AXIS)),
     "cumsum": Schema((SAME,), _NUMBER, _along_axis, _AXIS),
@@ -205,6 +207,9 @@ SCHEMAS: dict[str, Schema] = {
     "rms_norm": Schema((_F, _F), _F, _first, ("axes", "eps"), optional_inputs=1),
     # Query, key, value, scale and a mask to add.
     "attention": Schema((_F,) * 5, _F, _attended, optional_inputs=1),
+    # One direction of a layer: [step, batch, feature], PyTorch's two weights and biases, and the
+    # first states. It gives each step's output and, as one step more, an LSTM's last cell.
+    "recurrent": Schema((_F,) * 7, _F, _declared, ("cell", "reverse"), optional_inputs=1),
     # The first input, in a call where it lies between the other two, or where the second is true.
     "within": Schema((_I, _I, _I), _I, _first, ("reason",), final=False),
     "only_if": Schema((SAME, _B), _ANY, _first, ("reason",), final=False),

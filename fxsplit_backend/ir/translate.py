@@ -162,7 +162,7 @@ class _Translator:
             shape = [self._sizes.get(size, size) for size in sizes]
             return Value("empty", (), kind_of(traced.dtype), shape)
         rule = RULES.get(target) or RULES.get(getattr(target, "overloadpacket", None))
-        if rule is None:
+        if (rule := rule or RULES.get(str(target))) is None:
             return self._settle(self._by_definition(node, given), traced)
         if isinstance(target, _torch.OpOverload):
             args = _torch.all_arguments(target, args, kwargs)

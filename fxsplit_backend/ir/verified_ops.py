@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from fxsplit_backend import _torch
-from fxsplit_backend.graph.values import tensors_of
+from fxsplit_backend.graph.values import GROUPED_PRODUCTS, tensors_of
 from fxsplit_backend.ir.value import Unsupported
 
 #: The summary that `python -m fxsplit_backend.testing.sweep` writes.
@@ -28,7 +28,8 @@ def entry_of(node: Node) -> str | None:
     """
     if not isinstance(node.target, _torch.OpOverload) or node.target.name().startswith("aten::sym"):
         return None
-    operator = node.target.overloadpacket
+    is_grouped = str(node.target) in GROUPED_PRODUCTS  # They share a rule.
+    operator = torch.ops.aten._grouped_mm if is_grouped else node.target.overloadpacket
     inputs = () if operator is torch.ops.aten.where else node.all_input_nodes
     dtype = next((t.dtype for source in (*inputs, node) for t in tensors_of(source)), None)
     if dtype is None:

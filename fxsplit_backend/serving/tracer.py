@@ -18,6 +18,7 @@ from fxsplit_backend._torch.breaks import Break, BreakLog
 from fxsplit_backend._torch.dynamo_cache import dropping_weak_references, without_recompile_limits
 from fxsplit_backend._torch.fakes import results_remembered
 from fxsplit_backend._torch.recording import Recording, recording
+from fxsplit_backend._torch.recurrent import can_be_whole, traced_whole
 from fxsplit_backend._torch.repeats import sizes_remembered, stacks_remembered
 from fxsplit_backend._torch.reuse import shadowed_parts, sizes_seen, take_as_seen
 from fxsplit_backend._torch.tracing import without_autocast
@@ -191,6 +192,7 @@ class Tracer:
         try:
             with (
                 recording(frame.f_code) as recorded,
+                traced_whole() if can_be_whole(miss.module) else contextlib.nullcontext(),
                 without_recompile_limits(),
                 dropping_weak_references(),
                 results_remembered(),

@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.random import RandomState
-from fxsplit_backend.graph.values import SYMBOLIC, is_opaque, op_name, tensors_of, value_of
+from fxsplit_backend.graph.values import SYMBOLIC, is_custom, op_name, tensors_of, value_of
 from fxsplit_backend.plan import Refusal
 from fxsplit_backend.target import Target
 from fxsplit_backend.targets.registry import constructor_of
@@ -31,7 +31,7 @@ def write_repro(folder: Path, target: Target, refusal: Refusal, failure: Failure
     import jinja2
 
     module = failure.example.module
-    for node in filter(is_opaque, module.graph.nodes):
+    for node in filter(is_custom, module.graph.nodes):
         raise NotImplementedError(f"a script could not define {op_name(node)}")
     names = [node.name for node in module.graph.find_nodes(op="placeholder")]
     results: Any = module.graph.output_node().args[0]

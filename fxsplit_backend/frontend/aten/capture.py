@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from fxsplit_backend import _torch
 from fxsplit_backend._torch import fx
 from fxsplit_backend._torch.dynamo import Convention, convention
+from fxsplit_backend._torch.recurrent import replace_stand_ins
 from fxsplit_backend._torch.strides import drop_stride_guards
 from fxsplit_backend.frontend.aten import quantized
 from fxsplit_backend.frontend.aten.cautions import (
@@ -99,6 +100,7 @@ def for_each_aten_graph(
 
     def compile_aten(aten: GraphModule, kind: str) -> Any:
         inline_regions(aten)
+        replace_stand_ins(aten)
         if kind == "inference":
             scales_from_inputs(aten)
         if decompositions:

@@ -38,7 +38,7 @@ def sum_in_stages(program: Program) -> None:
 
 
 def _staged(value: Value) -> Value | None:
-    if value.op not in ("sum", "mean") or value.kind is not FLOAT:
+    if value.op not in ("sum", "mean") or value.kind is not FLOAT or "rough" in value.attrs:
         return None
     x, axes = value.inputs[0], value.attrs["axes"]
     count = product(x.shape[axis] for axis in axes)

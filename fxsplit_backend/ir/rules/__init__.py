@@ -2,12 +2,14 @@
 
 from fxsplit_backend.ir.rules import (  # noqa: F401  Each registers its rules.
     attention,
+    experts,
     indexing,
     layers,
     movement,
     ordering,
     pointwise,
     pooling,
+    recurrent,
     reductions,
 )
 from fxsplit_backend.ir.rules.table import RULES

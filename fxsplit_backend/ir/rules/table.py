@@ -12,8 +12,8 @@ from fxsplit_backend.ir.value import INT, Kind, Value
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-#: By overload, or by operator for all of its overloads. A rule takes the node and then every
-#: argument of the schema, with tensors as values. Its result is cast to the traced dtype.
+#: By overload or its name, or by operator for all of its overloads. A rule takes the node and then
+#: every argument of the schema, with tensors as values. Its result is cast to the traced dtype.
 RULES: dict[Any, Callable[..., Any]] = {}
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])

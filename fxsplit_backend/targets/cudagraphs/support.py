@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from fxsplit_backend import _torch
 from fxsplit_backend.graph.origin import source_function
-from fxsplit_backend.graph.values import is_opaque, op_name, tensors_of, why_opaque
+from fxsplit_backend.graph.values import is_custom, op_name, tensors_of, why_opaque
 from fxsplit_backend.options.lists import operators_in
 from fxsplit_backend.targets.gpu import data_dependent, off_gpu, tensors_around
 
@@ -27,7 +27,7 @@ def refusal(
         return f"the target's exclude_ops names {name}"
     if reason := next(filter(None, (rule(node) for rule in _RULES)), None):
         return reason
-    if is_opaque(node) and not _named_in(node, capturable):
+    if is_custom(node) and not _named_in(node, capturable):
         if compiled and op_name(node).startswith(_COMPILED_TO_KERNELS):
             return None
         return why_opaque(node) or (

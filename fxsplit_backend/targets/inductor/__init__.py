@@ -8,9 +8,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxsplit_backend import _torch
+from fxsplit_backend._torch.recurrent import RECURRENT
 from fxsplit_backend._torch.tracing import tracing
 from fxsplit_backend.errors import Declined
-from fxsplit_backend.graph.values import is_opaque, op_name, tensors_of, why_opaque
+from fxsplit_backend.graph.values import is_custom, op_name, tensors_of, why_opaque
 from fxsplit_backend.target import Abilities, Region, Target
 from fxsplit_backend.targets.inductor.bounds import guard_indices, unguarded_index
 
@@ -99,7 +100,7 @@ class _Compiled:
 
 
 def _opaque(node: Node) -> str | None:
-    if is_opaque(node) and not op_name(node).startswith(_COMPILED_HIGHER_ORDER):
+    if is_custom(node) and not op_name(node).startswith(_COMPILED_HIGHER_ORDER):
         return why_opaque(node) or "Inductor cannot see inside it, and would only call it"
     return None
 
@@ -112,6 +113,11 @@ def _data_dependent(node: Node) -> str | None:
     if node.meta.get("unbacked_bindings") or torch.Tag.data_dependent_output in tags:
         return "its result or the result's shape has to be read from the data"
     return None
+
+
+def _recurrent(node: Node) -> str | None:
+    is_whole = node.target in RECURRENT.values()
+    return "Inductor would unroll it, for one length at a time" if is_whole else None
 
 
 def _no_data(node: Node) -> str | None:
@@ -150,6 +156,7 @@ _DIVISIONS = (*_FLOORS, "aten.div.", "aten.fmod.")
 _RULES = (
     _opaque,
     _data_dependent,
+    _recurrent,
     _no_data,
     _integer_division,
     _float_floor_division,

@@ -65,9 +65,9 @@ class OnnxModel:
         self.proto = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def node(self, op: str, *inputs: str, result: int = 0, **attrs: Any) -> str:
-        """`result` says which of the node's results is meant."""
+        """`result` says which of the node's results is meant. Earlier ones end in their index."""
         name = f"v{len(self._nodes)}"
-        results = [*(f"{name}_unused_{index}" for index in range(result)), name]
+        results = [*(f"{name}_{index}" for index in range(result)), name]
         self._nodes.append(onnx.helper.make_node(op, inputs, results, name, **attrs))
         self.origins[name] = self._current
         return name
@@ -167,6 +167,28 @@ def _attention(
     return model.node("MatMul", model.node("Softmax", scores, axis=-1), v)
 
 
+#: Each cell's operator, where PyTorch has each of its gates, and its attributes.
+_CELLS: dict[str, tuple[str, Any, dict[str, Any]]] = {
+    "lstm": ("LSTM", (0, 3, 1, 2), {}),
+    "gru": ("GRU", (1, 0, 2), {"linear_before_reset": 1}),
+    "rnn_tanh": ("RNN", (0,), {"activations": ["Tanh"]}),
+    "rnn_relu": ("RNN", (0,), {"activations": ["Relu"]}),
+}
+
+
+def _recurrent(model: OnnxModel, value: Value, x: str, *others: str) -> str:
+    (op, gates, attrs), width = _CELLS[value.attrs["cell"]], value.fixed_sizes[2] or 0
+    rows = model.constant((np.array(gates)[:, None] * width + np.arange(width)).reshape(1, -1))
+    w, r, *biases = (model.node("Gather", weight, rows) for weight in others[:4])
+    given = x, w, r, model.node("Concat", *biases, axis=1), "", *others[4:]
+    direction, is_lstm = "reverse" if value.attrs["reverse"] else "forward", op == "LSTM"
+    last = model.node(
+        op, *given, result=2 * is_lstm, hidden_size=width, direction=direction, **attrs
+    )
+    output = model.node("Squeeze", f"{last}_0" if is_lstm else last, model.constant([1]))
+    return model.node("Concat", output, last, axis=0) if is_lstm else output
+
+
 def _largest(model: OnnxModel, value: Value, x: str) -> str:
     axis = value.attrs["axis"]
     return model.node("TopK", x, model.constant([value.shape[axis]]), result=1, axis=axis)
@@ -243,4 +265,5 @@ _EMITTERS: dict[str, Callable[..., str]] = {
     "max_pool": _pool,
     "avg_pool": _pool,
     "attention": _attention,
+    "recurrent": _recurrent,
 }

@@ -13,7 +13,7 @@ from fxsplit_backend.ir.program import Port, Program
 from fxsplit_backend.ir.quantization.rounding import two_to_a_byte
 from fxsplit_backend.ir.shapes import inverse, is_fixed
 from fxsplit_backend.ir.value import BOOL, FLOAT, INT, Value, array_of
-from fxsplit_backend.targets.openvino import halves
+from fxsplit_backend.targets.openvino import halves, recurrent
 from fxsplit_backend.targets.openvino.engine import ov
 
 ops = ov.opset15
@@ -361,4 +361,5 @@ _EMITTERS: dict[str, Callable[..., Any]] = {
     "max_pool": _max_pool,
     "avg_pool": _avg_pool,
     "attention": _attention,
+    "recurrent": recurrent.emit,
 }

@@ -62,6 +62,7 @@ _WEIGHTS = {
     **dict.fromkeys(("normalize", "rms_norm", "quantize"), (1, 2)),
     "matmul": (0, 1),
     "attention": (3, 4),
+    "recurrent": (1, 2, 3, 4),
     "take": (0,),
     "dequantize": (0, 1, 2),
 }

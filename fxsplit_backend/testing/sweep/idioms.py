@@ -66,6 +66,26 @@ def _encoded(x: Tensor) -> Any:
     )
 
 
+def _recurrent(x: Tensor) -> Any:
+    """Two layers in both directions, of each kind."""
+    state, results = x.new_ones(4, x.shape[0], 2) / 2, []
+    for cell, gates in (("lstm", 4), ("gru", 3), ("rnn_tanh", 1), ("rnn_relu", 1)):
+        w = torch.arange(gates * 14.0).sin().view(-1, 7) / 4
+        weights = [t for n in (7, 7, 4, 4) for t in (w[:, -n:], w[:, :2], w[:, 2], w[:, 3])]
+        first = (state, -state) if cell == "lstm" else state
+        seven = x[..., :1].expand(-1, -1, 7) * torch.arange(7).cos()
+        results += getattr(torch, cell)(seven, first, weights, True, 2, 0.0, False, True, True)
+    return results
+
+
+def _experts(x: Tensor) -> Any:
+    """Two of the four get no row. torch traces it in bfloat16 alone, where signs are exact."""
+    rows = (x[..., :1] > torch.arange(8)).flatten(0, 1).bfloat16()
+    counts = torch.histc(torch.arange(rows.shape[0]).float() % 2 * 2, 4, 0, 3)
+    weights = torch.arange(128.0).sin().sign().view(2, 8, 8).repeat(2, 1, 1).bfloat16()
+    return aten._grouped_mm(rows, weights, counts.cumsum(0, dtype=torch.int32))
+
+
 def _resized(x: Tensor, mode: str) -> Any:
     larger = functional.interpolate(x[None], scale_factor=2, mode=mode)
     return larger, functional.interpolate(x[None], (x.shape[1] + 3, 4), mode=mode)
@@ -104,6 +124,8 @@ IDIOMS: dict[str, tuple[Callable[[Tensor], Any], Sequence[str]]] = {
     "powers": (lambda x: (x**0, x**5, 2 ** x.abs()), ("int64",)),
     "quotients": (lambda x: (x // 2, x % 1, x % -0.5, x.fmod(4), (x * 41 / 41).floor()), _FLOAT),
     "routing": (_routed, _FLOAT),
+    "recurrent layers": (_recurrent, _FLOAT),
+    "experts": (_experts, _FLOAT),
     "attention": (_attended, _FLOAT),
     "encoder layer": (_encoded, _FLOAT),
     "nearest": (lambda x: _resized(x, "nearest"), _FLOAT),
