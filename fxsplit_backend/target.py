@@ -1,7 +1,7 @@
 """The interface between fxsplit and an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -73,6 +73,17 @@ class Lowered:
 
     def __call__(self, *args: Any) -> Any:
         raise NotImplementedError
+
+
+class Gauged(tuple[Any, ...]):
+    """A call's results, with what the engine has measured in it: squares, each under a name."""
+
+    readings: Sequence[tuple[Hashable, float]]
+
+    def __new__(cls, results: Iterable[Any], readings: Iterable[Any]) -> "Gauged":
+        made = super().__new__(cls, results)
+        made.readings = list(readings)
+        return made
 
 
 @dataclass(frozen=True)

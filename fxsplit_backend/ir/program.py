@@ -122,6 +122,8 @@ class Program:
     #: How many linear layers compute only a few picked rows, and their share of all the weights.
     picked: tuple[int, float] | None = None
     padding: Padding | None = None
+    #: The layers whose inputs a further result measures, each with whether it clips them.
+    gauges: Sequence[tuple[str, bool]] = ()
 
     def values(self) -> list[Value]:
         return in_order([*self.results, *self.assertions])
@@ -179,6 +181,13 @@ class Program:
                 if isinstance(size, Value) and size not in known and size.op != "input":
                     size.op, size.inputs, size.attrs = "dim", (value,), {"axis": axis}
                     known.add(size)
+
+    def add_gauges(self, sums: Value, gauges: Sequence[tuple[str, bool]]) -> None:
+        """Their result is the last but for the flags."""
+        place = len(self.results) - bool(self.reasons)
+        self.results.insert(place, sums)
+        self.result_ports.insert(place, Port(torch.float32, sums.shape, (0, 1)))
+        self.gauges = gauges
 
     def add_flags(self, flags: Sequence[tuple[Value, str]]) -> None:
         """Each is a number that is 0 if the call must be declined, with the reason."""

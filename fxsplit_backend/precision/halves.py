@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fxsplit_backend.errors import Declined
 from fxsplit_backend.plan import Plan
+from fxsplit_backend.precision.bench import Bench, Measured, likely_worst
 from fxsplit_backend.target import INTEGER_BITS, Precision, Spec
-from fxsplit_backend.targets.build import Engine, Example, Fault, build, for_target
-from fxsplit_backend.verify.measures import precision_error
+from fxsplit_backend.targets.build import Engine, Example, Fault, for_target
+from fxsplit_backend.verify.envelope import Envelope
 
 #: Half precision costs more than this, unless the call's results hide it.
 _LEAST_ERROR = 1e-6
@@ -24,6 +24,8 @@ class Choice:
     note: dict[str, Any]
     warnings: Sequence[str] = ()
     layers: Sequence[dict[str, Any]] = ()
+    #: The kinds of call on which the engine has kept the tolerance.
+    envelope: Envelope | None = None
 
 
 def shares_of_tolerance(plan: Plan, precision: Precision | None) -> dict[str, float]:
@@ -36,48 +38,55 @@ def shares_of_tolerance(plan: Plan, precision: Precision | None) -> dict[str, fl
     return {name: math.sqrt(own / sum(work.values())) for name, own in work.items()}
 
 
-def choose_parts(spec: Spec, example: Example, tolerance: float, share: float) -> Choice:
-    """For half precision. `tolerance` is the piece's `share` of the graph's."""
+def choose_parts(
+    spec: Spec, calls: Sequence[Example], tolerance: float, share: float, too_bold: frozenset[int]
+) -> Choice:
+    """For half precision. `tolerance` is the piece's `share` of the graph's.
+
+    If the parts in `too_bold` have failed in service, only some of those are taken.
+    """
     ability = spec.target.abilities.low_precision
     assert ability is not None
-    if not (layers := ability.parts_of_layers(for_target(example.region(), spec.target))):
+    if not (layers := ability.parts_of_layers(for_target(calls[0].region(), spec.target))):
         return unchanged("it has no linear layer or convolution")
-    want = example.on_host()
+    bench = Bench(calls)
 
-    def attempt(parts: frozenset[int], keep: bool = True) -> tuple[Any, float]:
-        """An engine and its error, or why there are no results and an infinite error."""
-        cache = spec.cache if keep else None
-        engine = build(example.region(), dataclasses.replace(spec, reduced=parts, cache=cache))
-        got = engine if isinstance(engine, Fault) else engine.run(example.inputs)
-        if isinstance(got, Declined | Fault):
-            return got, math.inf
-        return engine, max(map(precision_error, got, want), default=0)
+    def attempt(parts: frozenset[int], *, is_a_probe: bool = False) -> Measured | Fault:
+        """A probe runs only the hardest calls."""
+        own = dataclasses.replace(spec, reduced=parts, cache=None if is_a_probe else spec.cache)
+        return bench.measure(own, limit=-1 if is_a_probe else math.inf)
 
-    parts = frozenset(layers)
-    engine, error = attempt(parts)
-    if isinstance(engine, Fault):
-        return stays(f"in {spec.precision} it {engine}")
-    if isinstance(engine, Declined):
-        return stays(f"the call that would measure its error is left to the host ({engine})")
-    if (whole_error := error) < _LEAST_ERROR:
-        return stays("its first call cannot show the error, as with integers out")
-    if error > tolerance and len(parts) > 1:
-        alone = {part: attempt(frozenset([part]), keep=False)[1] for part in sorted(parts)}
+    def expected(found: Measured | Fault) -> float:
+        return math.inf if isinstance(found, Fault) else likely_worst(found.errors)
+
+    parts = too_bold or frozenset(layers)
+    if isinstance(whole := attempt(parts), Fault):
+        return stays(f"in {spec.precision} it {whole}")
+    if (whole_error := max(whole.errors)) < _LEAST_ERROR:
+        return stays("its calls cannot show the error, as with integers out")
+    found: Measured | Fault = whole
+    if expected(found) > tolerance and len(parts) > 1:
+        hardest = ((part, attempt(frozenset([part]), is_a_probe=True)) for part in sorted(parts))
+        alone = {p: math.inf if isinstance(m, Fault) else max(m.errors) for p, m in hardest}
         for parts in _shrinking(alone, tolerance):
-            engine, error = attempt(parts)
-            if error <= tolerance:
+            if expected(found := attempt(parts)) <= tolerance:
                 break
-    if error > tolerance:
+    if isinstance(found, Fault) or expected(found) > tolerance:
         whose = "the" if share == 1 else "this piece's share of the"
         return stays(
-            f"{spec.precision} gives an error of {whole_error:.2e}, and {whose} tolerance is "
-            f"{tolerance:.2e}"
+            f"{spec.precision} gives an error of {whole_error:.2e}, up to {expected(whole):.2e} is "
+            f"to be expected, and {whose} tolerance is {tolerance:.2e}"
             if whole_error < math.inf
             else f"{spec.precision} changes an integer, a boolean or an infinity"
         )
-    reduced = sum(part in parts for part in layers) / len(layers)
-    found = {"used": spec.precision, "share_of_layers": reduced, "error": error}
-    return Choice(engine, {**found, "tolerance": tolerance})
+    note = {
+        "used": spec.precision,
+        "share_of_layers": sum(part in parts for part in layers) / len(layers),
+        "error": max(found.errors),
+        "tolerance": tolerance,
+        "calls_calibrated": len(calls) if len(calls) > 1 else 0,
+    }
+    return Choice(found.engine, note, envelope=found.envelope)
 
 
 def _shrinking(alone: dict[int, float], tolerance: float) -> list[frozenset[int]]:

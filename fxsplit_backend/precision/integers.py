@@ -18,6 +18,7 @@ from fxsplit_backend.precision.mixes import Search, Trial
 from fxsplit_backend.target import LowPrecision, Spec
 from fxsplit_backend.targets.build import Example, Fault, build
 from fxsplit_backend.targets.ir_target.cache_entry import code_version
+from fxsplit_backend.verify.envelope import Envelope
 
 _NO_VNNI = (
     "This CPU has no VNNI instructions, so int8 gains less here. Weights that meet int8 "
@@ -54,8 +55,7 @@ def choose_mix(
         return stays(f"in {precision} it {trial}"), None
     if cache is not None and trial.calibration is not earlier:
         calibrations.store(cache, key, trial.calibration)
-    on_tokens = search.on_tokens(trial.engine) if trial.engine else {}
-    return _described(trial, search.layers, calls[0], ability, on_tokens), trial.calibration
+    return _described(trial, search.layers, calls[0], ability), trial.calibration
 
 
 def with_saved_mix(spec: Spec, call: Example, saved: Calibration) -> Choice | None:
@@ -69,7 +69,7 @@ def with_saved_mix(spec: Spec, call: Example, saved: Calibration) -> Choice | No
     engine = build(call.region(), dataclasses.replace(spec, mix=saved.mix))
     if isinstance(engine, Fault):
         return None
-    return _described(Trial(saved, engine, [0.0]), layers, call, ability, {})
+    return _described(Trial(saved, engine, [0.0], Envelope(call.module)), layers, call, ability)
 
 
 def _for_layers(earlier: Calibration, layers: Mapping[str, Layer]) -> Calibration:
@@ -112,11 +112,7 @@ def _is_worth_keeping(
 
 
 def _described(
-    trial: Trial,
-    layers: Mapping[str, Layer],
-    call: Example,
-    ability: LowPrecision,
-    on_tokens: Mapping[str, float],
+    trial: Trial, layers: Mapping[str, Layer], call: Example, ability: LowPrecision
 ) -> Choice:
     found = trial.calibration
     saturates = ability.integer_kernels().saturates and found.precision == "int8"
@@ -146,7 +142,7 @@ def _described(
         "share_of_layers": len(found.chosen.keys() & layers) / len(layers),
         "error": max(trial.errors),
         "tolerance": found.tolerance,
-        **on_tokens,
+        **trial.on_tokens,
         "calls_calibrated": found.calls,
         "bytes_saved": sum(row["bytes_saved"] for row in rows),
     }
@@ -156,7 +152,7 @@ def _described(
             f"The saved {found.precision} calibration has nothing for {len(unknown)} layer(s), "
             f"such as {min(unknown)}. They stay in float32 until a warm_up() with typical calls."
         )
-    return Choice(trial.engine, note, warnings + [_NO_VNNI] * saturates, rows)
+    return Choice(trial.engine, note, warnings + [_NO_VNNI] * saturates, rows, trial.envelope)
 
 
 def _memory_of(layer: Layer) -> Hashable:

@@ -9,19 +9,20 @@ import itertools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from fxsplit_backend.errors import Declined
+from fxsplit_backend.ir.program import Port
 from fxsplit_backend.ir.quantization import survey
 from fxsplit_backend.ir.quantization.layers import Layer, is_product, layers_of
 from fxsplit_backend.ir.quantization.recipes import boldest, recipes_for
-from fxsplit_backend.ir.quantization.survey import Option
+from fxsplit_backend.ir.quantization.survey import Option, Probe
 from fxsplit_backend.precision import tokens
+from fxsplit_backend.precision.bench import HARDEST, NEVER, Bench, likely_worst
 from fxsplit_backend.precision.calibration import Calibration
 from fxsplit_backend.target import INTEGER_BITS, Spec
-from fxsplit_backend.targets.build import Engine, Example, Fault, build
-from fxsplit_backend.verify.measures import precision_error
+from fxsplit_backend.targets.build import Engine, Example, Fault
+from fxsplit_backend.verify.envelope import Envelope
 
 Chosen = Mapping[str, Option]
 
@@ -31,24 +32,23 @@ _BUILDS = 4
 _NO_GAIN = 0.015
 #: The first guess of the measured error over the predicted one.
 _FIRST_RATIO = 1.4
-#: The hardest calls are surveyed first, and later a few more on which a mix has failed.
-_SURVEYED, _FURTHER_SURVEYS = 4, 2
+#: The hardest calls are surveyed first, and later so many more on which a mix has failed.
+_FURTHER_SURVEYS = 2
 #: A mix that fails on some call is taken to do this much worse on one that it has not seen.
 _UNSEEN = 1.1
-#: The logarithm of the error varies by about this from call to call. It counts as two calls.
-_USUAL_SPREAD = 0.15
-#: Standard deviations, and the multiple of the tolerance that they have to keep: about one call in
-#: forty is over the tolerance, and one in a thousand over 1.25 times it.
-_MARGINS = ((2.0, 1.0), (3.1, _NEVER := 1.25))
+#: Mixes say something about each other's errors if their noises differ by less than this factor.
+_AKIN = 10
 
 
 @dataclass(frozen=True)
 class Trial:
-    """`errors` has one for each call. Without an engine, no layer is quantized."""
+    """The other fields are as in `Measured`. Without an engine, no layer is quantized."""
 
     calibration: Calibration
-    engine: Engine | None
-    errors: Sequence[float]
+    engine: Engine | None = None
+    errors: Sequence[float] = ()
+    envelope: Envelope | None = None
+    on_tokens: Mapping[str, float] = field(default_factory=dict)
 
 
 class Search:
@@ -59,11 +59,15 @@ class Search:
         assert ability is not None and spec.precision is not None
         self._spec, self._kernels = spec, ability.integer_kernels()
         self._precision, self._tolerance = spec.precision, tolerance
-        self._calls, self._wanted = calls, [call.on_host() for call in calls]
+        self._calls, self._bench = calls, Bench(calls)
         #: The positions of the calls that did not calibrate.
         self._held_out = list(range(len(calls)))
-        self._hardest_first, self._surveyed_calls = list(self._held_out), set[int]()
-        self._program = ability.program_for(calls[0].region())[0]
+        self._surveyed_calls = set[int]()
+        #: The mixes that have been measured, with their errors.
+        self._history: list[tuple[Chosen, Sequence[float]]] = []
+        #: The logits that have to keep the tolerance as probabilities too.
+        self._logits = self._bench.logits if spec.precision == "int4" else None
+        self._program, self._ports = ability.program_for(calls[0].region())
         self.layers: dict[str, Layer] = layers_of(self._program)
         self.has_exact_layers = any(map(is_product, self._program.values())) and not self.layers
 
@@ -74,65 +78,73 @@ class Search:
         """
         blank = Calibration(self._precision, self._tolerance, 0, {}, {}, {})
         if len(self._calls) == 1:
-            return self._best(self._surveyed(blank, [0]))
+            return self._best(self._surveyed(Trial(blank), 1))
         seen = [survey.ranges_in(self._program, self.layers, c.inputs) for c in self._calls]
         calibrating, self._held_out = survey.unlike_halves(seen)
         ranges = survey.merged([seen[i] for i in calibrating])
         half = dataclasses.replace(blank, calls=len(seen), ranges=ranges)
-        best = self._best(self._surveyed(half, self._hardest(half)))
+        best = self._best(self._surveyed(self._boldest(half), HARDEST))
         if isinstance(best, Fault) or best.engine is None:
             return best
         whole = dataclasses.replace(best.calibration, ranges=survey.merged(seen))
         final = self._attempt(whole, keep=True)
         if isinstance(final, Fault):
             return best
-        if max(final.errors) > _NEVER * self._tolerance:  # So much is no effect of the ranges.
-            surveyed = self._surveyed(best.calibration, self._hardest_first[:1])
-            return self._best(surveyed, [whole.chosen])
-        if self._excess(final) > 1:
+        if max(final.errors) > NEVER * self._tolerance:  # So much is no effect of the ranges.
+            failed = dataclasses.replace(final, calibration=best.calibration)
+            return self._best(self._surveyed(failed, 1), [whole.chosen])
+        if self._excess(final) > max(self._excess(best), 1):
             return best
-        return Trial(whole, final.engine, list(map(max, best.errors, final.errors)))
-
-    def on_tokens(self, engine: Engine) -> dict[str, float]:
-        """For the report, if the piece ends in a language model's logits."""
-        if (position := tokens.logits_among(self._calls[0].module)) is None:
-            return {}
-        runs: Any = (engine.run(call.inputs) for call in self._calls)
-        served = (pair for pair in zip(runs, self._wanted, strict=True) if type(pair[0]) is tuple)
-        pairs = [[tokens.last_rows(results[position]) for results in pair] for pair in served]
-        return tokens.next_token(pairs) if pairs else {}
-
-    def _hardest(self, calibration: Calibration) -> list[int]:
-        """The calls to survey. A few tokens of some calls magnify an error many times over."""
-        chosen = {}
-        for name, layer in self.layers.items():
-            settings = self._kernels, INTEGER_BITS[self._precision]
-            if recipes := recipes_for(layer, *settings, is_calibrated=name in calibration.ranges):
-                chosen[name] = Option(boldest(recipes), 0, 0)
-        self._attempt(dataclasses.replace(calibration, chosen=chosen), keep=False, limit=math.inf)
-        return self._hardest_first[:_SURVEYED]
+        assert final.envelope is not None and best.envelope is not None
+        final.envelope.join(best.envelope)  # That has what calls clip when they did not calibrate.
+        return dataclasses.replace(final, errors=list(map(max, best.errors, final.errors)))
 
     def again(self, earlier: Calibration) -> Trial | Fault:
         """The earlier mix if it still keeps the tolerance, or else a safer one."""
         if earlier.tolerance != self._tolerance:
             earlier = dataclasses.replace(earlier, tolerance=self._tolerance)
-            return self._best(self._surveyed(earlier, self._hardest(earlier)))
+            return self._best(self._surveyed(self._boldest(earlier), HARDEST))
         trial = self._attempt(earlier, keep=True)
         if isinstance(trial, Fault) or max(trial.errors, default=0) <= self._tolerance:
             return trial
-        surveyed = self._surveyed(earlier, self._hardest_first[:_SURVEYED])
-        return self._best(surveyed, [earlier.chosen])
+        return self._best(self._surveyed(trial, HARDEST), [earlier.chosen])
 
-    def _surveyed(self, earlier: Calibration, positions: Sequence[int]) -> Calibration:
-        bits, calls = INTEGER_BITS[earlier.precision], [self._calls[i].inputs for i in positions]
+    def _boldest(self, calibration: Calibration) -> Trial:
+        """It shows which calls to survey. A few tokens of some magnify an error many times over."""
+        chosen = {}
+        for name, layer in self.layers.items():
+            settings = self._kernels, INTEGER_BITS[self._precision]
+            if recipes := recipes_for(layer, *settings, is_calibrated=name in calibration.ranges):
+                chosen[name] = Option(boldest(recipes), 0, 0)
+        bold = dataclasses.replace(calibration, chosen=chosen)
+        trial = self._attempt(bold, keep=False, limit=math.inf)
+        return Trial(calibration) if isinstance(trial, Fault) else trial
+
+    def _surveyed(self, trial: Trial, count: int) -> Calibration:
+        """The trial's calibration, with what the `count` hardest calls add to it."""
+        earlier, positions = trial.calibration, self._bench.hardest_first[:count]
         self._surveyed_calls.update(positions)
-        settings = earlier.ranges, self._kernels, bits, calls, earlier.options
-        options = survey.options_of(self._program, self.layers, *settings)
+        probes = [self._probe(position, trial.engine) for position in positions]
+        settings = self._kernels, INTEGER_BITS[earlier.precision], probes, earlier.options
+        options = survey.options_of(self._program, self.layers, earlier.ranges, *settings)
         return dataclasses.replace(earlier, options=options)
+
+    def _probe(self, position: int, engine: Engine | None) -> Probe:
+        """The program has only the results with elements, and their axes in the engine's order."""
+        inputs, want = self._calls[position].inputs, self._bench.wanted[position]
+        got: Any = engine and engine.run(inputs)
+        kept = [(i, port) for i, port in enumerate(self._ports) if 0 not in port.sizes]
+        wrong = {
+            place: (got[i].float() - want[i]).permute(port.order)
+            for place, (i, port) in enumerate(kept)
+            if isinstance(got, tuple) and port.dtype.is_floating_point
+        }
+        rows = (p for p, (i, port) in enumerate(kept) if i == self._logits and _ends_in_rows(port))
+        return Probe(inputs, wrong, next(rows, None))
 
     def _best(self, calibration: Calibration, failed: Sequence[Chosen] = ()) -> Trial | Fault:
         """No mix is taken that is as noisy as one that has `failed`: it may have passed by luck."""
-        passed = [Trial(dataclasses.replace(calibration, chosen={}), None, ())]
+        passed = [Trial(dataclasses.replace(calibration, chosen={}))]
         budget, surveys = (self._tolerance / _FIRST_RATIO) ** 2, 0
         for builds in itertools.count():
             ceiling = min((_noise(calibration, mix) for mix in failed), default=math.inf)
@@ -148,9 +160,9 @@ class Search:
             if (excess := self._excess(trial)) <= 1:
                 passed.append(best := trial)
             else:
-                failed, worst = [*failed, chosen], self._hardest_first[0]
+                failed, worst = [*failed, chosen], self._bench.hardest_first[0]
                 if worst not in self._surveyed_calls and surveys < _FURTHER_SURVEYS:
-                    calibration, surveys = self._surveyed(calibration, [worst]), surveys + 1
+                    calibration, surveys = self._surveyed(trial, 1), surveys + 1
             noise, safe = (_noise(calibration, mix) for mix in (chosen, best.calibration.chosen))
             budget = noise * min(max(0.97 / max(excess, 1e-3), 0.3), 10) ** 2
             if excess > 1:
@@ -159,46 +171,44 @@ class Search:
 
     def _excess(self, trial: Trial) -> float:
         """The error to expect, over the tolerance."""
-        if (worst := max(trial.errors)) > self._tolerance:
-            return _UNSEEN * worst / self._tolerance
-        return max(likely_worst([trial.errors[i] for i in self._held_out]), worst) / self._tolerance
+        errors = self._pooled(trial)
+        if max(trial.errors) > self._tolerance:
+            expected = _UNSEEN * max(errors)
+        else:
+            expected = max(likely_worst([errors[i] for i in self._held_out]), likely_worst(errors))
+        if self._logits is not None:
+            expected = max(expected, tokens.text_error(trial.on_tokens.get(tokens.DIVERGENCE, 0)))
+        return expected / self._tolerance
+
+    def _pooled(self, trial: Trial) -> list[float]:
+        """Each call's error, or what it was under like mixes, scaled to this one, if that is more.
+
+        A rare token's error is a single draw of the noise, so a mix may pass it by luck.
+        """
+        noise, akin = _noise(trial.calibration, trial.calibration.chosen), []
+        for mix, errors in self._history:
+            if noise / _AKIN < (other := _noise(trial.calibration, mix)) < noise * _AKIN:
+                akin.append([error**2 * noise / other for error in errors])
+        draws = ([each[i] for each in akin if each[i]] or [0] for i in range(len(trial.errors)))
+        return list(map(max, trial.errors, (math.sqrt(statistics.fmean(d)) for d in draws)))
 
     def _attempt(
         self, calibration: Calibration, *, keep: bool, limit: float | None = None
     ) -> Trial | Fault:
-        """It stops at an error over `limit`, by default the tolerance. The rest are then 0."""
+        """It stops at an error over `limit`, by default the tolerance."""
         if not calibration.chosen:
-            return Trial(calibration, None, ())
+            return Trial(calibration)
         cache = self._spec.cache if keep else None
         spec = dataclasses.replace(self._spec, mix=calibration.mix, cache=cache)
-        if isinstance(engine := build(self._calls[0].region(), spec), Fault):
-            return engine
-        errors = [0.0] * len(self._calls)
-        for count, i in enumerate(self._hardest_first, 1):
-            got: Any = engine.run(self._calls[i].inputs)
-            if isinstance(got, Fault):
-                return got
-            each = (
-                [math.inf]
-                if isinstance(got, Declined)
-                else map(precision_error, got, self._wanted[i])
-            )
-            errors[i] = max(each, default=0)
-            if count >= _SURVEYED and max(errors) > (limit or self._tolerance):
-                break
-        self._hardest_first.sort(key=lambda i: -errors[i])
-        return Trial(calibration, engine, errors)
+        if isinstance(found := self._bench.measure(spec, limit=limit or self._tolerance), Fault):
+            return found
+        if limit is None and max(found.errors) < math.inf:
+            self._history.append((calibration.chosen, found.errors))
+        return Trial(calibration, found.engine, found.errors, found.envelope, found.on_tokens)
 
 
-def likely_worst(errors: Sequence[float]) -> float:
-    """What few later calls will exceed, if errors are log-normal. Fewer widen the margin."""
-    if not 0 < (worst := max(errors)) < math.inf:
-        return worst
-    logs = [math.log(max(error, worst / 10)) for error in errors]
-    mean, count = statistics.fmean(logs), len(logs)
-    variance = (sum((x - mean) ** 2 for x in logs) + 2 * _USUAL_SPREAD**2) / (count + 1)
-    spread = math.sqrt(variance * (1 + 1 / count))
-    return max(worst, *(math.exp(mean + k * spread) / multiple for k, multiple in _MARGINS))
+def _ends_in_rows(port: Port) -> bool:
+    return port.order[-1] == len(port.order) - 1
 
 
 def within(options: Mapping[str, Sequence[Option]], budget: float) -> Chosen:

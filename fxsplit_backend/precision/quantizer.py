@@ -33,6 +33,8 @@ class Quantizer:
         self.latest: Calibration | None = None
         #: The calibration that came from a file, if any did.
         self.saved: Calibration | None = None
+        #: The parts that were in half precision when a call was last past the tolerance.
+        self.too_bold: frozenset[int] = frozenset()
         #: The calls of a warm-up that is under way.
         self.samples: dict[WeightBinding, Samples] = {}
         self._own = weakref.WeakKeyDictionary[WeightBinding, Calibration]()
@@ -71,7 +73,8 @@ class Quantizer:
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
                 if precision in INTEGER_BITS:
                     return self._integers(spec, binding, calls)
-                return choose_parts(spec, calls[0], self.tolerance, self.share)
+                too_bold = self.too_bold if len(calls) == 1 else frozenset()
+                return choose_parts(spec, calls, self.tolerance, self.share, too_bold)
         except Exception as error:  # The float32 engine is there to serve.
             return stays(f"in {precision} it {Fault.raised('lower', error)}")
 

@@ -1,6 +1,6 @@
 """What a lower precision does to a language model's next token."""
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from fxsplit_backend import _torch
 from fxsplit_backend.graph.values import is_tensor, value_of
 
 #: Of each call's logits, which may be large.
-_ROWS = 8
+_ROWS = 32
+DIVERGENCE = "next_token_kl"
 
 
 def logits_among(module: GraphModule) -> int | None:
@@ -23,13 +24,14 @@ def logits_among(module: GraphModule) -> int | None:
     return next(found, None)
 
 
-def last_rows(logits: torch.Tensor) -> torch.Tensor:
-    return logits.flatten(0, -2)[-_ROWS:].clone()
-
-
-def next_token(pairs: Sequence[Sequence[torch.Tensor]]) -> dict[str, float]:
-    """From an engine's logits and PyTorch's, with a row for each token: means over those."""
-    got, want = (torch.cat(side).float().log_softmax(1) for side in zip(*pairs, strict=True))
+def next_token(logits: torch.Tensor, wanted: torch.Tensor) -> dict[str, float]:
+    """From an engine's logits and PyTorch's, with a row for each token: means over the last."""
+    got, want = (t.flatten(0, -2)[-_ROWS:].float().log_softmax(1) for t in (logits, wanted))
     divergence = (want.exp() * (want - got)).nan_to_num(0).sum(1).mean().clamp(min=0)
     same = (got.argmax(1) == want.argmax(1)).float().mean()
-    return {"next_token_kl": float(divergence), "next_token_agreement": float(same)}
+    return {DIVERGENCE: float(divergence), "next_token_agreement": float(same)}
+
+
+def text_error(divergence: float) -> float:
+    """The relative error of the next token's probabilities, weighted by them."""
+    return math.sqrt(2 * divergence)

@@ -28,6 +28,8 @@ from fxsplit_backend.verify.schedule import fingerprint
 from fxsplit_backend.weights.binding import WeightBinding
 
 _PENDING = Pending("its engine is being built")
+#: A single call that is so many times its tolerance off starts a search for a safer mix.
+_FAR_OFF = 2
 _PROVISIONAL = {"used": "float32", "because": "no call with varied inputs has shown the error yet"}
 
 
@@ -112,11 +114,20 @@ class Builder:
             core.notes["rebuilt"] = f"because {problem}"
         elif not isinstance(problem, Inaccurate):
             return problem
+        elif problem.excess <= _FAR_OFF and variant.checks and not variant.checks.missed():
+            core.warn(
+                f"{core} left a call to the host, because it was a little past the tolerance: it "
+                f"{problem.how}. The engine stays on unless that becomes frequent."
+            )
+            return problem
         elif variant in table.variants:
+            assert self.quantizer is not None
+            self.quantizer.too_bold = variant.engine.spec.reduced
             table.too_hard = core.copy_of_values(call)
             core.warn(
-                f"{core} {problem}. PyTorch or float32 serves until it has a safer mix. Earlier "
-                "results may have been as far off; to avoid that, make such calls inside warm_up()."
+                f"{core} {problem.how}. PyTorch or float32 serves until it has a safer mix. "
+                "Earlier results may have been past it too; to avoid that, make such calls inside "
+                "warm_up()."
             )
         self.stored.pop(call.binding.contents, None)
         if variant in table.variants:
@@ -180,7 +191,7 @@ class Builder:
             return
         example, spec = core.example(task.call), variant.engine.spec
         if quantizer and core.verifies and (choice := quantizer.resume(spec, example)):
-            variant = self._chosen(choice, variant, [])
+            variant = self._chosen(choice, variant)
         if not task.was_written():
             task.table.start_with(variant)
 
@@ -222,20 +233,20 @@ class Builder:
             return None
         if task.was_written():
             return Declined(WRITTEN)
-        chosen = self._chosen(choice, now, [example.args for example in fitting])
+        chosen = self._chosen(choice, now)
         if table.general is now:
             is_outdated = choice.engine is None and now.engine.spec.precision
             table.start_with(*[] if is_outdated else [chosen])
         return None
 
-    def _chosen(self, choice: Choice, now: Variant, calls: Sequence[Sequence[object]]) -> Variant:
+    def _chosen(self, choice: Choice, now: Variant) -> Variant:
         self._core.notes["precision"] = choice.note
         if choice.layers:
             self._core.notes["layers"] = list(choice.layers)
         for warning in choice.warnings:
             self._core.warn(warning)
-        if choice.engine is not None and choice.engine.spec.mix and now.checks:
-            now.checks.watch_magnitudes(calls)
+        if now.checks:
+            now.checks.envelope = choice.envelope
         engine = choice.engine or now.engine
         return dataclasses.replace(now, engine=engine, has_passed=True, is_provisional=False)
 

@@ -24,19 +24,22 @@ from fxsplit_backend.weights.snapshot import BYPASSED
 
 WRITTEN = "a weight was written while the piece was being lowered or checked"
 _BYPASSED = f"a frozen weight was stale, perhaps on earlier calls too: {BYPASSED}"
-_UNQUANTIZABLE = "on flat inputs, NaNs or infinities its integer precision is past the tolerance"
+_UNQUANTIZABLE = "its lower precision fails on flat inputs, a NaN, an infinity or an integer"
 
 
 class Inaccurate(Declined):
-    """A quantized engine is past its tolerance on a call that can calibrate a safer one."""
+    """A lower precision is `excess` times its tolerance off, on a call that can choose a safer one.
 
-    def __init__(self, how: str, on_host: Results) -> None:
-        super().__init__(how)
-        self.on_host = on_host
+    `how` has the figures, which the reason for the report leaves out.
+    """
+
+    def __init__(self, how: str, excess: float, on_host: Results) -> None:
+        super().__init__("its lower precision was past the tolerance")
+        self.how, self.excess, self.on_host = how, excess, on_host
 
 
 class Checker:
-    """Checks the variants of one piece, whose quantized engines may be off by `tolerance`."""
+    """Checks the variants of one piece. Those in a lower precision may be off by `tolerance`."""
 
     def __init__(self, core: Core, tolerance: float) -> None:
         self._core, self._tolerance = core, tolerance
@@ -101,7 +104,7 @@ class Checker:
     @without_modes()
     def check_ahead(self, variant: Variant, call: Call, *, batches: bool = True) -> None:
         """Checks other kinds of shape than this call's, so that no request has to."""
-        if (checks := variant.checks) is None or variant.engine.spec.reduced:
+        if (checks := variant.checks) is None:
             return
         # The host may refuse a made-up value, such as an index that was cropped out of range.
         with enough_memory(), contextlib.suppress(IndexError, RuntimeError):
@@ -125,9 +128,8 @@ class Checker:
         times: list[float] | None = None,
     ) -> str | Declined | None:
         """Says how results differ from the host's. In a lower precision that is no fault."""
-        if spec.mix is None:
-            how = differs(example, got, before, roughly=bool(spec.precision), times=times)
-            return Declined(f"in its lower precision it {how}") if how and spec.precision else how
+        if spec.precision is None:
+            return differs(example, got, before, times=times)
         start, wanted = time.perf_counter(), example.on_host()
         if times is not None:
             times.append(time.perf_counter() - start)
@@ -138,7 +140,8 @@ class Checker:
         if error == math.inf or fingerprint(example.module, example.args) is None:
             return Declined(_UNQUANTIZABLE)
         allowed = f"its tolerance is {self._tolerance:.2e}"
-        return Inaccurate(f"was off by {error:.2e} in {spec.precision}, and {allowed}", wanted)
+        how = f"was off by {error:.2e} in {spec.precision}, and {allowed}"
+        return Inaccurate(how, error / self._tolerance, wanted)
 
     def _second_try(self, wrong: str, variant: Variant, call: Call) -> Results | Declined | Fault:
         """A difference may come of another thread's write, so it has to show again to count."""

@@ -80,8 +80,8 @@ class PaddingVariants:
             table.has_tried_both = False
         elif wrong is None and not isinstance(engine, Fault):
             other = Variant.of(core, engine, core.new_checks(), has_passed=True)
-            if other.checks and spec.mix:
-                other.checks.watch_magnitudes([example.args])
+            if other.checks and general.checks:
+                other.checks.envelope = general.checks.envelope
             table.variants = *table.variants[:-1], other, general
             if is_padded and table.padding:
                 self._note(table.padding, call, True)

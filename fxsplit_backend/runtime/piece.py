@@ -90,14 +90,13 @@ class AccPiece:
             return first
         checks, generators = variant.checks, self.core.generators
         before = RandomState(generators) if checks and generators else None
-        # Half precision was measured against the user's own tolerance, but it may overflow.
-        why = checks.before(call.inputs) if checks and not variant.engine.spec.reduced else None
+        why = checks.before(call.inputs) if checks else None
         start = time.perf_counter()
         results = variant.engine.run(call.binding.inputs(call.inputs))
         if isinstance(results, (Declined, Fault)):
             return results
         self.engine_seconds = seconds = time.perf_counter() - start
-        if checks and (why := why or checks.after(results, seconds)):
+        if checks and (why := checks.after(why, results, seconds)):
             self.core.interrupted += 1
             return self.builder.checker.check_later(why, variant, call, results, seconds, before)
         if table.padding is not None and self.builder.padding.observe(table, variant, call):

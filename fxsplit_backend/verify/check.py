@@ -1,7 +1,6 @@
 """Runs an engine on a real call, beside the host."""
 
 import contextlib
-import math
 import traceback
 from collections.abc import Iterator
 
@@ -13,7 +12,7 @@ from fxsplit_backend.graph.values import SAVED, is_weight
 from fxsplit_backend.targets.build import Engine, Example, Fault, Results
 from fxsplit_backend.verify.compare import difference
 from fxsplit_backend.verify.measures import relative_error
-from fxsplit_backend.verify.side_by_side import generators_of, side_by_side
+from fxsplit_backend.verify.side_by_side import generators_of
 
 
 @contextlib.contextmanager
@@ -62,24 +61,13 @@ def check(engine: Engine, example: Example, *, compare: bool = True) -> Results 
 
 
 def differs(
-    example: Example,
-    got: Results,
-    before: RandomState | None,
-    *,
-    roughly: bool = False,
-    times: list[float] | None = None,
+    example: Example, got: Results, before: RandomState | None, *, times: list[float] | None = None
 ) -> str | None:
     """How an engine's results are wrong, if they are. The random state then goes back to `before`,
-    where it was when the engine began. `roughly` compares NaNs and infinities alone."""
+    where it was when the engine began."""
     rewind = (before or RandomState(())).restore
     with RandomState(generators_of(example.module)):
-        if roughly:
-            rewind()
-            runs = side_by_side(example.module, example.args, times=times)
-            errors = (relative_error(got[position], want) for position, want, _ in runs)
-            wrong = "gives other NaNs or infinities than PyTorch" if math.inf in errors else None
-        else:
-            wrong = difference(example.module, example.args, got, rewind, times)
+        wrong = difference(example.module, example.args, got, rewind, times)
     if wrong is not None:
         rewind()
     return wrong

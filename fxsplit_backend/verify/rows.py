@@ -15,7 +15,7 @@ from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.graph.values import value_of
 from fxsplit_backend.targets.build import Example, Results
 from fxsplit_backend.verify.scan import data_inputs, is_flat, sample_of, scanned_results, total_of
-from fxsplit_backend.verify.schedule import FLAT, ROUTINE, SHAPE, VALUES
+from fxsplit_backend.verify.schedule import BY_ROWS, VALUES
 
 #: One row in so many is checked.
 _STEP = 16
@@ -29,7 +29,7 @@ def some_rows(example: Example, results: Results, why: str) -> tuple[Example, Re
     Returns its arguments if the rows may depend on each other, or if a check for the reason `why`
     has to see them all.
     """
-    if why not in (SHAPE, VALUES, FLAT, ROUTINE):
+    if why not in BY_ROWS:
         return example, results
     sizes = _sizes_of(example.module)
     if not sizes.places or (sizes.batches and sizes.is_single(example.args)):  # It needs no proof.

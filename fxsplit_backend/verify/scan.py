@@ -4,6 +4,7 @@ import ctypes
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx import GraphModule, Node
 
@@ -34,10 +35,24 @@ def has_a_magnitude(node: Node) -> bool:
 
 def peak_of(tensor: torch.Tensor) -> float:
     """The largest magnitude. In a mask, which holds the lowest float or -inf, that is 0."""
+    low, high = ends_of(tensor)
+    return 0.0 if high == 0 and low < -1e4 else max(high, -low)
+
+
+def ends_of(tensor: torch.Tensor) -> tuple[float, float]:
+    """The least element and the greatest. Both are NaN if any element is."""
+    if (array := _few_floats(tensor)) is not None:
+        return array.item(array.argmin()), array.item(array.argmax())
     if not tensor.numel():
-        return 0.0
-    low, high = (end.item() for end in on_one_thread(torch.aminmax, tensor))
-    return 0.0 if high == 0 and low < -1e4 else float(max(high, -low))
+        return 0.0, 0.0
+    low, high = on_one_thread(torch.aminmax, tensor)
+    return low.item(), high.item()
+
+
+def _few_floats(tensor: torch.Tensor) -> np.ndarray | None:
+    count = tensor.numel()
+    is_plain = tensor.dtype is torch.float32 and tensor.is_cpu and tensor.is_contiguous()
+    return dense_view(tensor, (count,)) if is_plain and 0 < count <= _FEW else None
 
 
 def scale_of(tensor: torch.Tensor) -> float:
@@ -71,9 +86,7 @@ def _is_scanned(result: Node) -> bool:
 
 def total_of(tensor: torch.Tensor) -> float:
     """A number that is finite if all elements are, unless their sum overflows."""
-    count = tensor.numel()
-    if 0 < count <= _FEW and tensor.dtype is torch.float32 and tensor.is_contiguous():
-        array = dense_view(tensor, (count,))
+    if (array := _few_floats(tensor)) is not None:
         return float(array.item(array.argmax()) + array.item(array.argmin()))
     return float(on_one_thread(_sum, tensor))
 

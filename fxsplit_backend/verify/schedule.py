@@ -11,11 +11,11 @@ from torch.fx import GraphModule
 
 from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.graph.values import value_of
+from fxsplit_backend.verify.envelope import Envelope
 from fxsplit_backend.verify.scan import (
     data_inputs,
     has_a_magnitude,
     is_flat,
-    peak_of,
     sample_of,
     scale_of,
     scanned_results,
@@ -34,10 +34,15 @@ _SHARE = 0.005
 #: A call is checked if an input has this many times the elements of any in a checked call.
 _GROWTH = 4
 _MOST_SIZES = 4096
+#: After a call past a lower precision's tolerance, so many more are checked. Each check that passes
+#: takes a part off the count of such calls, and they are frequent once that passes its limit.
+_AFTER_A_MISS, _FORGIVEN, _MOST_MISSES = 2, 0.25, 2
 
 FLAT, VALUES, SHAPE, SPECIAL = "flat inputs", "new values", "new shape", "NaN or infinity"
 ROUTINE, DOUBT, MAGNITUDE = "routine", "after a difference", "new magnitude"
-MADE_UP = "made-up shape"
+MADE_UP, DRIFT = "made-up shape", "drift"
+#: A check for one of these reasons may take only some of the rows.
+BY_ROWS = (SHAPE, VALUES, FLAT, ROUTINE)
 
 #: The results that are not finite, by position, each with its sum: "nan", "inf" or "-inf".
 Specials = tuple[tuple[int, str], ...]
@@ -54,8 +59,9 @@ class CheckSchedule:
         placeholders = module.graph.find_nodes(op="placeholder")
         self._inputs = data_inputs(module)
         self._floats = [i for i in self._inputs if has_a_magnitude(placeholders[i])]
-        #: The powers of two that checked calls' inputs reached, if `watch_magnitudes` was called.
-        self._magnitudes: set[Hashable] | None = None
+        #: For an engine in a lower precision. A call outside it is checked.
+        self.envelope: Envelope | None = None
+        self._misses = 0.0
         self._on_cpu = all(value_of(placeholders[i]).is_cpu for i in self._inputs)
         self._results = scanned_results(module)
         self._sizes = ChangingSizes(module.graph)
@@ -82,7 +88,7 @@ class CheckSchedule:
         self._calls += 1
         if self._doubts > 0:
             return DOUBT
-        if self._magnitudes is not None and not self._magnitudes_of(args) <= self._magnitudes:
+        if self.envelope is not None and not self.envelope.has_inputs(args):
             return MAGNITUDE
         may_look = self._on_cpu or self._calls <= _SELDOM  # Looking waits for a GPU.
         for position in self._flat if may_look else ():
@@ -117,7 +123,7 @@ class CheckSchedule:
         if why in (None, FLAT, VALUES):
             self._checked[kind].add(values)
         # A quantized engine's error depends on the values, so it needs real ones.
-        if why == MADE_UP and kind == VALUES and self._magnitudes is None:
+        if why == MADE_UP and kind == VALUES and self.envelope is None:
             near = {(i, scale + by) for i, scale in self._scales_of(args) for by in (-1, 0, 1)}
             self._scales = near | (self._scales or set())
         if why == ROUTINE:
@@ -125,28 +131,22 @@ class CheckSchedule:
         self._flat &= flat
         self._shapes |= traits_of(self._sizes.of(args))
         self._most_elements = max(self._most_elements, self._elements_of(args))
-        if self._magnitudes is not None:
-            self.watch_magnitudes([args])
+        if self.envelope is not None and why not in BY_ROWS:
+            self.envelope.add(args, results)
         if why == MADE_UP:  # A cropped mask may cause NaNs, which real calls should not have.
             return why
         self._last_specials = self._specials(results)
         for special in self._last_specials:
             self._agreed[special] = self._agreed.get(special, 0) + 1
         self._doubts -= 1
+        self._misses = max(self._misses - _FORGIVEN, 0)
         return why or kind
 
-    def watch_magnitudes(self, checked: Sequence[Sequence[Any]]) -> None:
-        """From now on, check calls whose floats have other magnitudes than those in `checked`.
-
-        A quantized engine clips large inputs, rounds away small ones and loses NaNs.
-        """
-        found = set[Hashable]().union(self._magnitudes or (), *map(self._magnitudes_of, checked))
-        self._magnitudes = found - {None}
-
-    def _magnitudes_of(self, args: Sequence[Any]) -> set[Hashable]:
-        """None stands for a NaN or an infinity, which is never trusted."""
-        peaks = ((i, peak_of(args[i])) for i in self._floats)
-        return {(i, math.frexp(peak)[1]) if math.isfinite(peak) else None for i, peak in peaks}
+    def missed(self) -> bool:
+        """Record a call that was somewhat past the tolerance. Returns whether that is frequent."""
+        self._misses += 1
+        self._doubts = max(self._doubts, _AFTER_A_MISS)
+        return self._misses > _MOST_MISSES
 
     def carried_over(self) -> "CheckSchedule":
         """A copy for the same engine in another process, which counts its calls from zero."""
@@ -162,10 +162,18 @@ class CheckSchedule:
         """Check many calls in a row, after a difference."""
         self._doubts = _EARLY_CALLS
 
-    def after(self, results: Sequence[Any], seconds: float) -> str | None:
-        """Why a call that took the engine `seconds` needs a check, if its results give a reason."""
+    def after(self, why: str | None, results: Sequence[Any], seconds: float) -> str | None:
+        """Why a call that took the engine `seconds` needs a check. `why` is what `before` said."""
+        is_finite = False
+        if self.envelope is not None and (why is None or why in BY_ROWS):
+            peaks = self.envelope.peaks_of(results)
+            if not self.envelope.has_results(results, peaks):
+                return DRIFT
+            is_finite = math.isfinite(sum(peaks))
+        if why is not None:
+            return why
         self._due_in -= seconds
-        specials = self._specials(results)
+        specials = () if is_finite else self._specials(results)
         for special in specials:
             if special not in self._last_specials and self._agreed.get(special, 0) < _AGREEMENTS:
                 return SPECIAL

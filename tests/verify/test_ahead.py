@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.kv_cache.nodes import mark_caches
 from fxsplit_backend.verify.ahead import calls_of_other_shapes
+from fxsplit_backend.verify.envelope import Envelope
 from fxsplit_backend.verify.schedule import FLAT, MADE_UP, SHAPE, SPECIAL, VALUES, CheckSchedule
 from tests.verify.graphs import traced
 
@@ -44,8 +45,9 @@ def test_made_up_calls_stand_in_only_for_varied_values_of_their_scale():
 
 def test_made_up_calls_do_not_stand_in_for_a_quantized_engines_new_values():
     x, y = torch.rand(2, 3, 9)
-    schedule = CheckSchedule(traced(torch.tanh, x.clone()).module, routine=True)
-    schedule.watch_magnitudes([[x]])
+    module = traced(torch.tanh, x.clone()).module
+    schedule = CheckSchedule(module, routine=True)
+    schedule.envelope = Envelope(module)
     schedule.passed(MADE_UP, [x], [x], 0)
     assert schedule.before([y]) == VALUES
 
@@ -56,7 +58,7 @@ def test_made_up_calls_make_no_nan_trusted():
 
     calls, schedule = made_up(traced(root, torch.randn(2, 9)))
     assert sum(len(x) > 2 for (x,) in calls) > 3
-    assert schedule.after([torch.full((2, 9), torch.nan)], 0) == SPECIAL
+    assert schedule.after(None, [torch.full((2, 9), torch.nan)], 0) == SPECIAL
 
 
 def test_a_call_far_larger_than_all_made_up_ones_is_still_checked():

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -41,6 +41,12 @@ class Layer:
     @property
     def channel_axis(self) -> int:
         return 1 if self.kind == "convolution" else self.input.rank - 1
+
+    @property
+    def channels(self) -> int:
+        first: Any = self.products[0]
+        shape = first.inputs[1].shape
+        return int(shape[1] * first.attrs["groups"] if self.kind == "convolution" else shape[0])
 
     @property
     def weights(self) -> list[Value]:

@@ -16,6 +16,7 @@ from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.evaluate import compute, rounded_by_groups
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.quantization import rounding
+from fxsplit_backend.ir.quantization.gauges import Gauge, place_gauges, watched
 from fxsplit_backend.ir.quantization.layers import Layer, layers_of, weight_of
 from fxsplit_backend.ir.quantization.recipes import GROUP, Kernels, Mix, Ranges, Recipe
 from fxsplit_backend.ir.value import (
@@ -42,11 +43,12 @@ def quantize(x: Value, step: float = 1.0, zero: int = 0, affine: Sequence[Value]
 
 
 def apply_mix(program: Program, mix: Mix, kernels: Kernels) -> None:
-    layers = layers_of(program)
+    layers = {name: layer for name, layer in layers_of(program).items() if name in mix.recipes}
+    gauged = watched(program, layers)
     readers: dict[Value, list[tuple[str, int]]] = {}
-    for name in filter(mix.recipes.__contains__, layers):
-        for reader in layers[name].readers:
-            readers.setdefault(reader, []).append((name, reader.inputs.index(layers[name].input)))
+    for name, layer in layers.items():
+        for reader in layer.readers:
+            readers.setdefault(reader, []).append((name, reader.inputs.index(layer.input)))
     users = program.users()
     rewriters: dict[str, Rewriter] = {}
     #: Results that end in a correction, which the layer's own bias can take in.
@@ -68,6 +70,7 @@ def apply_mix(program: Program, mix: Mix, kernels: Kernels) -> None:
         return new
 
     program.rewrite(replacement)
+    place_gauges(program, {name: rewriters[name].gauge() for name in gauged})
 
 
 class Rewriter:
@@ -98,6 +101,20 @@ class Rewriter:
             table = rounding.in_bytes(weight, 0)
             return Value("take", [table, self._x], FLOAT, reader.shape, **reader.attrs)
         return (self._linear if reader.op == "matmul" else self._convolution)(reader, weight)
+
+    def gauge(self) -> Gauge:
+        layer, ranges, rounded = self._layer, self._ranges, self._input
+        zeros = np.zeros(layer.channels)
+        low, high, mean = (ranges.low, ranges.high, ranges.mean) if ranges else [zeros] * 3
+        factor = zeros + (1 if self._factor is None else self._factor)
+        if clips := self._recipe.scales == "fixed":
+            step, zero = rounded.attrs["step"], rounded.attrs["zero"]
+            shift = 0 if self._shift is None else self._shift
+            low, high = (((code - zero) * step - shift) / factor for code in (0, _TOP))
+            low[self._outliers], high[self._outliers] = -1 / _TINY, 1 / _TINY
+        factor[self._outliers] = 0
+        energy = zeros + sum(map(_energy_by_channel, layer.products))
+        return Gauge(self._x, layer.channel_axis, clips, low, high, mean, factor, energy)
 
     def input_error(self, x: Tensor) -> Tensor:
         """What rows of a linear layer's input are off by, once they are rounded."""
@@ -214,6 +231,13 @@ class Rewriter:
         lost = (weight - compute(codes) * factor) * for_each_weight(self._ranges.mean)
         result = Value("conv", [self._input, codes], FLOAT, conv.shape, **conv.attrs)
         return result + shapes.along(constant(lost.flatten(1).sum(1).numpy()), 1, conv.rank)
+
+
+def _energy_by_channel(product: Value) -> np.ndarray:
+    weight = compute(weight_of(product))
+    if product.op == "conv":
+        weight = weight.unflatten(0, (product.attrs["groups"], -1)).transpose(1, 2).flatten(0, 1)
+    return torch.linalg.vector_norm(weight.flatten(1), dim=1).double().square().numpy()
 
 
 def _floor_of(x: Value) -> float | None:

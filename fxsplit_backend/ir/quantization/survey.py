@@ -45,6 +45,18 @@ class Option:
     saving: float
 
 
+@dataclass(frozen=True)
+class Probe:
+    """A call to survey. The positions are among the program's results.
+
+    `wrong` has what an engine's results were off by. `logits` are judged as a next token's too.
+    """
+
+    call: Call
+    wrong: Mapping[int, Tensor]
+    logits: int | None
+
+
 @torch.no_grad()
 def ranges_in(program: Program, layers: Mapping[str, Layer], call: Call) -> dict[str, Ranges]:
     readers: dict[Value, list[str]] = {}
@@ -105,14 +117,14 @@ def options_of(
     ranges: Mapping[str, Ranges],
     kernels: Kernels,
     bits: int,
-    calls: Sequence[Call],
+    probes: Sequence[Probe],
     earlier: Mapping[str, Sequence[Option]],
 ) -> dict[str, list[Option]]:
-    """Clipping shows only in `calls` that did not give the `ranges`.
+    """Clipping shows only in calls that did not give the `ranges`.
 
     A layer keeps its `earlier` options and their savings, each with the larger of its noises.
     """
-    traces = list(_traces(program, layers, calls))
+    traces = list(_traces(program, layers, probes))
     found: dict[str, list[Option]] = {}
     for name, layer in layers.items():
         recipes = recipes_for(layer, kernels, bits, is_calibrated=name in ranges)
@@ -147,19 +159,21 @@ def _worthwhile(
 
 
 def _traces(
-    program: Program, layers: Mapping[str, Layer], calls: Sequence[Call]
+    program: Program, layers: Mapping[str, Layer], probes: Sequence[Probe]
 ) -> Iterator[_Trace]:
     readers = {reader for layer in layers.values() for reader in layer.readers}
     held, generator = 0, torch.Generator().manual_seed(0)
-    for call in calls:
-        yield (trace := _trace(program, readers, call, generator))
+    for probe in probes:
+        yield (trace := _trace(program, readers, probe, generator))
         if (held := held + sum(t.numel() for t in trace.values.values())) > _MOST_ELEMENTS:
             return
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _trace(program: Program, readers: set[Value], call: Call, generator: torch.Generator) -> _Trace:
+def _trace(
+    program: Program, readers: set[Value], probe: Probe, generator: torch.Generator
+) -> _Trace:
     wanted = readers.union(x for reader in readers for x in reader.inputs if x.op != "constant")
     values: dict[Value, Tensor] = {}
 
@@ -168,20 +182,35 @@ def _trace(program: Program, readers: set[Value], call: Call, generator: torch.G
             values[value] = tensor.requires_grad_() if value in readers else tensor
         return tensor
 
-    probes = []
-    for value, result in zip(program.results, evaluate(program, call, watch), strict=True):
-        if value.kind is FLOAT and result.requires_grad:
-            ordinary = _is_ordinary(result.detach().abs())
-            size = torch.linalg.vector_norm(result.detach().where(ordinary, 0))
-            direction = torch.randn(result.shape, generator=generator) * ordinary
-            probes.append((result, direction / size if size else direction))
+    pairs = []
+    for position, result in enumerate(evaluate(program, probe.call, watch)):
+        if program.results[position].kind is FLOAT and result.requires_grad:
+            pairs.append((result, _direction(result.detach(), position, probe, generator)))
     ordered, gradients = [value for value in values if value in readers], {}
-    if probes:
-        results, directions = zip(*probes, strict=True)
+    if pairs:
+        results, directions = zip(*pairs, strict=True)
         leaves = [values[value] for value in ordered]
         found = torch.autograd.grad(results, leaves, directions, materialize_grads=True)
         gradients = {v: g.nan_to_num(0, 0, 0) for v, g in zip(ordered, found, strict=True)}
     return _Trace({value: tensor.detach() for value, tensor in values.items()}, gradients)
+
+
+def _direction(result: Tensor, position: int, probe: Probe, generator: torch.Generator) -> Tensor:
+    """Has a term for each measure of error, so the noise along it sums their squares."""
+    ordinary = _is_ordinary(result.abs())
+    plain, random = result.where(ordinary, 0), torch.randn(result.shape, generator=generator)
+    direction = random / (torch.linalg.vector_norm(plain) or 1)
+    if (wrong := probe.wrong.get(position)) is not None and plain.any():
+        # The maximum norm: a rare token's error has one direction, in which it dwarfs the rest.
+        wrong = wrong.where(ordinary, 0).nan_to_num(0, 0, 0)
+        wrong = wrong / (wrong.abs().max() or 1)
+        direction += wrong**3 / (wrong**4).sum().clamp_min(1) / plain.abs().max()
+    if position == probe.logits:
+        chances = result.softmax(-1).nan_to_num(0)
+        drawn = chances.sqrt() * torch.randn(result.shape, generator=generator)
+        tokens = result.numel() // result.shape[-1]
+        direction += (drawn - chances * drawn.sum(-1, keepdim=True)) / tokens**0.5
+    return direction * ordinary
 
 
 def _is_ordinary(sizes: Tensor) -> Tensor:
@@ -227,7 +256,9 @@ def _linear_noise(
 
     @torch.no_grad()
     def noise_of(rewriter: Rewriter) -> float:
-        noise = (rewriter.input_error(x) * at_input).sum(1).square().sum()
+        # A row's sum has what errors of one sign add up to, but for a rare token it is one draw.
+        by_element = rewriter.input_error(x) * at_input
+        noise = (by_element.sum(1).square().sum() + by_element.square_().sum()) / 2
         for weights, at_weights, shares in samples:
             effects = rewriter.weight_error(weights) * at_weights
             noise += (effects.square().sum(0) / shares).sum()

@@ -12,8 +12,9 @@ from fxsplit_backend.errors import Declined, Unsuited
 from fxsplit_backend.graph.arguments import picker
 from fxsplit_backend.ir.memory import NUMPY_DTYPES, dense_view
 from fxsplit_backend.ir.program import EntryCheck, Port, Program
+from fxsplit_backend.ir.quantization.gauges import readings_of
 from fxsplit_backend.kv_cache.buffers import CacheAppend
-from fxsplit_backend.target import Lowered
+from fxsplit_backend.target import Gauged, Lowered
 
 #: Gives the memory for the result at an index, once its shape is known.
 Allocate = Callable[[int, Sequence[int]], np.ndarray]
@@ -42,7 +43,7 @@ class Call(Lowered):
     def __init__(self, program: Program, ports: list[Port], session: Session) -> None:
         """`ports` are those of the region's results."""
         self.session, self.ports, self._reasons = session, ports, program.reasons
-        self._avoidable = program.avoidable
+        self._avoidable, self._gauges = program.avoidable, program.gauges
         self.notes = {}
         self._weights = program.weights
         self._results = [_Result(port) for port in program.result_ports]
@@ -83,13 +84,14 @@ class Call(Lowered):
             if not all(flags):
                 reason = self._reasons[flags.index(0)]
                 raise (Unsuited if reason in self._avoidable else Declined)(reason)
+        sums = tensors.pop().tolist() if self._gauges else None
         for append in reversed(appends):
             append.finish(tensors)
         if self._empty_shapes is not None:
             self._insert_empty(tensors, iter(self._empty_shapes(args)))
         for index, dtype in self._casts:
             tensors[index] = tensors[index].to(dtype)
-        return tuple(tensors)
+        return tuple(tensors) if sums is None else Gauged(tensors, readings_of(self._gauges, sums))
 
     def _insert_empty(self, tensors: list[Any], shapes: Iterator[Any]) -> None:
         for index, port in enumerate(self.ports):
