@@ -11,15 +11,15 @@ from fxsplit_backend.precision import tokens
 from fxsplit_backend.target import Spec
 from fxsplit_backend.targets.build import Engine, Example, Fault, build
 from fxsplit_backend.verify.envelope import Envelope
-from fxsplit_backend.verify.measures import precision_error
 
 #: An engine runs on at least so many of the hardest calls.
 HARDEST = 4
 #: The logarithm of the error varies by about this from call to call. It counts as two calls.
 _USUAL_SPREAD = 0.15
-#: Standard deviations, and the multiple of the tolerance that they have to keep: about one call in
-#: forty is over the tolerance, and one in a thousand over 1.25 times it.
-_MARGINS = ((2.0, 1.0), (3.1, NEVER := 1.25))
+#: Standard deviations, and the multiple of the tolerance that they have to keep: of calls like
+#: these, one in 160 is over the tolerance, and one in a thousand over 1.25 times it. Live calls
+#: vary more.
+_MARGINS = ((2.5, 1.0), (3.1, NEVER := 1.25))
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Bench:
             if isinstance(got, Declined):
                 errors[i] = math.inf
             else:
-                errors[i] = max(map(precision_error, got, self.wanted[i]), default=0)
+                errors[i] = tokens.error_of(self.calls[i].module, spec, got, self.wanted[i])
                 envelope.add(self.calls[i].args, got)
                 if (at := self.logits) is not None:
                     on_tokens.append(tokens.next_token(got[at], self.wanted[i][at]))

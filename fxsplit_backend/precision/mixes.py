@@ -65,8 +65,8 @@ class Search:
         self._surveyed_calls = set[int]()
         #: The mixes that have been measured, with their errors.
         self._history: list[tuple[Chosen, Sequence[float]]] = []
-        #: The logits that have to keep the tolerance as probabilities too.
-        self._logits = self._bench.logits if spec.precision == "int4" else None
+        #: The position of logits that have to keep the tolerance as probabilities too.
+        self._logits = tokens.judged_as_text(calls[0].module, spec.precision)
         self._program, self._ports = ability.program_for(calls[0].region())
         self.layers: dict[str, Layer] = layers_of(self._program)
         self.has_exact_layers = any(map(is_product, self._program.values())) and not self.layers
@@ -157,13 +157,15 @@ class Search:
             trial = self._attempt(dataclasses.replace(calibration, chosen=chosen), keep=False)
             if isinstance(trial, Fault):
                 return trial
+            # A further survey may find one culprit, which does not make the rest any quieter.
+            noise = _noise(calibration, chosen)
             if (excess := self._excess(trial)) <= 1:
                 passed.append(best := trial)
             else:
                 failed, worst = [*failed, chosen], self._bench.hardest_first[0]
                 if worst not in self._surveyed_calls and surveys < _FURTHER_SURVEYS:
                     calibration, surveys = self._surveyed(trial, 1), surveys + 1
-            noise, safe = (_noise(calibration, mix) for mix in (chosen, best.calibration.chosen))
+            safe = _noise(calibration, best.calibration.chosen)
             budget = noise * min(max(0.97 / max(excess, 1e-3), 0.3), 10) ** 2
             if excess > 1:
                 budget = max(budget, math.sqrt(safe * noise) if safe < noise else 0)

@@ -8,6 +8,10 @@ from torch.fx import GraphModule
 
 from fxsplit_backend import _torch
 from fxsplit_backend.graph.values import is_tensor, value_of
+from fxsplit_backend.ir.quantization.survey import DIVERGENCE_PER_NOISE
+from fxsplit_backend.target import Spec
+from fxsplit_backend.targets.build import Results
+from fxsplit_backend.verify.measures import precision_error
 
 #: Of each call's logits, which may be large.
 _ROWS = 32
@@ -33,5 +37,18 @@ def next_token(logits: torch.Tensor, wanted: torch.Tensor) -> dict[str, float]:
 
 
 def text_error(divergence: float) -> float:
-    """The relative error of the next token's probabilities, weighted by them."""
-    return math.sqrt(2 * divergence)
+    """A mean KL divergence on the scale of a tolerance."""
+    return math.sqrt(divergence / DIVERGENCE_PER_NOISE)
+
+
+def judged_as_text(module: GraphModule, precision: str | None) -> int | None:
+    """The position of the logits, in int4, which is for language models."""
+    return logits_among(module) if precision == "int4" else None
+
+
+def error_of(module: GraphModule, spec: Spec, got: Results, want: Results) -> float:
+    """Of one call."""
+    text = judged_as_text(module, spec.precision)
+    pairs = enumerate(zip(got, want, strict=True))
+    errors = (precision_error(*pair, as_text=i == text) for i, pair in pairs)
+    return max(errors, default=0)

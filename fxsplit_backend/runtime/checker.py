@@ -10,6 +10,7 @@ from typing import Any
 from fxsplit_backend._torch.random import RandomState
 from fxsplit_backend._torch.tracing import without_modes
 from fxsplit_backend.errors import Declined, is_out_of_memory
+from fxsplit_backend.precision.tokens import error_of
 from fxsplit_backend.runtime.core import Call, Core
 from fxsplit_backend.runtime.failures import EARLIER, Pending
 from fxsplit_backend.runtime.table import Variant
@@ -17,7 +18,6 @@ from fxsplit_backend.target import Spec
 from fxsplit_backend.targets.build import Example, Fault, Results
 from fxsplit_backend.verify.ahead import calls_of_other_shapes
 from fxsplit_backend.verify.check import check, differs, enough_memory
-from fxsplit_backend.verify.measures import precision_error
 from fxsplit_backend.verify.rows import some_rows
 from fxsplit_backend.verify.schedule import DOUBT, MADE_UP, SHAPE, fingerprint
 from fxsplit_backend.weights.snapshot import BYPASSED
@@ -133,7 +133,7 @@ class Checker:
         start, wanted = time.perf_counter(), example.on_host()
         if times is not None:
             times.append(time.perf_counter() - start)
-        if (error := max(map(precision_error, got, wanted), default=0)) <= self._tolerance:
+        if (error := error_of(example.module, spec, got, wanted)) <= self._tolerance:
             if times is not None and "error" in (note := self._core.notes.get("precision", {})):
                 self._core.notes["precision"] = {**note, "error": max(note["error"], error)}
             return None

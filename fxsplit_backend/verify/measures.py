@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fxsplit_backend.ir.quantization.survey import MASK
+from fxsplit_backend.ir.quantization.survey import MASK, centred
 
 
 def relative_error(got: Any, want: Any) -> float:
@@ -69,11 +69,14 @@ def signature(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.device
 
 
-def precision_error(got: torch.Tensor, want: torch.Tensor) -> float:
-    """The relative difference in the maximum norm or the Euclidean, whichever is larger."""
+def precision_error(got: torch.Tensor, want: torch.Tensor, *, as_text: bool = False) -> float:
+    """The relative difference in the maximum norm or the Euclidean, whichever is larger.
+
+    Logits `as_text` count as softmax sees them, without their rows' means, and in the Euclidean.
+    """
     if got.shape != want.shape:
         return math.inf
-    got, want = got.to_dense(), want.to_dense()
+    got, want = (centred(got), centred(want)) if as_text else (got.to_dense(), want.to_dense())
     if want.is_complex():
         got, want = (torch.view_as_real(tensor.resolve_conj()) for tensor in (got, want))
     if not want.is_floating_point():  # Another index is not a nearby one.
@@ -89,7 +92,7 @@ def precision_error(got: torch.Tensor, want: torch.Tensor) -> float:
     # Divided by the peak, no square overflows or vanishes.
     difference, want = (got.to(wide) - want).div_(peak), want.to(wide) / peak
     ratios = _peak(difference), math.sqrt(difference.square_().sum() / want.square_().sum())
-    return math.inf if math.isnan(sum(ratios)) else max(ratios)
+    return math.inf if math.isnan(sum(ratios)) else ratios[1] if as_text else max(ratios)
 
 
 def _peak(tensor: torch.Tensor) -> float:

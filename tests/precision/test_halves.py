@@ -1,9 +1,13 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
 
+import fxsplit_backend as fxsplit
 from fxsplit_backend import FxsplitWarning, Region
 from fxsplit_backend.targets import OpenVINO
+from fxsplit_backend.verify.measures import precision_error
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -121,7 +125,9 @@ class RoundsWeights(OpenVINO):
     def lower(self, region):
         for part, weight in enumerate(self._weights(region)):
             if part in region.spec.reduced:
-                weight.copy_(weight.bfloat16())
+                weight.copy_(
+                    weight.bfloat16() if region.spec.precision == "bf16" else weight.half()
+                )
         return super().lower(Region(region.module, region.example_inputs))
 
     def _weights(self, region):
@@ -155,3 +161,75 @@ def test_flat_inputs_put_the_search_off(mlp, waiting):
     fast = torch.compile(mlp, backend="fxsplit", options=options)
     assert error(fast(flat := torch.zeros_like(X)), mlp(flat)) < 1e-5
     assert 1e-4 < error(fast(X), mlp(X)) <= 0.1
+
+
+class Scorer(nn.Module):
+    """`score`'s weights cancel on an offset that all channels share, until they are rounded."""
+
+    def __init__(self):
+        super().__init__()
+        self.score, self.other = nn.Linear(64, 32, bias=False), nn.Linear(64, 32, bias=False)
+        self.score.weight -= self.score.weight.mean(1, keepdim=True)
+        self.eval()
+
+    def forward(self, x):
+        return self.score(x) + self.other(x - x.mean(1, keepdim=True))
+
+
+def draw(offset=0.0):
+    return torch.randn(16, 64) + offset
+
+
+def warmed(model, inputs, precision, tolerance):
+    options = {"targets": [RoundsWeights()], "precision": precision, "tolerance": tolerance}
+    fast = fxsplit.accelerate(copy.deepcopy(model), options)
+    with fxsplit.warm_up():
+        for x in inputs:
+            fast(x)
+    return fast
+
+
+def served(fast, model, x):
+    with fxsplit.record() as report:
+        found = precision_error(fast(x), model(x))
+    [[piece]] = [graph["pieces"] for graph in report.to_dict()["graphs"]]
+    return found, piece["calls"]["engine"], piece["notes"]["precision"]
+
+
+both_halves = pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.02), ("f16", 0.0025)])
+
+
+@both_halves
+def test_every_call_of_the_warm_up_chooses_the_parts(precision, tolerance):
+    model = Scorer()
+    fast = warmed(model, [draw(), draw(), draw(), draw(30), draw()], precision, tolerance)
+    found, on_engine, note = served(fast, model, draw(30))
+    assert (on_engine, note["share_of_layers"]) == (1, 0.5) and note["calls_calibrated"] >= 5
+    assert tolerance / 100 < found <= tolerance
+
+
+@both_halves
+@pytest.mark.usefixtures("waiting")
+def test_a_later_call_past_the_tolerance_is_seen_and_gets_fewer_parts(precision, tolerance):
+    model = Scorer()
+    fast = warmed(model, [draw() for _ in range(5)], precision, tolerance)
+    for _ in range(10):
+        assert served(fast, model, draw())[2]["share_of_layers"] == 1
+    with pytest.warns(FxsplitWarning, match=f"was off by .* in {precision}.* has a safer mix"):
+        found, on_engine, note = served(fast, model, draw(100))
+    assert (on_engine, note["share_of_layers"]) == (1, 0.5) and found <= tolerance
+
+
+@pytest.mark.usefixtures("waiting")
+def test_a_score_near_zero_is_checked_although_its_input_is_ordinary():
+    model = nn.Linear(64, 1, bias=False).eval()
+    weight = model.weight[0] / model.weight[0].square().sum()
+
+    def scoring(score):
+        x = torch.randn(1, 64).clamp(-1.9, 1.9)
+        return x + (score - model(x)) * weight
+
+    fast = warmed(model, [scoring(1 + i / 8) for i in range(8)], "bf16", 0.02)
+    assert [served(fast, model, scoring(1.5))[1] for _ in range(10)] == [1] * 10
+    with pytest.warns(FxsplitWarning, match="was off by|stays in float32"):
+        assert served(fast, model, scoring(1e-3))[0] <= 0.02

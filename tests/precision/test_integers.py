@@ -447,3 +447,36 @@ def test_a_mix_fits_its_budget_and_no_single_change_would_save_more(layers, budg
         assert (has_nearly_all and name in chosen) or not any(
             o.saving > now.saving and o.noise - now.noise < left - 1e-9 for o in each
         )
+
+
+class Offset(nn.Module):
+    """Its logits share a large offset, as GPT-2's do, beside which any error looks small."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.blocks = nn.Embedding(300, WIDTH), Blocks(2)
+        self.head = nn.Linear(WIDTH, 300)
+        self.head.weight *= 60
+        self.head.bias -= 200
+        self.eval()
+
+    def forward(self, ids):
+        return self.head(self.blocks(self.words(ids)))
+
+
+def test_int4s_default_keeps_a_language_models_next_token():
+    def ids():
+        return torch.randint(300, (1, 32))
+
+    model, x = warmed(Offset(), ids, precision="int4"), ids()
+    (_, piece), got = served(model, x), model(x).log_softmax(-1)
+    with torch.compiler.set_stance("force_eager"):
+        want = model(x).log_softmax(-1)
+    assert (want.exp() * (want - got)).sum(-1).mean() < math.log(1.1)
+    assert {used[:4] for used in precisions(piece).values()} == {"int4", "int8"}
+
+
+def test_as_text_logits_have_no_error_for_an_offset_and_none_is_hidden_by_one():
+    want, masks = torch.randn(8, 100), torch.zeros(100).index_fill(0, torch.arange(9), -math.inf)
+    assert precision_error(want + masks + 5, want + masks, as_text=True) < 1e-5
+    assert precision_error(1.2 * want - 100, want - 100, as_text=True) == pytest.approx(0.2, 1e-3)

@@ -32,6 +32,8 @@ _COLUMNS = 128
 #: Results this large may be masks, such as a logit less 10,000, and then say nothing about the
 #: scale of the others.
 MASK = 9e3
+#: Logits may diverge by this times the tolerance's square, and the perplexity grows by as much.
+DIVERGENCE_PER_NOISE = 0.75
 #: Stands for a noise that is no number.
 _LOUDEST = 1e12
 
@@ -49,7 +51,7 @@ class Option:
 class Probe:
     """A call to survey. The positions are among the program's results.
 
-    `wrong` has what an engine's results were off by. `logits` are judged as a next token's too.
+    `wrong` has what an engine's results were off by. `logits` are judged as text.
     """
 
     call: Call
@@ -197,20 +199,30 @@ def _trace(
 
 def _direction(result: Tensor, position: int, probe: Probe, generator: torch.Generator) -> Tensor:
     """Has a term for each measure of error, so the noise along it sums their squares."""
-    ordinary = _is_ordinary(result.abs())
-    plain, random = result.where(ordinary, 0), torch.randn(result.shape, generator=generator)
-    direction = random / (torch.linalg.vector_norm(plain) or 1)
-    if (wrong := probe.wrong.get(position)) is not None and plain.any():
+    ordinary, is_text = _is_ordinary(result.abs()), position == probe.logits
+
+    def plain(tensor: Tensor) -> Tensor:
+        return (centred(tensor) if is_text else tensor).where(ordinary, 0).nan_to_num(0, 0, 0)
+
+    want = plain(result)
+    direction = torch.randn(want.shape, generator=generator) / (torch.linalg.vector_norm(want) or 1)
+    if is_text:
+        chances, tokens = result.softmax(-1).nan_to_num(0), want.numel() // want.shape[-1]
+        drawn = chances.sqrt() * torch.randn(want.shape, generator=generator)
+        drawn -= chances * drawn.sum(-1, keepdim=True)
+        direction = plain(direction) + drawn / (2 * DIVERGENCE_PER_NOISE * tokens) ** 0.5
+    elif position in probe.wrong and want.any():
         # The maximum norm: a rare token's error has one direction, in which it dwarfs the rest.
-        wrong = wrong.where(ordinary, 0).nan_to_num(0, 0, 0)
+        wrong = plain(probe.wrong[position])
         wrong = wrong / (wrong.abs().max() or 1)
-        direction += wrong**3 / (wrong**4).sum().clamp_min(1) / plain.abs().max()
-    if position == probe.logits:
-        chances = result.softmax(-1).nan_to_num(0)
-        drawn = chances.sqrt() * torch.randn(result.shape, generator=generator)
-        tokens = result.numel() // result.shape[-1]
-        direction += (drawn - chances * drawn.sum(-1, keepdim=True)) / tokens**0.5
+        direction += wrong**3 / (wrong**4).sum().clamp_min(1) / want.abs().max()
     return direction * ordinary
+
+
+def centred(logits: Tensor) -> Tensor:
+    """Less each row's mean, in which masks have no part."""
+    unmasked = (logits := logits.float()).where(logits.abs() < MASK, torch.nan)
+    return logits - unmasked.nanmean(-1, keepdim=True).nan_to_num(0)
 
 
 def _is_ordinary(sizes: Tensor) -> Tensor:
