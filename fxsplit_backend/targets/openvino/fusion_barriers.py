@@ -107,6 +107,8 @@ def _starts_a_pattern(x: Value, user: Value) -> bool:
     grouped convolution, for which convolutions of slices are taken, joined on whichever axis."""
     if x.op == "conv":
         return user.op == "concat" and x.inputs[0].op == "slice"
+    if x.op in ("amax", "amin") and user.op == "concat":  # As a quantized engine's gauges are.
+        return False
     return user.op == "mul" if x.op == "sigmoid" else x.op in _REDUCTIONS and user.op != "dim"
 
 
