@@ -105,7 +105,7 @@ def _cost(name: str, rounds: int) -> list[str]:
         model = (models.Signal if length is None else models.Text)(model).eval()
         calls, _ = real_inputs.passages(checkpoint, length) if length else real_inputs.photographs()
     watched = _warmed(model, calls)
-    with mock.patch.object(rewrite, "watched", lambda *_: []):
+    with mock.patch.object(rewrite, "watched", lambda *_: {}):
         plain = _warmed(model, calls)
 
     def without() -> float:

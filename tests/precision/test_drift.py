@@ -94,8 +94,8 @@ def test_calls_like_the_warm_ups_are_seldom_checked_and_a_loaded_model_sees_a_dr
     fxsplit.save(warmed(model, WIDENING.before), tmp_path / "model")
     fast = fxsplit.load(copy.deepcopy(model), tmp_path / "model")
     _, piece = serve(fast, model, WIDENING.before, 100)
-    assert piece["calls"]["engine"] == 100 and sum(piece["notes"]["checks"].values()) <= 6
-    with pytest.warns(FxsplitWarning, match="was off by .* in int8"):
+    assert piece["calls"]["engine"] == 100 and sum(piece["notes"].get("checks", {}).values()) <= 3
+    with pytest.warns(FxsplitWarning, match="was off by .* in int8|another one now"):
         assert serve(fast, model, WIDENING.after, 1)[0] <= TOLERANCE
 
 

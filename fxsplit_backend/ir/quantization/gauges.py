@@ -16,10 +16,12 @@ from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.quantization.layers import Layer
 from fxsplit_backend.ir.value import FLOAT, Value, constant, credit, elementwise
 
-#: After the first, gauges take at most this share of the layers' estimated time.
+#: Those on hidden layers take at most this share of the layers' estimated time, but there is one.
 _SHARE = 0.005
 #: In multiply-adds for each row: reading one of its elements, and starting a gauge's kernels.
-_ELEMENT, _START = 32, 16_000
+_ELEMENT, _START = {"linear": 32, "convolution": 100}, 24_000
+#: Of a hidden linear layer's input, so many evenly spaced rows are read.
+_ROWS = 16
 _MOST_GAUGES = 8
 #: Its multiples spread evenly over [0, 1), however many are taken.
 _GOLDEN = (5**0.5 - 1) / 2
@@ -30,7 +32,7 @@ _TINY = 1e-30
 
 @dataclass(frozen=True, eq=False)
 class Gauge:
-    """For a layer's input `x`. The arrays have a number for each channel.
+    """For `x`, a layer's input in some form. The arrays have a number for each channel.
 
     The layer is made for values from `low` to `high`, and it `clips` others or rounds more coarsely
     for them. It multiplies them by `factor` first. `energy` is that of a channel's weights.
@@ -46,23 +48,34 @@ class Gauge:
     energy: np.ndarray
 
 
-def watched(program: Program, layers: Mapping[str, Layer]) -> list[str]:
+def watched(program: Program, layers: Mapping[str, Layer]) -> dict[str, bool]:
     """Picks from quantized layers, in running order, by nothing that a call's sizes change.
 
-    Those that first meet a float input are always taken, and one more. Others follow, spread over
-    the depth, while they are cheap.
+    Those that first meet an input are always taken, and are marked True. Hidden ones follow, spread
+    over the depth.
     """
-    names = [name for name, layer in layers.items() if layer.kind != "table"]
-    if not names:
-        return []
-    taken = list(dict.fromkeys([names[0], *_first_readers(program, layers, names)]))[:_MOST_GAUGES]
-    costs, spent, least = _costs([layers[name] for name in names]), 0.0, len(taken) + 1
-    for index in dict.fromkeys(int(k * _GOLDEN % 1 * len(names)) for k in range(3 * _MOST_GAUGES)):
-        fits = len(taken) < least or (spent + costs[index] <= _SHARE and len(taken) < _MOST_GAUGES)
-        if fits and names[index] not in taken:
-            taken.append(names[index])
-            spent += costs[index]
+    if not (names := [name for name, layer in layers.items() if layer.kind != "table"]):
+        return {}
+    taken = dict.fromkeys([names[0], *_first_readers(program, layers, names)][:_MOST_GAUGES], True)
+    costs = dict(zip(names, _costs([layers[name] for name in names]), strict=True))
+    hidden = [name for name in names if name not in taken]
+    places = (
+        int(k * _GOLDEN % 1 * len(hidden)) for k in range(1, 4 * _MOST_GAUGES if hidden else 0)
+    )
+    left = max(_SHARE, min(map(costs.__getitem__, hidden), default=0))
+    for name in dict.fromkeys([*(hidden[place] for place in places), *hidden]):
+        if costs[name] <= left and len(taken) <= _MOST_GAUGES:
+            taken[name], left = False, left - costs[name]
     return taken
+
+
+def some_rows(x: Value) -> Value:
+    count = shapes.product(x.shape[:-1])
+    if isinstance(count, int) and count <= _ROWS:
+        return x
+    # The middles of equal parts, since a text's first token is unlike the others.
+    places = constant(np.arange(1, 2 * _ROWS, 2)) * count // (2 * _ROWS)
+    return shapes.take(shapes.reshape(x, [count, x.shape[-1]]), places, 0)
 
 
 def _first_readers(program: Program, layers: Mapping[str, Layer], names: list[str]) -> list[str]:
@@ -86,7 +99,7 @@ def _costs(layers: Sequence[Layer]) -> list[float]:
     usual = statistics.fmean([size for layer, size in pairs if layer.kind != "linear"] or [0])
     works = [size if layer.kind == "linear" else usual for layer, size in pairs]
     return [
-        (_ELEMENT * layer.channels * work / size + _START) / sum(works)
+        (_ELEMENT[layer.kind] * layer.channels * work / size + _START) / sum(works)
         for (layer, size), work in zip(pairs, works, strict=True)
     ]
 

@@ -28,6 +28,8 @@ class Kernels:
     has_groups: bool
     has_weights_only: bool
     saturates: bool
+    #: Whether the layer before smooths and rounds an input, so that it never exists as it was.
+    fuses_rounding: bool = False
 
     def saturates_on(self, recipe: "Recipe") -> bool:
         return self.saturates and recipe.scales in ("fixed", "rows")

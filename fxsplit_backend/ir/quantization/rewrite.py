@@ -16,7 +16,7 @@ from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.evaluate import compute, rounded_by_groups
 from fxsplit_backend.ir.program import Program
 from fxsplit_backend.ir.quantization import rounding
-from fxsplit_backend.ir.quantization.gauges import Gauge, place_gauges, watched
+from fxsplit_backend.ir.quantization.gauges import Gauge, place_gauges, some_rows, watched
 from fxsplit_backend.ir.quantization.layers import Layer, layers_of, weight_of
 from fxsplit_backend.ir.quantization.recipes import GROUP, Kernels, Mix, Ranges, Recipe
 from fxsplit_backend.ir.value import (
@@ -29,7 +29,7 @@ from fxsplit_backend.ir.value import (
     number_of,
 )
 
-_TOP = 255
+_TOP, _EDGE = 255, 16
 _TINY = 1e-20
 #: No result of these is lower, so a row of them needs no sign, and gains a bit.
 _FLOORS = {"relu": 0.0, "gelu": -0.171, "gelu_tanh": -0.171}
@@ -70,7 +70,9 @@ def apply_mix(program: Program, mix: Mix, kernels: Kernels) -> None:
         return new
 
     program.rewrite(replacement)
-    place_gauges(program, {name: rewriters[name].gauge() for name in gauged})
+    place_gauges(
+        program, {name: rewriters[name].gauge(is_first) for name, is_first in gauged.items()}
+    )
 
 
 class Rewriter:
@@ -80,10 +82,12 @@ class Rewriter:
         self, layer: Layer, x: Value, recipe: Recipe, ranges: Ranges | None, kernels: Kernels
     ) -> None:
         self._layer, self._x, self._recipe, self._ranges = layer, x, recipe, ranges
-        self._saturates = kernels.saturates_on(recipe)
+        self._saturates, self._fuses = kernels.saturates_on(recipe), kernels.fuses_rounding
         self._factor: Any = None
         self._shift: Any = None
         self._row_scale: Value | None = None
+        #: A linear layer's input after the factor and the shift, if it has those.
+        self._smoothed: Value | None = None
         widest = np.argsort(ranges.low - ranges.high, kind="stable") if ranges else np.arange(0)
         self._outliers = np.sort(widest[: recipe.outliers])
         self._input = self._rounded_input()
@@ -102,19 +106,29 @@ class Rewriter:
             return Value("take", [table, self._x], FLOAT, reader.shape, **reader.attrs)
         return (self._linear if reader.op == "matmul" else self._convolution)(reader, weight)
 
-    def gauge(self) -> Gauge:
-        layer, ranges, rounded = self._layer, self._ranges, self._input
-        zeros = np.zeros(layer.channels)
+    def gauge(self, is_first: bool) -> Gauge:
+        """One on a hidden linear layer reads a few rows, of the form that is in memory anyway."""
+        layer, ranges, zeros = self._layer, self._ranges, np.zeros(self._layer.channels)
         low, high, mean = (ranges.low, ranges.high, ranges.mean) if ranges else [zeros] * 3
         factor = zeros + (1 if self._factor is None else self._factor)
+        shift = 0 if self._shift is None else self._shift
+        is_sampled = layer.kind == "linear" and not is_first
+        reads_smoothed = is_sampled and self._fuses and self._smoothed is not None
         if clips := self._recipe.scales == "fixed":
-            step, zero = rounded.attrs["step"], rounded.attrs["zero"]
-            shift = 0 if self._shift is None else self._shift
-            low, high = (((code - zero) * step - shift) / factor for code in (0, _TOP))
+            step, zero = self._input.attrs["step"], self._input.attrs["zero"]
+            # Bytes cannot show how far they were clipped, so their outer codes stand for that.
+            codes = (_EDGE, _TOP - _EDGE) if reads_smoothed else (0, _TOP)
+            least, most = (((code - zero) * step - shift) / factor for code in codes)
+            low, high = np.minimum(low, least), np.maximum(high, most)
             low[self._outliers], high[self._outliers] = -1 / _TINY, 1 / _TINY
         factor[self._outliers] = 0
-        energy = zeros + sum(map(_energy_by_channel, layer.products))
-        return Gauge(self._x, layer.channel_axis, clips, low, high, mean, factor, energy)
+        x, energy = self._x, zeros + sum(map(_energy_by_channel, layer.products))
+        if reads_smoothed and self._smoothed is not None:
+            low, high, mean = (row * factor + shift for row in (low, high, mean))
+            x, energy, factor = self._smoothed, energy * self._inverse().numpy() ** 2, factor > 0
+        x = some_rows(x) if is_sampled else x
+        axis = x.rank - 1 if is_sampled else layer.channel_axis
+        return Gauge(x, axis, clips, low, high, mean, factor, energy)
 
     def input_error(self, x: Tensor) -> Tensor:
         """What rows of a linear layer's input are off by, once they are rounded."""
@@ -149,14 +163,15 @@ class Rewriter:
             low = np.maximum((ranges.low + ranges.high - widths) / 2, floor)
             self._shift = np.round(-low * self._factor)  # So that 0 stays exact.
             self._shift[self._outliers] = 0
-            return quantize(x, affine=[constant(self._factor), constant(self._shift)])
+            self._smoothed = quantize(x, affine=[constant(self._factor), constant(self._shift)])
+            return self._smoothed
         by_row = recipe.scales == "rows"
         spread = np.sqrt(np.maximum(ranges.square - ranges.mean**2, 0))
         self._factor = 1 / self._smoothed_inliers(ranges.high - ranges.low if by_row else spread)
         self._factor[self._outliers] = 0
         floor = _floor_of(x) if by_row else None
         self._shift = -(ranges.mean if floor is None else floor) * self._factor
-        x = x * constant(self._factor) + constant(self._shift)
+        x = self._smoothed = x * constant(self._factor) + constant(self._shift)
         return self._rounded_rows(x, is_signed=floor is None) if by_row else x
 
     def _rounded_rows(self, x: Value, *, is_signed: bool) -> Value:

@@ -84,7 +84,11 @@ class OpenVINO(IrTarget):
     def integer_kernels(self) -> Kernels:
         kinds = frozenset[LayerKind](("linear", "convolution", "table"))
         return Kernels(
-            kinds, has_groups=has_vnni(), has_weights_only=True, saturates=not has_vnni()
+            kinds,
+            has_groups=has_vnni(),
+            has_weights_only=True,
+            saturates=not has_vnni(),
+            fuses_rounding=True,
         )
 
     def adapt(self, program: Program, examples: Sequence[Any], spec: Spec) -> None:
