@@ -43,13 +43,17 @@ _FLOAT32 = "fxsplit, float32"
 
 @dataclass(frozen=True)
 class Entry:
-    """`seconds` is the time from the PyTorch model to a quantized one that has answered."""
+    """`seconds` is the time from the PyTorch model to a quantized one that has answered.
+
+    `pieces` are from fxsplit's report of the calls that gave the `errors`.
+    """
 
     runner: Runner
     seconds: float
     errors: list[float]
     quality: str
     tolerance: float | None
+    pieces: list[dict[str, Any]]
 
     @property
     def usual_error(self) -> float:
@@ -96,7 +100,7 @@ PEERS: dict[str, Callable[[Job], Runner]] = {
 
 
 def _fxsplit(job: Job, **options: Any) -> Runner:
-    model = fxsplit.accelerate(copy.deepcopy(job.model), {**options, "cache_dir": None})
+    model = fxsplit.accelerate(copy.deepcopy(job.model), options)
     with fxsplit.warm_up():
         for inputs in job.inputs:
             model(*inputs)
@@ -131,11 +135,14 @@ def compare(name: str, arguments: argparse.Namespace, console: Console) -> dict[
         with tempfile.TemporaryDirectory() as scratch:
             runner = make(Job(model, calibration, False, Path(scratch)), **options)
         seconds = time.perf_counter() - start
-        got = [runner.call(*inputs).clone() for inputs in tests]
-        errors, quality = list(map(precision_error, got, want)), _quality(kind, tests, got, want)
-        entries[label] = Entry(runner, seconds, errors, quality, options.get("tolerance"))
+        with fxsplit.record() as report:
+            got = [runner.call(*inputs).clone() for inputs in tests]
+        pieces = [piece for graph in report.to_dict()["graphs"] for piece in graph["pieces"]]
+        error = partial(precision_error, as_text=options.get("precision") == "int4")
+        errors, quality = list(map(error, got, want)), _quality(kind, tests, got, want)
+        entries[label] = Entry(runner, seconds, errors, quality, options.get("tolerance"), pieces)
 
-    ours = partial(_fxsplit, targets=[arguments.target])
+    ours = partial(_fxsplit, targets=[arguments.target], cache_dir=arguments.cache_dir)
     enter(_FLOAT32, ours)
     for peer in PEERS if arguments.peers else ():
         try:
@@ -153,17 +160,20 @@ def compare(name: str, arguments: argparse.Namespace, console: Console) -> dict[
     calls = {label: partial(entry.runner.call, *tests[0]) for label, entry in entries.items()}
     bursts = {label: partial(timing.burst, call) for label, call in calls.items()}
     seconds = {label: t.mean for label, t in timing.interleave(bursts, arguments.rounds).items()}
-    console.print(_table(name, entries, seconds))
+    console.print(_table(name, entries, seconds, sum(p.nbytes for p in model.parameters())))
     return {p: seconds[p] / seconds[f"int8, as {p}"] for p in PEERS if p in entries}
 
 
-def _table(name: str, entries: dict[str, Entry], seconds: dict[str, float]) -> Table:
+def _table(name: str, entries: dict[str, Entry], seconds: dict[str, float], size: int) -> Table:
     columns = "ms", "speed", "median error", "19 of 20", "worst", "within", "quality", "build, s"
-    table = Table(name, *columns, "on the engine", box=None)
+    table = Table(name, *columns, "on the engine", "in float", "weights, MB", box=None)
     for label, entry in entries.items():
         errors = statistics.median(entry.errors), entry.usual_error, max(entry.errors)
         within = entry.tolerance and sum(error <= entry.tolerance for error in entry.errors)
         work = entry.runner.measure_work()
+        notes = [piece["notes"].get("precision", {}) for piece in entry.pieces]
+        saved = sum(note.get("bytes_saved", 0) for note in notes)
+        on_host = max((piece["calls"]["host"] for piece in entry.pieces), default=0)
         table.add_row(
             label,
             f"{seconds[label] * 1e3:.2f}",
@@ -173,6 +183,8 @@ def _table(name: str, entries: dict[str, Entry], seconds: dict[str, float]) -> T
             entry.quality,
             f"{entry.seconds:.0f}",
             "" if work is None else f"{work.engine_share:.0%}",
+            f"{on_host} calls" if saved else "",
+            f"{(size - saved) / 1e6:.0f}" if saved else "",
         )
     return table
 
@@ -183,6 +195,7 @@ def main() -> None:
     parser.add_argument("--tolerances", nargs="*", type=float, default=[0.05, 0.1])
     parser.add_argument("--target", choices=["openvino", "onnxruntime"], default="openvino")
     parser.add_argument("--no-peers", dest="peers", action="store_false")
+    parser.add_argument("--cache-dir", help="a second run then skips the searches")
     parser.add_argument("--rounds", type=int, default=12)
     arguments, console = parser.parse_args(), Console(highlight=False)
     console.print(machine.describe(), end="\n\n")
