@@ -96,7 +96,7 @@ def _errors(calls: int) -> Table:
 
 
 def _cost(name: str, rounds: int) -> list[str]:
-    """Of the gauges and the envelope, between two engines with the same mix."""
+    """Of the gauges and of judging their readings, between two engines with the same mix."""
     if name == "mlp":
         model, calls = mlp(), [(_FEW_WIDE(),) for _ in range(16)]
     else:
@@ -109,8 +109,7 @@ def _cost(name: str, rounds: int) -> list[str]:
         plain = _warmed(model, calls)
 
     def without() -> float:
-        trusting = {"has_inputs": lambda *_: True, "has_results": lambda *_: True}
-        with mock.patch.multiple(Envelope, **trusting):
+        with mock.patch.object(Envelope, "has_results", lambda *_: True):
             return timing.burst(partial(plain, *calls[0]))
 
     bursts = {"with": partial(timing.burst, partial(watched, *calls[0])), "without": without}

@@ -20,7 +20,7 @@ from fxsplit_backend.ir.value import FLOAT, Value, constant, credit, elementwise
 _SHARE = 0.005
 #: In multiply-adds for each row: reading one of its elements, and starting a gauge's kernels.
 _ELEMENT, _START = {"linear": 32, "convolution": 100}, 24_000
-#: Of a hidden linear layer's input, so many evenly spaced rows are read.
+#: Of a hidden linear layer's input, so many evenly spaced rows of each sequence are read.
 _ROWS = 16
 _MOST_GAUGES = 8
 #: Its multiples spread evenly over [0, 1), however many are taken.
@@ -70,12 +70,12 @@ def watched(program: Program, layers: Mapping[str, Layer]) -> dict[str, bool]:
 
 
 def some_rows(x: Value) -> Value:
-    count = shapes.product(x.shape[:-1])
+    count = x.shape[-2]
     if isinstance(count, int) and count <= _ROWS:
         return x
     # The middles of equal parts, since a text's first token is unlike the others.
     places = constant(np.arange(1, 2 * _ROWS, 2)) * count // (2 * _ROWS)
-    return shapes.take(shapes.reshape(x, [count, x.shape[-1]]), places, 0)
+    return shapes.take(x, places, x.rank - 2)
 
 
 def _first_readers(program: Program, layers: Mapping[str, Layer], names: list[str]) -> list[str]:

@@ -127,8 +127,7 @@ class Rewriter:
             low, high, mean = (row * factor + shift for row in (low, high, mean))
             x, energy, factor = self._smoothed, energy * self._inverse().numpy() ** 2, factor > 0
         x = some_rows(x) if is_sampled else x
-        axis = x.rank - 1 if is_sampled else layer.channel_axis
-        return Gauge(x, axis, clips, low, high, mean, factor, energy)
+        return Gauge(x, layer.channel_axis, clips, low, high, mean, factor, energy)
 
     def input_error(self, x: Tensor) -> Tensor:
         """What rows of a linear layer's input are off by, once they are rounded."""
