@@ -7,7 +7,7 @@ READY = $(VENV)/ready
 # One test process a core, so each keeps to one thread.
 PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: setup demo test lint bench bench-encode bench-integers bench-irregular bench-generation bench-chat bench-requests bench-waiting bench-padding hunt oracle sweep model-sweep model-sweep-deep real-models bench-depth test-slow test-install test-versions test-cudnn gpu-kit wheels
+.PHONY: setup demo test lint bench bench-encode bench-drift bench-integers bench-irregular bench-generation bench-chat bench-requests bench-waiting bench-padding hunt oracle sweep model-sweep model-sweep-deep real-models bench-depth test-slow test-install test-versions test-cudnn gpu-kit wheels
 
 setup: $(READY)
 
@@ -91,6 +91,9 @@ bench-encode: build/optimum
 build/integers: | $(READY)
 	$(PYTHON) -m pip install -q --no-deps --target $@ \
 		nncf scikit-image imageio lazy-loader pydot pyparsing tabulate tifffile
+
+bench-drift: build/integers
+	PYTHONPATH=build/integers $(PYTHON) -m benchmarks.drift
 
 bench-integers: build/integers
 	PYTHONPATH=build/integers $(PYTHON) -m benchmarks.integers

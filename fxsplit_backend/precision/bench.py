@@ -17,9 +17,10 @@ HARDEST = 4
 #: The logarithm of the error varies by about this from call to call. It counts as two calls.
 _USUAL_SPREAD = 0.15
 #: Standard deviations, and the multiple of the tolerance that they have to keep: of calls like
-#: these, one in 160 is over the tolerance, and one in a thousand over 1.25 times it. Live calls
-#: vary more.
+#: these, one in 160 is over the tolerance, and one in a thousand over 1.25 times it.
 _MARGINS = ((2.5, 1.0), (3.1, NEVER := 1.25))
+#: As Student's t does, the margin grows by about this over the number of independent calls.
+_NARROWNESS, _LEAST_VARIETY = 1.5, 3
 
 
 @dataclass(frozen=True)
@@ -67,12 +68,17 @@ class Bench:
         return Measured(engine, errors, envelope, means)
 
 
-def likely_worst(errors: Sequence[float]) -> float:
-    """What few later calls will exceed, if errors are log-normal. Fewer widen the margin."""
+def likely_worst(errors: Sequence[float], variety: float = math.inf) -> float:
+    """What few later calls will exceed, if errors are log-normal.
+
+    Fewer calls widen the margin, and so do calls that differ in few ways, which is their `variety`.
+    """
     if not 0 < (worst := max(errors)) < math.inf:
         return worst
     logs = [math.log(max(error, worst / 10)) for error in errors]
     mean, count = statistics.fmean(logs), len(logs)
     variance = (sum((x - mean) ** 2 for x in logs) + 2 * _USUAL_SPREAD**2) / (count + 1)
-    spread = math.sqrt(variance * (1 + 1 / count))
+    spread = math.sqrt(variance * (1 + 1 / count)) * (
+        1 + _NARROWNESS / max(variety, _LEAST_VARIETY)
+    )
     return max(worst, *(math.exp(mean + k * spread) / multiple for k, multiple in _MARGINS))

@@ -62,7 +62,7 @@ class Search:
         self._calls, self._bench = calls, Bench(calls)
         #: The positions of the calls that did not calibrate.
         self._held_out = list(range(len(calls)))
-        self._surveyed_calls = set[int]()
+        self._surveyed_calls, self._variety = set[int](), math.inf
         #: The mixes that have been measured, with their errors.
         self._history: list[tuple[Chosen, Sequence[float]]] = []
         #: The position of logits that have to keep the tolerance as probabilities too.
@@ -80,7 +80,7 @@ class Search:
         if len(self._calls) == 1:
             return self._best(self._surveyed(Trial(blank), 1))
         seen = [survey.ranges_in(self._program, self.layers, c.inputs) for c in self._calls]
-        calibrating, self._held_out = survey.unlike_halves(seen)
+        calibrating, self._held_out, self._variety = survey.unlike_halves(seen)
         ranges = survey.merged([seen[i] for i in calibrating])
         half = dataclasses.replace(blank, calls=len(seen), ranges=ranges)
         best = self._best(self._surveyed(self._boldest(half), HARDEST))
@@ -177,7 +177,8 @@ class Search:
         if max(trial.errors) > self._tolerance:
             expected = _UNSEEN * max(errors)
         else:
-            expected = max(likely_worst([errors[i] for i in self._held_out]), likely_worst(errors))
+            held_out = [errors[i] for i in self._held_out]
+            expected = max(likely_worst(each, self._variety) for each in (held_out, errors))
         if self._logits is not None:
             expected = max(expected, tokens.text_error(trial.on_tokens.get(tokens.DIVERGENCE, 0)))
         return expected / self._tolerance

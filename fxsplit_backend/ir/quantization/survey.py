@@ -86,8 +86,9 @@ def merged(calls: Sequence[Mapping[str, Ranges]]) -> dict[str, Ranges]:
     return found
 
 
-def unlike_halves(calls: Sequence[Mapping[str, Ranges]]) -> tuple[list[int], list[int]]:
-    """The calls' positions, divided along the direction in which they differ most.
+def unlike_halves(calls: Sequence[Mapping[str, Ranges]]) -> tuple[list[int], list[int], float]:
+    """The calls' positions, divided along the direction in which they differ most, and in how many
+    ways they differ. Crops of five photographs have about as few, however many they are.
 
     Live inputs are less like a warm-up's than those are like each other. The first half has the
     smaller values, so that scales from it clip the second.
@@ -96,9 +97,10 @@ def unlike_halves(calls: Sequence[Mapping[str, Ranges]]) -> tuple[list[int], lis
     sizes = np.sqrt([np.concatenate([[0], *(c[name].square for name in names)]) for c in calls])
     sizes /= sizes.mean(0) + 1e-30
     centred = sizes - sizes.mean(0)
-    direction = np.linalg.eigh(centred @ centred.T)[1][:, -1]
+    spreads, directions = np.linalg.eigh(centred @ centred.T)
+    direction, variety = directions[:, -1], spreads.sum() ** 2 / ((spreads**2).sum() + 1e-300)
     order = np.argsort(direction * (1 if direction @ centred.sum(1) >= 0 else -1)).tolist()
-    return order[: len(calls) // 2], order[len(calls) // 2 :]
+    return order[: len(calls) // 2], order[len(calls) // 2 :], float(variety)
 
 
 def _by_channel(tensor: Tensor, axis: int) -> Tensor:
