@@ -112,7 +112,7 @@ def _prod(value: Value, x: Tensor) -> Tensor:
 
 def _largest(value: Value, x: Tensor) -> Tensor:
     axis = value.attrs["axis"]
-    count: Any = value.shape[axis]
+    count: Any = len(x) if "distinct" in value.attrs else value.shape[axis]
     return x.argsort(dim=axis, descending=True, stable=True).narrow(axis, 0, count)
 
 
@@ -203,6 +203,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("within", "only_if"), lambda v, x, *_: x),
     "cast": lambda v, x: x.to(_DTYPES[v.kind]),
     "clamp": lambda v, x: x.clamp(v.attrs["low"], v.attrs["high"]),
+    "leaky_relu": lambda v, x: functional.leaky_relu(x, v.attrs["slope"]),
     "silu": lambda v, x: x * torch.sigmoid(x * v.attrs.get("slope", 1)),
     "dim": lambda v, x: torch.tensor(x.shape[v.attrs["axis"]]),
     "permute": lambda v, x: x.permute(v.attrs["order"]),

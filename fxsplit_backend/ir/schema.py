@@ -169,6 +169,7 @@ SCHEMAS: dict[str, Schema] = {
     "abs": Schema((SAME,), _NUMBER, _elementwise),
     "isnan": Schema((_F,), _B, _elementwise),
     "silu": Schema((_F,), _F, _elementwise, (), ("slope",)),
+    "leaky_relu": Schema((_F,), _F, _elementwise, ("slope",)),
     "clamp": Schema((_F,), _F, _elementwise, ("low", "high")),
     "where": Schema((_B, SAME, SAME), _NUMBER, _elementwise),
     "cast": Schema((_ANY,), _NUMBER, _elementwise),
@@ -182,13 +183,13 @@ SCHEMAS: dict[str, Schema] = {
     "gather": Schema((SAME, _I), _ANY, _gathered, _AXIS),
     "scatter": Schema((SAME, _I, SAME), _ANY, _along_axis, ("axis", "how")),
     # Along axes. `largest` gives the positions of the largest elements, by a stable sort.
-    # A `rough` sum need not be accurate.
+    # With `distinct`, no two are equal and it gives all. A `rough` sum need not be accurate.
     "sum": Schema((SAME,), _NUMBER, _reduced, _AXES, ("rough",)),
     **_each("amax amin", Schema((SAME,), _NUMBER, _reduced, _AXES)),
     **_each("mean prod", Schema((_F,), _F, _reduced, _AXES)),
     **_each("softmax log_softmax", Schema((_F,), _F, _along_axis, _AXIS)),
     "cumsum": Schema((SAME,), _NUMBER, _along_axis, _AXIS),
-    "largest": Schema((_NUMBER,), _I, _resized_along_axis, _AXIS),
+    "largest": Schema((_NUMBER,), _I, _resized_along_axis, _AXIS, ("distinct",)),
     # Layers. `padding` is on both sides, unless there is an `after`.
     # With a `group`, each run of so many elements of the first input is rounded to bytes.
     "matmul": Schema((_F, _F), _F, _product, (), ("group",)),

@@ -21,6 +21,7 @@ from fxsplit_backend.frontend.aten.cautions import (
     check_grad_mode,
 )
 from fxsplit_backend.frontend.aten.deduplicate import compile_once
+from fxsplit_backend.frontend.aten.experts import stabilise_sorts
 from fxsplit_backend.frontend.aten.origins import (
     give_source_lines,
     inherit_source_lines,
@@ -103,6 +104,7 @@ def for_each_aten_graph(
         replace_stand_ins(aten)
         if kind == "inference":
             scales_from_inputs(aten)
+            stabilise_sorts(aten)
         if decompositions:
             quantized.without_float64_scales(aten)
         inherit_source_lines(aten)

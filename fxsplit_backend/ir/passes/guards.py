@@ -4,6 +4,10 @@ A check is dropped where the ranges prove it, made on entry where it is about an
 otherwise computed by the engine into one extra result.
 """
 
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
 import torch
 
 from fxsplit_backend.ir import shapes
@@ -16,6 +20,7 @@ from fxsplit_backend.ir.value import (
     Value,
     array_of,
     cast,
+    constant,
     credit,
     elementwise,
 )
@@ -36,6 +41,7 @@ class _Guards:
         self._too_large = f"an integer reaches 2^{int_bits}, from where the engine is inexact"
         self._data = _data_values(program)
         self._bounds: dict[Value, Bounds] = {}
+        self._columns = _ranges_of_columns(program, self._limit)
         self.flags: list[tuple[Value, str]] = []
 
     def visit(self, value: Value) -> Value:
@@ -72,13 +78,24 @@ class _Guards:
         if source.op == "input" and array_of(low) is not None and array_of(high) is not None:
             self._check_on_entry(source, max(least, -self._limit), most, reason)
             return x
+        if (columns := self._columns.get(value)) is not None:
+            whole, place = x.inputs
+            if columns.safe is None:
+                low, high = (
+                    shapes.along(constant(e), x.attrs["axis"], whole.rank) for e in columns.ends
+                )
+                columns.safe = self._clamped(whole, low, high, value)
+            return shapes.take(columns.safe, place, x.attrs["axis"])
         if array_of(low) is not None:
             low = cast(max(least, -self._limit), INT)
         if array_of(high) is not None:
             high = cast(most, INT)
-        # The engine runs on whatever the flag says, so it must not see a bad index.
+        return self._clamped(x, low, high, value)
+
+    def _clamped(self, x: Value, low: Value, high: Value, guard: Value) -> Value:
+        """The engine runs on whatever the flag says, so it must not see a bad index."""
         safe = elementwise("minimum", elementwise("maximum", x, low), high)
-        self._flag(elementwise("eq", safe, x), reason, value)
+        self._flag(elementwise("eq", safe, x), guard.attrs["reason"], guard)
         return safe
 
     def _hold_to(self, value: Value, limit: int) -> None:
@@ -102,6 +119,34 @@ class _Guards:
         flag = shapes.reduce("amin", cast(fine, INT))
         credit(flag, guarded.origins)
         self.flags.append((flag, reason))
+
+
+@dataclass
+class _Columns:
+    """The least and the most that each column may hold, and the tensor once it is held to that."""
+
+    ends: np.ndarray
+    safe: Value | None = None
+
+
+def _ranges_of_columns(program: Program, limit: int) -> dict[Value, _Columns]:
+    """By guard. The columns of one tensor, as each indexes a table of its own, share one check."""
+    groups = defaultdict[tuple[Value, int, str], list[Value]](list)
+    for guard in program.values():
+        if guard.op == "within" and (x := guard.inputs[0]).op == "take":
+            numbers = *guard.inputs[1:], x.inputs[1]
+            if all(number.op == "constant" and not number.rank for number in numbers):
+                groups[x.inputs[0], x.attrs["axis"], guard.attrs["reason"]].append(guard)
+    found = {}
+    for (whole, axis, _), guards in groups.items():
+        if (count := whole.fixed_sizes[axis]) and 1 < len(guards) >= count / 2:
+            columns = _Columns(np.array([[-limit] * count, [limit] * count]))
+            for guard in guards:
+                x, low, high = guard.inputs
+                own = columns.ends[:, int(x.inputs[1].attrs["array"])]
+                own[:] = max(own[0], low.attrs["array"]), min(own[1], high.attrs["array"])
+                found[guard] = columns
+    return found
 
 
 def _rounded_down(quotient: Value, a: Value, b: Value) -> Value:

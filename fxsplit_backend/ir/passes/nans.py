@@ -11,7 +11,7 @@ from fxsplit_backend.ir.value import FLOAT, Value, array_of, elementwise, in_ord
 TAME_LIMIT = 1e8
 _TAME = shapes.MOVING | {"conv", "conv_transpose", "matmul", "add", "sub", "mul", "mean", "cast"}
 _TAME |= {"relu", "clamp", "max_pool", "avg_pool", "sigmoid", "tanh", "silu", "hardswish", "gelu"}
-_TAME |= {"quantize"}
+_TAME |= {"leaky_relu", "quantize"}
 #: Spelling these out would stop their fusion into a convolution, or double their cost.
 _FUSED = ("relu", "clamp", "max_pool")
 

@@ -10,7 +10,8 @@ _PARTS = 8
 _PRODUCTS = ("matmul", "conv", "conv_transpose")
 #: These fuse into the product before them. Norms, softmax, attention and the sums that mix in a
 #: float32 value stay in float32.
-_TAILS = ("add", "mul", "relu", "clamp", "gelu", "gelu_tanh", "silu", "hardswish", "max_pool")
+_TAILS = {"add", "mul", "relu", "leaky_relu", "clamp", "gelu", "gelu_tanh", "silu", "hardswish"}
+_TAILS |= {"max_pool"}
 
 
 def part_of_each_layer(program: Program) -> dict[Value, int]:

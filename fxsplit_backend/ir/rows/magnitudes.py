@@ -125,7 +125,7 @@ def _each(names: str, rule: Callable[..., float]) -> dict[str, Callable[..., flo
 _RULES: dict[str, Callable[..., float]] = {
     **dict.fromkeys(shapes.MOVING, lambda value, *bounds: max(bounds)),
     **_each("where maximum minimum amax amin abs cast", lambda value, *bounds: max(bounds)),
-    **_each("relu gelu gelu_tanh silu hardswish", lambda value, x: x),
+    **_each("relu leaky_relu gelu gelu_tanh silu hardswish", lambda value, x: x),
     "clamp": lambda value, x: max(x, value.attrs["low"], -value.attrs["high"]),
     **_each("tanh sigmoid erf sin cos softmax", lambda value, x: 1 if x <= _MOST else x),
     **_each("add sub", lambda value, a, b: a + b),

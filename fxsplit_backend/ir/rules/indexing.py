@@ -139,8 +139,12 @@ def _index_copy(
     node: Node, x: Value, dim: int, index: Value, source: Value, alpha: Any = 1
 ) -> Value:
     into, source = _at_least_1d(x), _at_least_1d(source if alpha == 1 else source * alpha)
-    positions = _checked(_at_least_1d(index), into.shape[dim])
     add = node.target is aten.index_add.default
+    if "distinct" in index.attrs and not add and index.shape[0] == into.shape[dim]:
+        # It undoes a sort, so each row is written once. Picking rows is much quicker.
+        places = shapes.count_to(index.shape[0])
+        return shapes.take(source, _scattered(places, 0, index, places, "none"), axis_of(x, dim))
+    positions = _checked(_at_least_1d(index), into.shape[dim])
     return reshape(_put_along(into, axis_of(x, dim), positions, source, add), x.shape)
 
 

@@ -131,11 +131,47 @@ def _normalized(x: Value, axes: Sequence[int], eps: Any) -> tuple[Value, Value, 
 def _group_norm(node: Node, x: Value, weight: Any, bias: Any, *settings: Any) -> tuple[Value, ...]:
     """Never by the engine's kernel: a white image and a silence are flat."""
     groups, eps = settings[-2:]
+    if x.rank > 3 and shapes.is_fixed(x.shape[1:]):
+        return _group_norm_by_channel(x, weight, bias, groups, eps)
     rows = reshape(x, [x.shape[0], groups, shapes.product([x.shape[1] // groups, *x.shape[2:]])])
     normal, mean, rstd = _normalized(rows, [2], eps)
     weight, bias = (None if row is None else _per_channel(row, x) for row in (weight, bias))
     result = _affine(reshape(normal, x.shape), weight, bias)
     return result, reshape(mean, rows.shape[:2]), reshape(rstd, rows.shape[:2])
+
+
+def _group_norm_by_channel(
+    x: Value, weight: Any, bias: Any, groups: Any, eps: Any
+) -> tuple[Value, ...]:
+    """The image is never reshaped, so it keeps the layout of the convolutions around it."""
+    batch, channels, *image = x.shape
+    grouped, axes = [batch, groups, channels // groups], range(2, x.rank)
+    rough = reduce("mean", x, axes, keep=True)
+    deviation = x - rough
+    rest, squares = (
+        reshape(reduce("mean", each, axes), grouped) for each in (deviation, deviation * deviation)
+    )
+    variance, mean, shift = (
+        elementwise("abs", squares - rest * rest),
+        reshape(rough, grouped),
+        -rest,
+    )
+    if channels == groups:
+        mean = mean + rest
+    else:  # Each channel's mean differs from its group's, by `offset`.
+        base = reduce("mean", mean, [2], keep=True)
+        offset = mean - base + rest
+        more = reduce("mean", offset, [2], keep=True)
+        offset, mean = offset - more, base + more
+        variance, shift = reduce("mean", variance + offset * offset, [2], keep=True), offset - rest
+    rstd = 1 / elementwise("sqrt", variance + eps)
+    weight, bias = (None if row is None else reshape(row, grouped[1:]) for row in (weight, bias))
+    scale = shapes.expand(_affine(rstd, weight, None), grouped)
+    rows = scale, _affine(shift, scale, bias)
+    result = _affine(
+        deviation, *(reshape(row, [batch, channels, *[1] * len(image)]) for row in rows)
+    )
+    return result, reshape(mean, [batch, groups]), reshape(rstd, [batch, groups])
 
 
 @rule(aten._native_batch_norm_legit_no_training.default)

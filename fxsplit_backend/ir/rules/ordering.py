@@ -1,5 +1,6 @@
 """Rules for operators that put elements in order. `largest` gives positions, by a stable sort."""
 
+import math
 from typing import Any
 
 from torch.fx import Node
@@ -21,6 +22,8 @@ from fxsplit_backend.ir.value import (
 
 #: OpenVINO keeps equal elements in order by a bubble sort, whose time grows with this number.
 _LONGEST = 256
+#: A longer list of integers is sorted in n log n, for which they must be small.
+_FEW_TO_SORT = 32
 #: Among more than a router's few choices, ties are to be expected.
 _FEW = 8
 
@@ -47,6 +50,11 @@ def _sort(node: Node, x: Value, *settings: Any) -> tuple[Value, Value]:
     if not stable and _indices_are_used(node):
         raise Unsupported("without stable=True, PyTorch's order among equals follows no rule")
     dim, descending = settings[-2:]
+    if x.rank == 1 and x.kind is INT and (x.fixed_sizes[0] or math.inf) > _FEW_TO_SORT:
+        # With its position as the last digit, each element is distinct.
+        keys = (x if descending else -x) * x.shape[0] - shapes.count_to(x.shape[0])
+        places = Value("largest", [keys], INT, x.shape, axis=0, distinct=True)
+        return shapes.take(x, places, 0), places
     return _in_order(x, dim, x.shape[dim] if x.rank else 1, descending)
 
 

@@ -94,6 +94,12 @@ def _softplus(x: Value, beta: float, threshold: float) -> Value:
     return where(x * beta > threshold, x, _log1p(exp(x * beta)) / beta)
 
 
+def _leaky_relu(x: Value, slope: Operand) -> Value:
+    if isinstance(slope, float) and 1e-6 < slope < 1:  # With 0, a kernel would lose NaNs.
+        return Value("leaky_relu", [x], FLOAT, x.shape, slope=slope)
+    return where(x > 0, x, x * slope)
+
+
 def _elu(x: Value, alpha: float, scale: float, input_scale: float) -> Value:
     return where(x > 0, _scaled(x, scale), _expm1(x * input_scale) * (alpha * scale))
 
@@ -133,7 +139,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "clamp_max": lambda x, high: _clamp(x, None, high),
     "hardtanh": _clamp,
     "relu": lambda x: elementwise("relu", x) if x.kind is FLOAT else maximum(x, 0),
-    "leaky_relu": lambda x, slope: where(x > 0, x, x * slope),
+    "leaky_relu": _leaky_relu,
     "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) / 6,
     "gelu": lambda x, approximate: elementwise("gelu_tanh" if approximate == "tanh" else "gelu", x),
     "softplus": _softplus,

@@ -52,7 +52,10 @@ class OnnxModel:
                 sources = [names[x] for x in value.inputs if value.op != "dequantize"]
                 names[value] = _EMITTERS[value.op](self, value, *sources)
         for value, port in zip(program.results, program.result_ports, strict=True):
-            name = self.cast(names[value], NUMPY_DTYPES[port.carrier])
+            name, dtype = names[value], NUMPY_DTYPES[port.carrier]
+            is_new = name in self.origins and all(name != other.name for other in results)
+            if not is_new or dtype != NUMPY_TYPES[value.kind]:  # Even to its own type, it copies.
+                name = self.cast(name, dtype)
             results.append(_declare(name, port, symbols))
         self.input_names = [declared.name for declared in inputs]
         self.result_names = [declared.name for declared in results]
@@ -191,7 +194,9 @@ def _recurrent(model: OnnxModel, value: Value, x: str, *others: str) -> str:
 
 def _largest(model: OnnxModel, value: Value, x: str) -> str:
     axis = value.attrs["axis"]
-    return model.node("TopK", x, model.constant([value.shape[axis]]), result=1, axis=axis)
+    is_distinct = "distinct" in value.attrs
+    count = model.node("Shape", x) if is_distinct else model.constant([value.shape[axis]])
+    return model.node("TopK", x, count, result=1, axis=axis)
 
 
 def _floordiv(model: OnnxModel, value: Value, a: str, b: str) -> str:
@@ -245,6 +250,7 @@ _EMITTERS: dict[str, Callable[..., str]] = {
     "dequantize": lambda m, v: m.constant(compute(v).numpy(), np.float32),
     "cast": lambda m, v, x: m.cast(x, NUMPY_TYPES[v.kind]),
     "floordiv": _floordiv,
+    "leaky_relu": lambda m, v, x: m.node("LeakyRelu", x, alpha=v.attrs["slope"]),
     "gelu_tanh": lambda m, v, x: m.node("Gelu", x, approximate="tanh"),
     "tanh": lambda m, v, x: _clip(m, m.node("Tanh", x), -1, 1),  # It passes 1 between 8.2 and 9.
     "clamp": lambda m, v, x: _clip(m, x, v.attrs["low"], v.attrs["high"]),

@@ -251,7 +251,11 @@ def _divide(value: Value, a: Any, b: Any) -> Any:
 
 def _largest(value: Value, x: Any) -> Any:
     axis = value.attrs["axis"]
-    top = ops.topk(x, _ints(value.shape[axis]), axis, "max", "value", "i64", stable=True)
+    is_distinct = "distinct" in value.attrs
+    count = (
+        ops.gather(ops.shape_of(x), *[_ints(0)] * 2) if is_distinct else _ints(value.shape[axis])
+    )
+    top = ops.topk(x, count, axis, "max", "value", "i64", stable=not is_distinct)
     return ops.convert(top.output(1), ov.Type.i64)
 
 
@@ -339,6 +343,7 @@ _EMITTERS: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(_reduce, make) for name, make in _REDUCTIONS.items()},
     "cast": lambda v, x: ops.convert(x, _TYPES[v.kind]),
     "clamp": lambda v, x: ops.clamp(x, v.attrs["low"], v.attrs["high"]),
+    "leaky_relu": lambda v, x: ops.prelu(x, _as(_float(v.attrs["slope"]), x.get_element_type())),
     "silu": lambda v, x: ops.swish(x, _as(_float(v.attrs.get("slope", 1)), x.get_element_type())),
     "dim": lambda v, x: ops.gather(ops.shape_of(x), _ints(v.attrs["axis"]), _ints(0)),
     "permute": lambda v, x: ops.transpose(x, _ints(v.attrs["order"])),

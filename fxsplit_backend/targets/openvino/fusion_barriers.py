@@ -48,7 +48,8 @@ def _activation(value: Value, x: Value) -> bool:
     return value.op in _ACTIVATIONS
 
 
-_ACTIVATIONS = ("relu", "clamp", "gelu", "gelu_tanh", "silu", "hardswish", "sigmoid", "tanh")
+_ACTIVATIONS = {"relu", "leaky_relu", "clamp", "gelu", "gelu_tanh", "silu", "hardswish"}
+_ACTIVATIONS |= {"sigmoid", "tanh"}
 #: The layers that take in what follows them, and the steps that each may take in, in their order.
 _LAYERS: dict[str, tuple[_Step, ...]] = {
     "conv": (_channel_bias, _activation, _residual, _activation),

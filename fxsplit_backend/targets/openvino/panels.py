@@ -6,15 +6,18 @@ over the result, to put the panels side by side.
 """
 
 import numpy as np
+import torch
 
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.rules.layers import matmul
 from fxsplit_backend.ir.value import Value, array_of
 from fxsplit_backend.targets.openvino import shared
 
-WIDTH = 64
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+#: With AVX2, whose kernel takes 24 columns at a time, a panel of 48 or more is a quarter slower.
+WIDTH = 64 if _HAS_AVX512 else 32
 #: The first that gives an even number of whole panels is used, so that threads get equal shares.
-_WIDTHS = (WIDTH, 48, 32)
+_WIDTHS = (WIDTH, 48, 32) if _HAS_AVX512 else (24, WIDTH)
 #: Failing that, the last panel is filled up with zeros, which may be this share of the columns.
 _MOST_WASTE = 1 / 8
 #: In a layer with fewer inputs or outputs, the further pass costs from 5% to 13%.

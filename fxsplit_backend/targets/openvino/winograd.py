@@ -53,7 +53,7 @@ _MOST_ROWS = 1 << 24
 _OUTSIDE = 1 << 30
 _NEEDED = {"stride": (1, 1), "dilation": (1, 1), "groups": 1}
 _CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
-_TAILS = ("add", "mul", "relu", "clamp", "silu", "hardswish")
+_TAILS = ("add", "mul", "relu", "leaky_relu", "clamp", "silu", "hardswish")
 
 
 def use_where_it_pays(program: Program, examples: Sequence[Any]) -> None:
