@@ -11,8 +11,10 @@ from fxsplit_backend import progress
 from fxsplit_backend.files.cache import default_folder
 from fxsplit_backend.files.private import private_folder
 from fxsplit_backend.ir import passes, verifier
+from fxsplit_backend.runtime import trials
 from fxsplit_backend.runtime.worker import WORKER
 from fxsplit_backend.serving import children
+from fxsplit_backend.serving import race as call_race
 from fxsplit_backend.targets import OpenVINO
 from fxsplit_backend.tuning import hot_shapes, race
 
@@ -56,6 +58,8 @@ def _verified_after_every_pass(monkeypatch):
 def _no_plan_depends_on_a_timing(monkeypatch):
     monkeypatch.setattr(race, "_LONG", -1)
     monkeypatch.setattr(race, "_NEAR_PEAK", -1)
+    monkeypatch.setattr(call_race, "_LONG", -1)
+    monkeypatch.setattr(trials, "_BRIEF", 1e9)
     monkeypatch.setattr(hot_shapes, "_CALLS", 10**9)
 
 

@@ -88,9 +88,13 @@ def _remove(module: Module, names: tuple[str, ...]) -> None:
             vars(module)[name] = OrderedDict()
 
 
-def replace_call(module: Module, call: Callable[..., Any]) -> None:
+def replace_call(module: Module, call: Callable[..., Any] | None) -> None:
     """As `Module.compile` does. Dynamo looks past it, and a copy of the module is without it."""
     vars(module)["_compiled_call_impl"] = call
+
+
+def replaced_call(module: Module) -> Callable[..., Any] | None:
+    return module._compiled_call_impl
 
 
 def named_layers(model: Module, prefix: str) -> Iterator[tuple[str, Module]]:

@@ -33,12 +33,12 @@ from fxsplit_backend.runtime.rehearsal import (
 )
 from fxsplit_backend.runtime.steps import Run, Runner, Schedule, schedule_of
 from fxsplit_backend.runtime.stored import StoredTable, store
-from fxsplit_backend.runtime.trials import Autotuning, RacedCall, pieces_to_race
+from fxsplit_backend.runtime.trials import Autotuning, RacedCall, engines_to_race, pieces_to_race
 from fxsplit_backend.runtime.worker import WORKER
 from fxsplit_backend.target import Target
 from fxsplit_backend.targets.gpu import check_machine
 from fxsplit_backend.tuning.autotune import can_be_timed, targets_to_time
-from fxsplit_backend.tuning.race import Race
+from fxsplit_backend.tuning.race import Race, holds_up_to, slower
 from fxsplit_backend.verify.side_by_side import generators_of
 
 #: A call can bring out a fault, whose move makes new pieces, and so on.
@@ -61,6 +61,7 @@ class StoredGraph:
     engines: Mapping[str, dict[Hashable, StoredTable]] = field(default_factory=dict)
     calibration: GraphCalibration | None = None
     is_raced: bool = False
+    beats_eager: bool = False
 
 
 class CompiledGraph:
@@ -86,6 +87,7 @@ class CompiledGraph:
         self._inherited, self._deferred = stored.calibration, list[_Change]()
         self._arrange(list(stored.moves), [], stored.plan)
         self._race.is_open &= not (stored.plan and stored.is_raced)
+        self.beats_eager = stored.beats_eager
         for acc in self.acc_pieces():
             acc.builder.stored = stored.engines.get(acc.core.piece.name, {})
 
@@ -119,7 +121,8 @@ class CompiledGraph:
         stored = {acc.core.piece.name: own or acc.builder.stored for acc, own in pairs}
         learnt = self.calibration()
         notes = GraphNotes(self.captured, breaks=self._notes.breaks, tracing=Tracing())
-        return StoredGraph(notes, plan, moves, stored, learnt, not self._race.is_open)
+        verdicts = not self._race.is_open, self.beats_eager or self._race.is_clear
+        return StoredGraph(notes, plan, moves, stored, learnt, *verdicts)
 
     def was_traced_now(self) -> None:
         """For a stored graph that stands in for the one which Dynamo is compiling."""
@@ -139,7 +142,46 @@ class CompiledGraph:
         """Whether all of it is plain host code for this call, and nobody would hear of it."""
         if not self._schedule.is_plain or audience(self._listeners):
             return False
-        return self._up_to == math.inf or self._elements(args) <= self._up_to
+        return self._up_to == math.inf or self.elements(args) <= self._up_to
+
+    @property
+    def is_plain(self) -> bool:
+        return self._schedule.is_plain
+
+    def is_heard(self) -> bool:
+        """Whether a report or a profiler would hear of a call."""
+        return bool(audience(self._listeners))
+
+    def is_settled(self) -> bool:
+        """Whether nothing in it is being timed, and no new plan is due."""
+        tables = (table for acc in self.acc_pieces() for table in acc.builder.tables().values())
+        is_timed = any(variant.timing for table in tables for variant in table.variants)
+        return not (is_timed or self._race.is_open or self._deferred or self._autotunings)
+
+    def may_lose_to_eager(self) -> bool:
+        """Whether all its engines are ours to give up, and they have not won yet."""
+        is_ours = len(pieces_to_race(self._schedule.steps)) == len(self.acc_pieces())
+        return is_ours and not (self.beats_eager or self._race.is_clear)
+
+    def leave_to_the_host(self, reason: str, elements: int) -> None:
+        """All its pieces were slower than eager, on calls of up to so many `elements`."""
+        up_to = holds_up_to(elements)
+        pieces = [acc.core.piece for acc in self.acc_pieces()]
+        moves = [Move(piece, tuple(slower(piece, reason)), up_to=up_to) for piece in pieces]
+        self._change("eager", lambda old: [*old, *moves])
+
+    def race_engines(self, planned: AccPiece, args: Sequence[Any]) -> AccPiece:
+        """Times a call of a piece on each engine, and returns the piece that serves it now."""
+        piece, plan = planned.core.piece, self._schedule.plan
+        is_decided = any(m.timings and m.piece.nodes == piece.nodes for m in self._moves)
+        if is_decided or self._to_time or not (rivals := engines_to_race(planned, args)):
+            return planned
+        rival = partial(self._new_piece, piece, planned.module, planned.share, True)
+        trial = Autotuning(planned, plan, rivals, rival, with_host=False)
+        if (move := trial.run(args)[2]) is not None and move.timings:
+            self._autotunings.append(trial)
+            self._replan(lambda old: [*old, move], may_wait=True)
+        return trial.best if isinstance(trial.best, AccPiece) else planned
 
     def acc_pieces(self) -> list[AccPiece]:
         """With the winners of autotuning, which the next plan takes over."""
@@ -167,7 +209,8 @@ class CompiledGraph:
     def __call__(self, args: list[Any]) -> Any:
         if rehearsing_threads and is_rehearsing():
             return rehearse(self._schedule, args)
-        if self._up_to < math.inf and (elements := self._elements(args)) > self._up_to:
+        if self._up_to < math.inf and (elements := self.elements(args)) > self._up_to:
+            self.beats_eager = False
             self._change("larger", lambda moves: [m for m in moves if m.up_to >= elements])
         while self._deferred:
             self._replan(self._deferred.pop(), may_wait=False)
@@ -195,7 +238,7 @@ class CompiledGraph:
     ) -> Any:
         values, moves, raced = list(args), [], None
         if (race := self._race).is_open and not WORKER.jobs and schedule is self._schedule:
-            raced = RacedCall(race, schedule.steps, self._elements(args))
+            raced = RacedCall(race, schedule.steps, self.elements(args))
         if self.captured.kind == "backward":
             args.clear()  # Autograd has let go of the activations, so each is freed after its use.
         try:
@@ -218,7 +261,8 @@ class CompiledGraph:
                 self._change(moves[0], lambda old: list(dict.fromkeys([*old, *moves])), is_due)
         return schedule.outputs(values)
 
-    def _elements(self, args: Sequence[Any]) -> int:
+    def elements(self, args: Sequence[Any]) -> int:
+        """Of a call's inputs whose sizes change."""
         return sum(args[position].numel() for position in self._changing)
 
     def _change(self, key: Hashable, change: _Change, is_due: bool = False) -> None:
@@ -243,6 +287,16 @@ class CompiledGraph:
             if move.warning is not None and move not in before:
                 warn(move.warning)
 
+    def _new_piece(
+        self, piece: Piece, module: GraphModule, share: float, may_wait: bool, target: Target
+    ) -> AccPiece:
+        """It gives no warnings until it is in a plan."""
+        piece = dataclasses.replace(piece, target=target)
+        acc = AccPiece(piece, module, self.captured.options, share, _log.info)
+        acc.builder.may_wait &= may_wait
+        self._hand_down([acc])
+        return acc
+
     def _arrange(
         self,
         moves: list[Move],
@@ -257,24 +311,16 @@ class CompiledGraph:
         kept = {_key(acc.core.piece, acc.module): acc for acc in earlier}
         tuned = {frozenset(move.piece.nodes) for move in moves if move.timings}
 
-        def new(piece: Piece, module: GraphModule, target: Target) -> AccPiece:
-            """It gives no warnings until it is in a plan."""
-            piece = dataclasses.replace(piece, target=target)
-            acc = AccPiece(piece, module, options, shares[piece.name], _log.info)
-            acc.builder.may_wait &= may_wait or bool(self._to_time)
-            self._hand_down([acc])
-            return acc
-
         def runner_for(piece: Piece, module: GraphModule) -> tuple[Runner, Run | None]:
             if piece.target is None:
                 return HostPiece(module), None
-            acc = kept.get(_key(piece, module)) or new(piece, module, piece.target)
+            waits = may_wait or bool(self._to_time)
+            new = partial(self._new_piece, piece, module, shares[piece.name], waits)
+            acc = kept.get(_key(piece, module)) or new(piece.target)
             acc.core.piece, acc.core.warn = piece, self._warn  # Its number may have changed.
             self._notes.pieces[piece.identity] = acc.core.notes
             if self._to_time and frozenset(piece.nodes) not in tuned and can_be_timed(piece):
-                autotunings.append(
-                    Autotuning(acc, plan, self._to_time, partial(new, piece, module))
-                )
+                autotunings.append(Autotuning(acc, plan, self._to_time, new))
                 return acc, autotunings[-1].run
             return acc, None
 

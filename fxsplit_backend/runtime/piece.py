@@ -48,7 +48,7 @@ class AccPiece:
         warn: Callable[[str], None],
     ) -> None:
         assert piece.target is not None
-        self.module = module
+        self.module, self.share = module, share
         self._boundary = Boundary(module, piece.target, free_of_strides(piece.nodes))
         self.core = Core(piece, self._boundary.core, options, warn)
         self.builder = Builder(self.core, share)

@@ -1,6 +1,7 @@
 """Calls in which a graph's pieces are timed: against the host, or against other targets."""
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,31 +12,52 @@ from fxsplit_backend import _torch
 from fxsplit_backend._torch.random import RandomState
 from fxsplit_backend._torch.tracing import without_modes
 from fxsplit_backend.errors import FxsplitError
+from fxsplit_backend.graph.values import CACHE
 from fxsplit_backend.plan import Piece, Plan
 from fxsplit_backend.progress import waiting
+from fxsplit_backend.runtime.core import Core
 from fxsplit_backend.runtime.moves import Move
 from fxsplit_backend.runtime.piece import AccPiece, HostPiece, Outcome
 from fxsplit_backend.runtime.steps import Runner, Step
 from fxsplit_backend.runtime.threads import with_threads
 from fxsplit_backend.runtime.worker import WORKER
 from fxsplit_backend.target import Target
+from fxsplit_backend.targets.registry import target_named
 from fxsplit_backend.targets.threads import within_quota
 from fxsplit_backend.tuning import autotune
 from fxsplit_backend.tuning.race import Race
 from fxsplit_backend.tuning.timer import timed
 
 RACED = "it is being timed against its engine"
+#: A second engine is not built for a piece that takes fewer seconds, or whose arguments have more
+#: bytes: ONNX Runtime keeps a copy of the weights for each graph.
+_BRIEF, _MOST_BYTES = 3e-4, 512 << 20
 
 
 def pieces_to_race(steps: Sequence[Step]) -> list[Piece]:
     """Those that may go to the host for being slower there. Only with `targets="auto"`."""
     cores = (step.runner.core for step in steps if isinstance(step.runner, AccPiece))
-    return [
-        core.piece
-        for core in cores
-        if core.options.targets == "auto" and core.verifies and core.abilities.is_timed_on_cpu
-        if not (core.options.require_full or core.options.precision)
-    ]
+    return [core.piece for core in cores if _is_raced(core) and not core.options.require_full]
+
+
+def _is_raced(core: Core) -> bool:
+    is_ours = core.options.targets == "auto" and not core.options.precision
+    return is_ours and core.verifies and core.abilities.is_timed_on_cpu
+
+
+def engines_to_race(piece: AccPiece, args: Sequence[Any]) -> list[Target]:
+    """The other CPU engine, if it is installed and a warm-up should time this call on it."""
+    core = piece.core
+    if not (_is_raced(core) and autotune.can_be_timed(core.piece) and piece.builder.is_ready()):
+        return []
+    has_a_cache = any(CACHE in node.meta for node in core.module.graph.nodes)
+    size = sum(arg.nbytes for arg in args if isinstance(arg, torch.Tensor))
+    if has_a_cache or size > _MOST_BYTES or not _BRIEF < piece.engine_seconds < math.inf:
+        return []
+    try:
+        return [target_named("onnxruntime")] if core.target.name == "openvino" else []
+    except ImportError:
+        return []
 
 
 class RacedCall:
@@ -83,10 +105,13 @@ class Autotuning:
         plan: Plan,
         targets: Sequence[Target],
         rival: Callable[[Target], AccPiece],
+        *,
+        with_host: bool = True,
     ) -> None:
         self.best: Runner = planned
         self._planned, self._piece, self._plan = planned, planned.core.piece, plan
-        self._targets = autotune.candidates_for(self._piece, targets, planned.core.options)
+        with_host &= not planned.core.options.require_full
+        self._targets = autotune.candidates_for(self._piece, targets, with_host=with_host)
         self._runners: dict[str, Runner] = {}
         for name, target in self._targets.items():
             if target is None:

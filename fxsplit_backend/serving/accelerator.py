@@ -48,7 +48,9 @@ class Settings:
 class Accelerator:
     """Holds one model's traces. Raises ValueError for bad settings.
 
-    `skipped` has the frames that Dynamo leaves to eager.
+    `skipped` has the frames that Dynamo leaves to eager. `on_break` has a function for some frames,
+    which is called once one turns out to be more than one graph. `layers` names the frames that
+    are single layers. `misses` counts the frames that no trace has fitted.
     """
 
     def __init__(self, name: str, settings: Settings) -> None:
@@ -60,6 +62,8 @@ class Accelerator:
         self.settings = replace(settings, options=dict(settings.options))
         self.traces: dict[FrameKey, list[Trace]] = defaultdict(list)
         self.skipped: dict[FrameKey, tuple[int, int]] = {}
+        self.on_break: dict[FrameKey, Callable[[], None]] = {}
+        self.layers, self.misses = set[str](), 0
         self.history = History(name)
         self._kinds_of_miss: set[str] = set()
         #: Where Dynamo has given up, until the model is known to reach a graph or not.
@@ -106,11 +110,19 @@ class Accelerator:
             words = in_plain_words({"reason": cause.reason})
             warn(
                 f"No part of {self.name} reaches an engine, so it runs in eager. Dynamo gave up at "
-                f"{cause.file}:{cause.line} ({cause.code}): {words}. Layers "
-                "that are in a module of their own, such as an nn.Sequential, would be compiled."
+                f"{cause.file}:{cause.line} ({cause.code}): {words}."
             )
 
     def _on_miss(self, frame: frames.Frame, trace: Callable[[], frames.Answer]) -> frames.Answer:
+        answer = self._answer(frame, trace)
+        if (key := key_of(frame.f_code)) in self.on_break and self._has_a_break(key):
+            self.on_break[key]()
+        return answer
+
+    def _has_a_break(self, key: FrameKey) -> bool:
+        return key in self.skipped or any(trace.has_a_break for trace in self.traces.get(key, ()))
+
+    def _answer(self, frame: frames.Frame, trace: Callable[[], frames.Answer]) -> frames.Answer:
         key = key_of(frame.f_code)
         if key in self.skipped:
             return frames.skipped(self.skipped[key])
@@ -120,9 +132,10 @@ class Accelerator:
                 return known.answer(frame)
         if not frames.has_work(frame):
             return trace()
+        self.misses += 1
         # Reasons are slow to find, and a frame that is past the limit misses on every call.
         reasons = functools.cache(lambda: _why_none_fits(earlier, frame))
-        on_miss, is_loaded = self.options.on_miss, any(type(t) is LoadedTrace for t in earlier)
+        on_miss, is_loaded = self._policy(frame), any(type(t) is LoadedTrace for t in earlier)
         is_expected = self.history.permits(frame.f_code.co_qualname) or is_warming_up()
         if not is_expected and (
             on_miss in ("eager", "raise") or (on_miss == "compile" and is_loaded)
@@ -218,10 +231,15 @@ class Accelerator:
         where = frame.f_code.co_qualname.removeprefix(RESUMED)
         how = reasons or "no warm-up has reached it"
         message = f"No graph of {self.name} fits a call of {where}: {how}."
-        message += f" {_CONSEQUENCES[self.options.on_miss]}"
-        if self.options.on_miss == "raise":
+        message += f" {_CONSEQUENCES[self._policy(frame)]}"
+        if self._policy(frame) == "raise":
             raise FxsplitError(message)
         self._warn_once(message)
+
+    def _policy(self, frame: frames.Frame) -> str:
+        """Which single layers a call reaches depends on its values, so that is no error."""
+        is_spared = self.options.on_miss == "raise" and frame.f_code.co_qualname in self.layers
+        return "eager" if is_spared else self.options.on_miss
 
     def _warn_once(self, message: str) -> None:
         """Messages of a kind differ only in numbers."""

@@ -6,6 +6,7 @@ goes past the model's `forward`, to its encoder or its decoder, gets that one co
 
 import copy
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType
@@ -28,9 +29,12 @@ from fxsplit_backend.serving.generation import (
     open_cache,
     usual_form,
 )
+from fxsplit_backend.serving.history import FORWARD
 from fxsplit_backend.serving.on_copies import OnCopies
 from fxsplit_backend.serving.own_compile import PlainCall, compiles_itself, set_plain_call
+from fxsplit_backend.serving.race import CallRace
 
+_LAYERS = torch.nn.Linear, torch.nn.modules.conv._ConvNd, torch.nn.RNNBase
 #: How many attributes and containers may lie between an object and its models.
 _DEPTH = 3
 
@@ -112,8 +116,9 @@ def _is_pickled(attribute: Any) -> bool:
 
 
 def _attach_parts(modules: Mapping[str, Module], accelerator: Accelerator) -> None:
-    """A single layer that is called by itself would gain less than a graph costs."""
     for path, module in modules.items():
+        if isinstance(hooks.replaced_call(module), _Layer):  # That of an earlier accelerator.
+            hooks.replace_call(module, None)
         has_layers = any(next(child.parameters(), None) is not None for child in module.children())
         if path and has_layers and _has_forward(module):
             hooks.replace_call(module, _Entrance(module, accelerator, path, _call))
@@ -154,7 +159,9 @@ class _Entrance:
         self._function: FunctionType | None = None
         self._watches, self._rows = Watches(), list[Rows]()
         self._has_run = self._has_warned = self._is_a_decoder = False
-        self._name = path or "forward"
+        self._name = path or FORWARD
+        self._race = CallRace(lambda: accelerator.misses)
+        self._in_eager = functools.partial(enter, module)
         #: A part's hooks are inside its graph, and the model's own come after it.
         self._skips_padding = accelerator.options.skip_padding and not path
         #: Called from code that it has given up on, Dynamo compiles any `forward` but torch's own.
@@ -169,15 +176,25 @@ class _Entrance:
             return self._enter(self.module, args, kwargs)
         if self._skips_padding and hooks.has_forward_hooks(self.module):
             return self._under_hooks(*args, **kwargs)
-        _thread.is_inside, close_cache = True, None
+        _thread.is_inside = True
         try:
             if torch.is_grad_enabled() and self._learns(args, kwargs):
                 return self._enter(self.module, args, kwargs)
-            compiled = self._compiled or self._compile()
-            if self._is_a_decoder:
-                if (usual := usual_form(kwargs)) is None:
-                    return self._enter(self.module, args, kwargs)
-                kwargs, close_cache = usual, open_cache(self.module, self._rows, usual)
+            race = self._race
+            race.until_look -= 1
+            if race.is_active or race.until_look < 0:
+                return race.serve(self._through_graphs, self._in_eager, args, kwargs)
+            return self._through_graphs(args, kwargs)
+        finally:
+            _thread.is_inside = False
+
+    def _through_graphs(self, args: Any, kwargs: Any) -> Any:
+        compiled, close_cache = self._compiled or self._compile(), None
+        if self._is_a_decoder:
+            if (usual := usual_form(kwargs)) is None:
+                return self._enter(self.module, args, kwargs)
+            kwargs, close_cache = usual, open_cache(self.module, self._rows, usual)
+        try:
             if frames.is_switched_off():
                 return compiled(self.module, args, kwargs)
             arguments = {"self": self.module, "args": args, "kwargs": kwargs}
@@ -192,7 +209,6 @@ class _Entrance:
             self._has_run = True
             return result
         finally:
-            _thread.is_inside = False
             if close_cache is not None:
                 close_cache()
 
@@ -222,11 +238,25 @@ class _Entrance:
         self._key, self._is_a_decoder = key_of(self._frame().__code__), is_a_decoder(self.module)
         if self._is_a_decoder and self.accelerator.settings.dynamic is not False:
             self._rows = expected_rows(self.module)
+        if self._is_a_decoder:  # Its cache is of another kind in eager.
+            self._race.until_look = math.inf
+        self.accelerator.on_break[self._key] = self._attach_layers
         self._on_copies = OnCopies(
             self.accelerator, self.module, self._path, self._frame(), self._watches
         )
         self._compiled = self.accelerator.compile(self._frame())
         return self._compiled
+
+    def _attach_layers(self) -> None:
+        """Code that Dynamo has given up on may call them. Each then has a graph of its own."""
+        for path, part in self.module.named_modules(prefix=self._path):
+            if (
+                isinstance(part, _LAYERS)
+                and part is not self.module
+                and not hooks.replaced_call(part)
+            ):
+                self.accelerator.layers.add(path)
+                hooks.replace_call(part, _Layer(part, self.accelerator, path, _call))
 
     def _learns(self, *arguments: Any) -> bool:
         learns = any(parameter.requires_grad for parameter in self.module.parameters())
@@ -241,7 +271,17 @@ class _Entrance:
         return learns or any(torch.is_tensor(leaf) and leaf.requires_grad for leaf in leaves)
 
 
-for _function in (_call, _forward, _own_forward, _Entrance.__call__, _Entrance._frame):
+class _Layer(_Entrance):
+    """It is compiled only inside a call of its model. By itself it would gain less than that."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or not _thread.is_inside:
+            return _call(self.module, args, kwargs)
+        return self._frame()(self.module, args, kwargs)
+
+
+_ENTERING = _Entrance.__call__, _Entrance._frame, _Layer.__call__
+for _function in (_call, _forward, _own_forward, *_ENTERING):
     frames.pass_over(_function)
 
 

@@ -38,6 +38,7 @@ class Trace(abc.ABC):
 
     graph: CompiledGraph | None = None
     shortcut: tuple[Guards, Callable[..., Any]] | None = None
+    has_a_break = False
 
     @abc.abstractmethod
     def stored(self, dump: Dump) -> StoredTrace:
@@ -70,6 +71,8 @@ class Trace(abc.ABC):
 
         if self._is_whole(code):
             self.shortcut = guards, FunctionType(code, frame.f_globals)
+        else:
+            self.has_a_break = True
         return frames.with_code(frame, code, fits)
 
     def _is_whole(self, code: CodeType) -> bool:

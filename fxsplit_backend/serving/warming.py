@@ -53,8 +53,8 @@ def warm_up() -> Iterator[None]:
 class _PieceCalls:
     """Keeps a piece's last call, that of each hot shape, and samples to quantize by."""
 
-    def __init__(self, piece: AccPiece) -> None:
-        self._piece, self._shapes = piece, HotShapes()
+    def __init__(self, graph: CompiledGraph, piece: AccPiece) -> None:
+        self._graph, self._piece, self._shapes = graph, piece, HotShapes()
         self.last: Sequence[Any] = ()
         self._hot: dict[Sizes, Sequence[Any]] = {}
         #: The last call with padding, and the last without.
@@ -109,6 +109,15 @@ class _PieceCalls:
                     break
                 self._piece.run(args)
 
+    def race_engines(self) -> None:
+        """On its most frequent call. A winner gets all that the loser had been given."""
+        winner = self._graph.race_engines(self._piece, next(iter(self._hot.values()), self.last))
+        if winner is not self._piece:
+            self._piece = winner
+            self.serve_padding()
+            self.check_ahead()
+            self.fix_shapes()
+
 
 class _WarmUp(Listener):
     """Keeps calls of each inference graph, and of its pieces."""
@@ -121,7 +130,7 @@ class _WarmUp(Listener):
         if graph.captured.kind == "inference":
             self._graphs[graph] = list(args)
             for piece in graph.acc_pieces():
-                self._pieces.setdefault(piece, _PieceCalls(piece))
+                self._pieces.setdefault(piece, _PieceCalls(graph, piece))
 
     def piece_runs(self, step: Step, args: Sequence[Any]) -> Span:
         if (calls := self._pieces.get(step.runner)) and not step.is_autotuned:
@@ -139,6 +148,7 @@ class _WarmUp(Listener):
                 ("building for calls with and without padding", _PieceCalls.serve_padding),
                 ("checking other shapes", _PieceCalls.check_ahead),
                 ("trying engines for fixed shapes", _PieceCalls.fix_shapes),
+                ("timing the engines against each other", _PieceCalls.race_engines),
             ):
                 for calls in self._pieces.values():
                     if calls.last:

@@ -53,7 +53,7 @@ def targets_to_time(captured: CapturedGraph, planned: Sequence[Target]) -> tuple
     return tuple(found.values())
 
 
-def candidates_for(piece: Piece, targets: Sequence[Target], options: Options) -> Candidates:
+def candidates_for(piece: Piece, targets: Sequence[Target], *, with_host: bool) -> Candidates:
     """Those of `targets` that accept all of the piece."""
     assert piece.target is not None
     found: dict[str, Target | None] = {}
@@ -62,7 +62,7 @@ def candidates_for(piece: Piece, targets: Sequence[Target], options: Options) ->
         if target is piece.target or all(ask(target, node) is None for node in nodes):
             namesakes = sum(name.partition(" #")[0] == target.name for name in found)
             found[f"{target.name} #{namesakes + 1}" if namesakes else target.name] = target
-    return found if options.require_full else {**found, "host": None}
+    return {**found, "host": None} if with_host else found
 
 
 def choose(

@@ -15,6 +15,8 @@ _LONG, _NEAR_PEAK = 0.02, 0.4
 _SMALL_SECONDS = 3e-4
 #: A verdict holds for inputs of up to this many times the elements that it was reached on.
 _HOLDS_FOR = 4
+#: With its guards, a call takes at most this many times as long as its graph, and these seconds.
+_CLEAR, _ON_THE_WAY = 1.25, 3e-4
 
 #: The seconds of each piece of one call, by name.
 Laps = Mapping[str, float]
@@ -39,7 +41,14 @@ class Race:
 
     @property
     def holds_up_to(self) -> float:
-        return _HOLDS_FOR * self._most_elements or math.inf
+        return holds_up_to(self._most_elements)
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether the engines have won by more than a call could lose on its way to the graph."""
+        if self.is_open or not (medians := self._whole.medians()):
+            return False
+        return medians[1] > _CLEAR * medians[0] + _ON_THE_WAY
 
     def skip(self, by_host: bool) -> None:
         """Counts a call that cannot be scored, so that the host's turn ends."""
@@ -83,10 +92,18 @@ class Race:
     def _refusals(self, tally: Tally, piece: Piece, what: str) -> list[Refusal]:
         if not tally.has_won(self._turns):
             return []
-        assert piece.target is not None
         ours, hosts = (seconds * 1e3 for seconds in tally.medians())
         reason = f"its {what} took {ours:.3g} ms with its cuts, and {hosts:.3g} ms on the host"
-        return [Refusal.of(node, piece.target, "slower", reason) for node in piece.nodes]
+        return slower(piece, reason)
+
+
+def slower(piece: Piece, reason: str) -> list[Refusal]:
+    assert piece.target is not None
+    return [Refusal.of(node, piece.target, "slower", reason) for node in piece.nodes]
+
+
+def holds_up_to(elements: int) -> float:
+    return _HOLDS_FOR * elements or math.inf
 
 
 def _is_near_peak(piece: Piece, growth: float, seconds: float) -> bool:
