@@ -65,16 +65,27 @@ def noting_warnings() -> Iterator[list[str]]:
             outer += own
 
 
-class WarnOnce:
-    """Warns once of each kind of problem. Messages of a kind differ only after a colon."""
+def about(model: str | None, message: str) -> str:
+    """The message with its model's name, since every model has pieces of the same names."""
+    if model is None:
+        return message
+    is_about_a_piece = message.startswith("_run_on_")
+    return f"{model}'s {message}" if is_about_a_piece else f"{message} This is about {model}."
 
-    def __init__(self) -> None:
-        self._kinds: set[str] = set()
+
+class WarnOnce:
+    """Warns once of each kind of problem. Messages of a kind differ only after a colon.
+
+    With a `model`, each warning names it.
+    """
+
+    def __init__(self, model: str | None = None) -> None:
+        self._model, self._kinds = model, set[str]()
 
     def __call__(self, message: str) -> None:
         if (kind := message.partition(": ")[0]) not in self._kinds:
             self._kinds.add(kind)
-            warn(message)
+            warn(about(self._model, message))
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

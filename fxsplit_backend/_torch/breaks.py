@@ -1,10 +1,13 @@
 """What Dynamo gave up on: its graph breaks, and the frames that it left to eager whole."""
 
+import inspect
 import linecache
+import os
 import re
 import time
 import traceback
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
@@ -14,6 +17,8 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 #: How the name of the function that goes on after a graph break begins.
 RESUMED = "torch_dynamo_resume_in_"
 _LIMIT = "recompile limit exceeded"
+#: The folders of torch and of this package, whose code all models go through.
+_SHARED = tuple(f"{Path(file).parents[1]}{os.sep}" for file in (convert_frame.__file__, __file__))
 
 
 class Break(NamedTuple):
@@ -39,12 +44,12 @@ class BreakLog:
         """Dynamo's metrics of each frame that it has tried since. It keeps only the last 64."""
         return [entry for entry in _compilations() if id(entry) not in self._earlier]
 
-    def seconds(self) -> float:
-        return float(sum(entry.duration_us or 0 for entry in self.compilations())) / 1e6
-
-    def breaks(self) -> list[Break]:
+    def breaks(self, code: "ModelCode | None" = None) -> list[Break]:
+        """All of them, or those in one model's code."""
         reasons = [entry for entry in _reasons() if id(entry) not in self._earlier]
-        return _breaks(reasons, self.compilations())
+        if code is None:
+            return _breaks(reasons, self.compilations())
+        return _breaks(code.reasons(reasons), code.compilations(self.compilations()))
 
 
 def breaks_on_the_way() -> list[Break]:
@@ -65,12 +70,13 @@ Function = tuple[str, int, str]
 
 
 class Tracing(NamedTuple):
-    """Of the frame being compiled: which function it is, the time so far, and why the graphs
-    that it had did not fit."""
+    """Of the frame being compiled: which function it is, the `perf_counter` at one moment of its
+    trace, and why the graphs that it had did not fit. `metrics` get the duration at the end."""
 
     function: Function | None = None
-    seconds: float | None = None
+    at: float | None = None
     cause: str | None = None
+    metrics: Mapping[str, Any] | None = None
 
     @staticmethod
     def now() -> "Tracing":
@@ -82,23 +88,89 @@ class Tracing(NamedTuple):
         cause = context._metrics.get("recompile_reason")
         return Tracing(
             (code.co_filename, code.co_firstlineno, code.co_name),
-            (time.time_ns() - context._start_time_ns) / 1e9,
+            time.perf_counter(),
             cause and re.sub(r"^\d+/\d+: |\s+#.*", "", cause.splitlines()[0]),
+            context._metrics,
         )
 
+    @property
+    def seconds(self) -> float | None:
+        """Of a trace that has ended."""
+        return None if self.metrics is None else self.metrics.get("duration_us", 0) / 1e6
 
-def given_up(functions: Collection[Function | None]) -> list[Break]:
-    """What Dynamo has left to eager at any time: of these functions or, if none, of any."""
-    latest = {_function(entry): entry for entry in _compilations()}
-    found = _breaks([], [e for key, e in latest.items() if not functions or key in functions])
-    # Dynamo's record of reaching its limit does not say where.
-    if limit := next((r for e in _compilations() if _LIMIT in (r := e.fail_reason or "")), None):
-        for code in filter(None, (ref() for ref in list(convert_frame.input_codes.seen))):
-            function = code.co_filename, code.co_firstlineno, code.co_name
-            is_full = len(_debug_get_cache_entry_list(code)) >= config.recompile_limit
-            if is_full and (not functions or function in functions):
-                found.append(Break(limit, *function))
-    return found
+
+def seconds_traced_so_far() -> float:
+    """Of the frame being compiled, if there is one."""
+    context: Any = utils.get_metrics_context()
+    return (time.time_ns() - context._start_time_ns) / 1e9 if context.in_progress() else 0.0
+
+
+class ModelCode:
+    """The code that is one model's own: some functions, and the methods of its modules' classes.
+
+    It holds no module.
+    """
+
+    def __init__(self) -> None:
+        self.functions: set[Function | None] = set()
+        self._classes: set[type] = set()
+        self._lines: set[tuple[str, int | None]] = set()
+
+    def copy(self) -> "ModelCode":
+        twin = ModelCode()
+        twin.functions, twin._lines = set(self.functions), set(self._lines)
+        return twin
+
+    def add(self, function: Any, classes: Iterable[type]) -> None:
+        if code := getattr(function, "__code__", None):
+            self.functions.add((code.co_filename, code.co_firstlineno, code.co_name))
+        bases = {base for kind in classes for base in kind.__mro__} - self._classes
+        self._classes |= bases
+        methods = (method for base in bases for method in list(vars(base).values()))
+        for each in filter(inspect.isfunction, (getattr(function, "__func__", function), *methods)):
+            own = getattr(inspect.unwrap(each), "__code__", each.__code__)
+            if not own.co_filename.startswith(_SHARED):
+                lines = {own.co_firstlineno, *(line for *_, line in own.co_lines())}
+                self._lines |= {(own.co_filename, line) for line in lines}
+
+    def reasons(self, reasons: list[Any]) -> list[Any]:
+        lines = self._with_callees()
+        return [entry for entry in reasons if not lines.isdisjoint(_places(entry)[:1])]
+
+    def compilations(self, compilations: Iterable[Any]) -> list[Any]:
+        lines = self._with_callees()
+        return [
+            entry
+            for entry in compilations
+            if _function(entry) in self.functions
+            or _function(entry)[:2] in lines
+            or (entry.fail_user_frame_filename, entry.fail_user_frame_lineno) in lines
+        ]
+
+    def _with_callees(self) -> set[tuple[str, int | None]]:
+        """A break inside another function shows that the model calls that."""
+        stacks = (s for s in map(_places, _reasons()) if not self._lines.isdisjoint(s[:1]))
+        return self._lines | {p for s in stacks for p in s if not p[0].startswith(_SHARED)}
+
+    def given_up(self) -> list[Break]:
+        """What Dynamo has left to eager of it, at any time."""
+        latest = {_function(entry): entry for entry in _compilations()}
+        return _breaks([], self.compilations(latest.values()))
+
+    def at_the_limit(self) -> list[Break]:
+        """Its functions that may have no more graphs. Dynamo's record does not say which."""
+        found = []
+        if any(_LIMIT in (entry.fail_reason or "") for entry in _compilations()):
+            for code in filter(None, (ref() for ref in list(convert_frame.input_codes.seen))):
+                function = code.co_filename, code.co_firstlineno, code.co_name
+                is_full = len(_debug_get_cache_entry_list(code)) >= config.recompile_limit
+                if is_full and (function in self.functions or function[:2] in self._lines):
+                    found.append(Break(_LIMIT, *function))
+        return found
+
+
+def _places(reason: Any) -> list[tuple[str, int]]:
+    return [(frame.filename, frame.lineno) for frame in reason.user_stack]
 
 
 def _function(compilation: Any) -> Function:
@@ -108,8 +180,7 @@ def _function(compilation: Any) -> Function:
 def _breaks(reasons: list[Any], compilations: list[Any]) -> list[Break]:
     found = []
     for entry in (entry for entry in reasons if _LIMIT not in entry.reason):
-        places = [(frame.filename, frame.lineno) for frame in entry.user_stack] or [(None, 0)]
-        found.append(Break(entry.reason, *places[-1]))
+        found.append(Break(entry.reason, *[(None, 0), *_places(entry)][-1]))
     for entry in compilations:
         is_ours = "BackendCompilerFailed" in (entry.fail_type or "")
         if entry.fail_reason and not is_ours and _LIMIT not in entry.fail_reason:

@@ -12,28 +12,40 @@ from fxsplit_backend.locks import ForkSafeLock
 class ThreadPatch:
     """Wraps the functions at `places()` while any thread is inside `using`.
 
-    In such a thread a call becomes `handler(function, *args, **kwargs)`. Others call the function.
+    In such a thread a call becomes `handler(function, *args, **kwargs)`. Others call the function,
+    through the `usual` handler if there is one.
     """
 
-    def __init__(self, places: Callable[[], Iterable[tuple[Any, str]]]) -> None:
-        self._places = places
+    def __init__(
+        self,
+        places: Callable[[], Iterable[tuple[Any, str]]],
+        usual: Callable[..., Any] | None = None,
+    ) -> None:
+        self._places, self._usual = places, usual
         self._lock, self._local = ForkSafeLock(), threading.local()
         self._patches, self._users = contextlib.ExitStack(), 0
 
     @contextlib.contextmanager
     def using(self, handler: Callable[..., Any] | None) -> Iterator[None]:
         """None sets an outer handler aside."""
+        with self.installed():
+            outer, self._local.handler = getattr(self._local, "handler", None), handler
+            try:
+                yield
+            finally:
+                self._local.handler = outer
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
         with self._lock():
             if not self._users:
                 wrap = functools.cache(self._wrap)  # A function with two names stays one object.
                 for owner, name in self._places():
                     self._patches.enter_context(_wrapped(owner, name, wrap))
             self._users += 1
-        outer, self._local.handler = getattr(self._local, "handler", None), handler
         try:
             yield
         finally:
-            self._local.handler = outer
             with self._lock():
                 self._users -= 1
                 if not self._users:
@@ -42,7 +54,7 @@ class ThreadPatch:
     def _wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if (handler := getattr(self._local, "handler", None)) is None:
+            if (handler := getattr(self._local, "handler", None) or self._usual) is None:
                 return function(*args, **kwargs)
             return handler(function, *args, **kwargs)
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import torch
 from torch.fx import Node
 
-from fxsplit_backend.errors import nearest, warn
+from fxsplit_backend.errors import about, nearest, warn
 from fxsplit_backend.graph.origin import modules_of
 
 Modules = dict[str, torch.nn.Module]
@@ -32,6 +32,8 @@ def pattern_name(pattern: str | type) -> str:
     return repr(pattern) if isinstance(pattern, str) else pattern.__name__
 
 
-def warn_of_unmatched(pattern: str | type, known: Collection[tuple[str, type | str]]) -> None:
+def warn_of_unmatched(
+    pattern: str | type, known: Collection[tuple[str, type | str]], model: str | None = None
+) -> None:
     hint = nearest(pattern, [path for path, _ in known]) if isinstance(pattern, str) else ""
-    warn(f"exclude_modules: {pattern_name(pattern)} matches no module.{hint}")
+    warn(about(model, f"exclude_modules: {pattern_name(pattern)} matches no module.{hint}"))

@@ -18,10 +18,22 @@ from fxsplit_backend import _torch
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in .*(?:\n {4}(.*))?', re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 #: `accelerate` enters a module through a function of ours.
-_NOT_THE_USERS = (_TORCH, os.path.join(os.path.dirname(os.path.dirname(__file__)), "serving", ""))
+_NOT_THE_USERS = (_TORCH, f"{_OURS}serving{os.sep}")
 _DYNAMO = f"{_TORCH}_dynamo{os.sep}"
 _NEIGHBOURS = 32
+#: Installed packages, and the code that comes with a checkpoint on the Hugging Face hub.
+_LIBRARY = re.compile(r".*[/\\](?:(?:site|dist)-packages[/\\](\w+)|(transformers_modules)[/\\])")
+
+
+def library_of(file: str) -> str | None:
+    """The package that a file belongs to, unless it is the user's to edit."""
+    for folder, name in ((_TORCH, "torch"), (_OURS, "fxsplit")):
+        if file.startswith(folder):
+            return name
+    found = _LIBRARY.match(file)
+    return found and (found[1] or found[2])
 
 
 @dataclass(frozen=True)

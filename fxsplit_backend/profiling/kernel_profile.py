@@ -24,7 +24,7 @@ from fxsplit_backend.profiling.timeline import profiler_range
 from fxsplit_backend.report import DEFAULT_BANDWIDTH
 from fxsplit_backend.report.recording import Recording
 from fxsplit_backend.report.report import reporting
-from fxsplit_backend.runtime.events import GraphNotes, Listener, Span, listening_to_all_graphs
+from fxsplit_backend.runtime.events import GraphNotes, Listener, Span
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.runtime.piece import AccPiece
 from fxsplit_backend.runtime.steps import Step
@@ -46,7 +46,7 @@ def profile_modules(
 ) -> ModuleTimes:
     """The time of each module inside the pieces of `model`, from the engines' own counters.
 
-    The model is compiled with `options` and called three times, without gradients. Each piece on
+    The model is compiled with `options` and called four times, without gradients. Each piece on
     an engine that has counters then runs `calls` more times by itself.
     """
     if not callable(model):
@@ -73,7 +73,9 @@ def profile_modules(
         with isolated_compile(model, backend) as fast:
             for _ in range(_WARM_CALLS):
                 fast(*args, **(kwargs or {}))
-            with listening_to_all_graphs(recording), torch.profiler.profile() as profile:
+            with recording.listening():  # The report's times are without the profiler's cost.
+                fast(*args, **(kwargs or {}))
+            with torch.profiler.profile() as profile:
                 fast(*args, **(kwargs or {}))
         kernels = _kernels(runs.seen, recording, calls)
 

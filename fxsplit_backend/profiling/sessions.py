@@ -13,7 +13,7 @@ from fxsplit_backend.errors import FxsplitError, warn
 from fxsplit_backend.options.profiler import ProfilerSettings
 from fxsplit_backend.plan import Plan
 from fxsplit_backend.profiling.recorders import GRAPH_RANGE, CudaRecorder, TorchRecorder
-from fxsplit_backend.runtime.events import GraphNotes, Listener
+from fxsplit_backend.runtime.events import OWN, GraphNotes, Listener, working
 
 
 class _Session:
@@ -27,6 +27,7 @@ class _Session:
         # Unlike atexit, this also runs in a child that multiprocessing has forked.
         self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
 
+    @working(OWN)
     def start(self) -> None:
         while _inherited:
             _inherited.pop().recorder.discard()
@@ -54,6 +55,7 @@ class _Session:
                 with self._sparing_the_call():
                     self.finish()
 
+    @working(OWN)
     def finish(self) -> None:
         with _lock:
             was_recording, self.recording, self.finished = self.recording, False, True

@@ -5,9 +5,10 @@ import re
 from fxsplit_backend.report.nodes import Json
 
 LIMIT = "recompile.?limit|cache_size_limit"
+_RECURRENT = r"RNN, GRU|\bnn\.(RNN|LSTM|GRU)\b"
 
 #: What happened, and what to do about it, by a pattern in Dynamo's reason.
-_MEANINGS = {
+_MEANINGS: dict[str, tuple[str, str | None]] = {
     LIMIT: (
         "the function has all the graphs that Dynamo allows, so new kinds of call run in eager",
         "raise torch._dynamo.config.recompile_limit",
@@ -16,10 +17,7 @@ _MEANINGS = {
         "Python branches on a tensor's value",
         "compute both sides and pick with torch.where",
     ),
-    r"RNN|LSTM|GRU": (
-        "it calls a recurrent layer",
-        "set torch._dynamo.config.allow_rnn = True first",
-    ),
+    _RECURRENT: ("it calls a recurrent layer", None),
     r"Tensor\.item|tolist|capture_scalar_outputs|_local_scalar_dense": (
         "a tensor's value is read into Python",
         "keep it a tensor",
@@ -51,6 +49,10 @@ def in_plain_words(graph_break: Json) -> str:
 
 def remedy(graph_break: Json) -> str | None:
     return _meaning(graph_break)[1]
+
+
+def is_recurrent(graph_break: Json) -> bool:
+    return _meaning(graph_break) == _MEANINGS[_RECURRENT]
 
 
 def is_the_limit(graph_break: Json) -> bool:

@@ -16,7 +16,7 @@ def render(report: Json) -> str:
     drawing = _blank(_KEY)
     for index, graph in enumerate(report["graphs"]):
         with drawing.subgraph(name=f"cluster_{index}") as box:
-            box.attr(label=_label(f"graph {index}: {graph['kind']}"))
+            box.attr(label=_label(f"graph {index}{views.whose(report, index)}: {graph['kind']}"))
             _draw(box, index, graph, graph["pieces"])
     return str(drawing.source)
 

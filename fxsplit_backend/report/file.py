@@ -8,7 +8,6 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from fxsplit_backend._torch.breaks import given_up
 from fxsplit_backend.errors import warn
 from fxsplit_backend.plan import Plan
 from fxsplit_backend.report import data
@@ -52,8 +51,7 @@ class ReportFile(Recording):
             return
         with self._writing:
             self._news_written = self.news
-            block = data.Block(given_up({r.graph.tracing.function for r in self.records()}))
-            report = Report(lambda: data.describe(self, block, DEFAULT_BANDWIDTH))
+            report = Report(lambda: data.describe(self, data.breaks_of(self), DEFAULT_BANDWIDTH))
             try:
                 report.save(self._path)
             except OSError as error:

@@ -1,15 +1,19 @@
 """Counts and times what runs."""
 
-import functools
+import contextlib
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from fxsplit_backend._torch.breaks import ModelCode
+from fxsplit_backend._torch.calls import CompiledCall, Model
 from fxsplit_backend.plan import Piece, Plan
-from fxsplit_backend.runtime.events import GraphNotes, Listener, Span
+from fxsplit_backend.report.clock import Clock
+from fxsplit_backend.report.whole_call import WholeCall
+from fxsplit_backend.runtime.events import OWN, GraphNotes, Listener, Span, listening_to_all_graphs
 from fxsplit_backend.runtime.piece import HostPiece
 from fxsplit_backend.runtime.steps import Step
 
@@ -23,20 +27,20 @@ class GraphRecord:
 
     graph: GraphNotes
     plan: Plan
+    #: The seconds that its pieces had taken to lower before the first call that is recorded.
+    lowered_earlier: float
+    whole_call: WholeCall
     runs: int = 0
     calls: dict[Hashable, Counter[str | None]] = field(default_factory=lambda: defaultdict(Counter))
     pieces: dict[Hashable, Piece] = field(default_factory=dict)
 
 
-class _Timer:
-    def __init__(self, add: Callable[[float], None]) -> None:
-        self._add = add
+class Trace(NamedTuple):
+    """A time of tracing. Its `seconds` leave out whatever else was timed between its ends."""
 
-    def __enter__(self) -> None:
-        self._start = time.perf_counter()
-
-    def __exit__(self, *_exception: object) -> None:
-        self._add(time.perf_counter() - self._start)
+    start: float
+    end: float
+    seconds: float
 
 
 class Recording(Listener):
@@ -47,52 +51,90 @@ class Recording(Listener):
 
     def __init__(self) -> None:
         self._graphs: dict[GraphNotes, GraphRecord] = {}
+        self._models: dict[Model, ModelCode] = defaultdict(ModelCode)
+        self._functions: set[tuple[int, Model]] = set()
+        self._eager_calls: Counter[tuple[str, str]] = Counter()
         self._lock = threading.Lock()
         self.news = 0
-        self._seconds: dict[str, float] = dict.fromkeys(("graphs", "engines", "host", "checks"), 0)
+        self.clock, self.traces = Clock(), list[Trace]()
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Inside, it hears of all graphs, and its clock runs."""
+        self.traces.clear()
+        with self.clock.running(), listening_to_all_graphs(self):
+            yield
+
+    def call_begins(self, call: CompiledCall) -> None:
+        with self.clock.span(OWN):
+            if (key := (id(call.function), call.model)) not in self._functions:
+                module = call.module
+                classes = () if module is None else map(type, module.modules())
+                with self._lock:
+                    self._functions.add(key)
+                    self._models[call.model].add(call.function, classes)
+
+    def dynamo_traces(self) -> Span:
+        return self.works("tracing")
+
+    def works(self, place: str) -> Span:
+        start = time.perf_counter()
+
+        def as_a_trace(seconds: float) -> dict[str, float]:
+            self.traces.append(Trace(start, time.perf_counter(), seconds))
+            return {place: seconds}
+
+        return self.clock.span(as_a_trace if place == "tracing" else place)
+
+    def model_ran_in_eager(self, model: str, reason: str) -> None:
+        with self._lock:
+            self._eager_calls[model, reason] += 1
 
     def graph_runs(self, graph: GraphNotes, plan: Plan) -> Span:
-        """A graph whose call raises is in the report too."""
+        """A graph whose call raises is in the report too. Only listeners work between pieces."""
         with self._lock:
             if graph not in self._graphs:
-                self._graphs[graph] = GraphRecord(graph, plan)
-        return _Timer(functools.partial(self._add, "graphs"))
+                notes = list(graph.pieces.values())
+                lowered = sum(note.get("lowering_seconds", 0) for note in notes)
+                self._graphs[graph] = GraphRecord(graph, plan, lowered, WholeCall(graph, plan))
+                self._models[graph.captured.model].functions.add(graph.tracing.function)
+            whole, start = self._graphs[graph].whole_call, time.perf_counter()
+
+        def divide(seconds: float) -> dict[str, float]:
+            whole.quickest = min(whole.quickest, time.perf_counter() - start - seconds)
+            return {OWN: seconds}
+
+        return self.clock.span(divide)
 
     def piece_runs(self, step: Step, args: Sequence[Any]) -> Span:
         if isinstance(runner := step.runner, HostPiece):
-            return _Timer(functools.partial(self._add, "host"))
+            return self.clock.span("host")
         host_calls, interrupted = runner.host_calls, runner.core.interrupted
 
-        def add(seconds: float) -> None:
-            if step.is_autotuned or runner.core.interrupted != interrupted:
-                self._add("checks", seconds)
-            elif runner.host_calls != host_calls:
-                self._add("host", seconds)
-            else:
-                self._add("engines", min(seconds, runner.engine_seconds))
+        def divide(seconds: float) -> dict[str, float]:
+            is_interrupted = step.is_autotuned or runner.core.interrupted != interrupted
+            if runner.host_calls != host_calls:
+                return {"checks" if is_interrupted else "host": seconds}
+            engine = min(seconds, runner.engine_seconds)
+            return {"engines": engine, "checks" if is_interrupted else "cuts": seconds - engine}
 
-        return _Timer(add)
-
-    def _add(self, place: str, seconds: float) -> None:
-        with self._lock:
-            self._seconds[place] += seconds
-
-    def seconds(self) -> dict[str, float]:
-        """In all graphs, and in three kinds of piece within them; summed over threads."""
-        with self._lock:
-            return dict(self._seconds)
+        return self.clock.span(divide)
 
     def graph_ran(self, graph: GraphNotes, plan: Plan, reasons: Sequence[str | None]) -> None:
-        with self._lock:
-            record = self._graphs[graph]
-            self.news += record.plan is not plan or not record.runs
-            record.plan = plan
-            record.runs += 1
-            for piece, reason in zip(plan.pieces, reasons, strict=False):  # None in a preview.
-                calls = record.calls[identity := piece.identity]
-                record.pieces[identity] = piece
-                self.news += reason not in calls
-                calls[reason] += 1
+        with self.clock.span(OWN):
+            with self._lock:
+                record = self._graphs[graph]
+                self.news += record.plan is not plan or not record.runs
+                if record.plan is not plan:
+                    record.plan, record.whole_call = plan, WholeCall(graph, plan)
+                record.runs += 1
+                for piece, reason in zip(plan.pieces, reasons, strict=False):  # None in a preview.
+                    calls = record.calls[identity := piece.identity]
+                    record.pieces[identity] = piece
+                    self.news += reason not in calls
+                    calls[reason] += 1
+            if self.clock.start is not None:
+                record.whole_call.graph_ran(reasons)
 
     def records(self) -> list[GraphRecord]:
         """Copies, which other threads' calls leave alone."""
@@ -101,3 +143,13 @@ class Recording(Listener):
                 replace(r, calls={k: c.copy() for k, c in r.calls.items()}, pieces=dict(r.pieces))
                 for r in self._graphs.values()
             ]
+
+    def models(self) -> dict[Model, ModelCode]:
+        """Those that were called, whether or not they reached a graph."""
+        with self._lock:
+            return {model: code.copy() for model, code in self._models.items()}
+
+    def eager_calls(self) -> Counter[tuple[str, str]]:
+        """By model and reason."""
+        with self._lock:
+            return self._eager_calls.copy()

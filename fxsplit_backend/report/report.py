@@ -5,18 +5,18 @@ import copy
 import json
 import math
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from fxsplit_backend._torch.breaks import BreakLog, given_up
+from fxsplit_backend._torch.breaks import BreakLog
+from fxsplit_backend._torch.calls import watching
 from fxsplit_backend.files.whole import write_whole
 from fxsplit_backend.options import REPORT_SUFFIXES
 from fxsplit_backend.report import data, stored
 from fxsplit_backend.report.nodes import Json
 from fxsplit_backend.report.page import Table
 from fxsplit_backend.report.recording import Recording
-from fxsplit_backend.runtime.events import listening_to_all_graphs
+from fxsplit_backend.runtime.events import OWN, working
 
 #: Bytes a second between the host and an engine.
 DEFAULT_BANDWIDTH = 100 * 2**30
@@ -37,23 +37,27 @@ class Report:
         loaded = stored.read(Path(path).expanduser())
         return Report(lambda: copy.deepcopy(loaded))
 
+    @working(OWN)
     def to_dict(self) -> Json:
         """Plain data, the caller's to keep. docs/reference/formats.md lists the keys."""
         report = self._read()
         report["attachments"] += copy.deepcopy(self._attachments)
         return report
 
+    @working(OWN)
     def to_text(self, *, full: bool = False) -> str:
         """One screen, with repeats folded; or, with `full`, every row and the node support."""
         from fxsplit_backend.report import text
 
         return text.render(self.to_dict(), full=full)
 
+    @working(OWN)
     def to_html(self) -> str:
         from fxsplit_backend.report import html
 
         return html.render(self.to_dict())
 
+    @working(OWN)
     def to_dot(self, *, piece: str | None = None, graph: int = 0) -> str:
         """Every graph, coloured by support and with a box round each piece; or one piece."""
         from fxsplit_backend.report import dot
@@ -61,6 +65,7 @@ class Report:
         report = self.to_dict()
         return dot.render(report) if piece is None else dot.render_piece(report, graph, piece)
 
+    @working(OWN)
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the format that the suffix names. A reader never sees half a file."""
         path = Path(path).expanduser()
@@ -104,7 +109,7 @@ def check_path(path: Path) -> None:
 def reporting(
     recording: Recording, bandwidth: float, trials: data.Trials | None = None
 ) -> Iterator[Report]:
-    """A live report of `recording`, with the graph breaks that Dynamo meets inside the block.
+    """A live report of `recording`, with the graph breaks of the models that the block calls.
 
     `trials` makes it a preview's.
     """
@@ -113,18 +118,18 @@ def reporting(
         raise ValueError(
             f"bandwidth must be a positive number of bytes a second, not {bandwidth!r}"
         )
-    log, start = BreakLog(), time.perf_counter()
+    log = BreakLog()
+    final: data.Met | None = None
 
-    def now() -> data.Block:
-        ran = {record.graph.tracing.function for record in recording.records()}
-        earlier = given_up(ran) if trials is None or ran else []
-        return data.Block([*log.breaks(), *earlier], time.perf_counter() - start, log.seconds())
+    def read() -> Json:
+        met = data.breaks_of(recording, log) if final is None else final
+        return data.describe(recording, met, bandwidth, trials)
 
-    ended: data.Block | None = None
     try:
-        yield Report(lambda: data.describe(recording, ended or now(), bandwidth, trials))
+        with watching(recording):
+            yield Report(read)
     finally:
-        ended = now()
+        final = data.breaks_of(recording, log)
 
 
 @contextlib.contextmanager
@@ -134,5 +139,5 @@ def record(*, bandwidth: float = DEFAULT_BANDWIDTH) -> Iterator[Report]:
     `bandwidth` is that of the link between the host and an engine, in bytes a second.
     """
     recording = Recording()
-    with reporting(recording, bandwidth) as report, listening_to_all_graphs(recording):
+    with reporting(recording, bandwidth) as report, recording.listening():
         yield report

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch.fx import Node
 
 from fxsplit_backend.graph.values import is_tensor, is_weight, op_name, unpacked_from, value_of
@@ -87,31 +89,48 @@ def _chains(refusals: Sequence[Refusal]) -> dict[str, list[str]]:
 
 
 def _support(plan: Plan) -> list[Json]:
-    """A row for each target, operator, argument dtypes and verdict."""
+    """A row for each target, operator, argument types and verdict."""
     refused = {(r.node, r.target): r.reason for r in plan.refusals if r.rule in OWN_RULES}
-    rows: Counter[tuple[str, str, tuple[str, ...], str | None]] = Counter()
+    rows: dict[tuple[str, str, tuple[str, ...], str, str | None], list[str]] = {}
     for node in (node for piece in plan.pieces for node in piece.nodes):
         if unpacked_from(node) is not None:  # It goes wherever its tuple is made.
             continue
-        call = op_name(node), _argument_dtypes(node)
+        call = op_name(node), _argument_dtypes(node), _argument_types(node)
         asked = True
         for target in plan.targets:
             reason = refused.get((node.name, target.name))
             if reason is None and not asked:
                 reason = ask(target, node)
             asked = asked and reason is not None  # The planner stops at the first that accepts.
-            rows[target.name, *call, reason] += 1
+            rows.setdefault((target.name, *call, reason), []).append(node.name)
     return [
         {
             "target": target,
             "op": op,
             "dtypes": list(dtypes),
+            "arguments": arguments,
             "supported": reason is None,
             "reason": reason,
-            "count": count,
+            "count": len(nodes),
+            "nodes": nodes,
         }
-        for (target, op, dtypes, reason), count in rows.items()
+        for (target, op, dtypes, arguments, reason), nodes in rows.items()
     ]
+
+
+def _argument_types(node: Node) -> str:
+    """As in "Tensor(float32), [int], eps=float": what a target's kernel for the node is given."""
+    named = (f"{name}={_type(argument)}" for name, argument in node.kwargs.items())
+    return ", ".join([*map(_type, node.args), *named])
+
+
+def _type(argument: Any) -> str:
+    value = value_of(argument) if isinstance(argument, Node) else argument
+    if isinstance(value, torch.Tensor):
+        return f"Tensor({dtype_name(value.dtype)})"
+    if isinstance(value, tuple | list):
+        return f"[{' | '.join(sorted(set(map(_type, value))))}]"
+    return "None" if value is None else type(value).__name__
 
 
 def _argument_dtypes(node: Node) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from fxsplit_backend.report.data import SCHEMA
 from fxsplit_backend.report.nodes import Json
 
 # A shape is a type, a list of one shape, a dict of the keys that must be there, or a tuple of
-# alternatives. Further keys are kept as they are.
+# alternatives. Further keys are kept as they are. Earlier reports lack a key that ends in "?".
 _TEXT = (str, NoneType)
 _NUMBER = (int, float)
 _BREAK = {"reason": str, "source": _TEXT, "code": _TEXT}
@@ -46,8 +46,12 @@ _SUPPORT = {
     "supported": bool,
     "reason": _TEXT,
     "count": int,
+    "arguments?": str,
+    "nodes?": [str],
 }
+_MODEL = {"name": str}
 _GRAPH = {
+    "model?": _MODEL,
     "kind": str,
     "calls": int,
     "targets": [str],
@@ -61,20 +65,27 @@ _GRAPH = {
     "sources": [{"source": str, "code": str}],
 }
 _TABLE = {"title": str, "columns": [str], "rows": [list], "note": str, "searches": [str]}
+_TIME = {
+    **dict.fromkeys(("engines", "host", "cuts", "checks", "tracing", "outside"), _NUMBER),
+    "earlier?": {"tracing": _NUMBER, "lowering": _NUMBER},
+    "graphs": [
+        {
+            "trace_seconds": (*_NUMBER, NoneType),
+            "cause": _TEXT,
+            "whole_call?": ({"compiled": _NUMBER, "eager": _NUMBER}, NoneType),
+        }
+    ],
+}
 _REPORT = {
+    "time?": (_TIME, NoneType),
+    "eager_calls?": [{"model": str, "reason": str, "calls": int}],
     "origin": str,
     "bandwidth": _NUMBER,
     "advice": [{"text": str}],
-    "graph_breaks": [{**_BREAK, "ends_graphs": [int], "runs_in_eager": [str]}],
+    "graph_breaks": [{**_BREAK, "ends_graphs": [int], "runs_in_eager": [str], "models?": [_MODEL]}],
     "graphs": [_GRAPH],
     "attachments": [{**_TABLE, "node_facts": dict}],
 }
-_TIME = {
-    **dict.fromkeys(("engines", "host", "cuts", "checks", "tracing", "outside"), _NUMBER),
-    "graphs": [{"trace_seconds": (*_NUMBER, NoneType), "cause": _TEXT}],
-}
-#: Keys that earlier reports lack.
-_LATER = {"time": (_TIME, NoneType)}
 
 
 def read(path: Path) -> Json:
@@ -88,7 +99,7 @@ def read(path: Path) -> Json:
         raise ValueError(f"{path} is not an fxsplit report: it has no 'schema'")
     if report["schema"] != SCHEMA:
         raise ValueError(f"{path} has schema {report['schema']!r}, and this fxsplit reads {SCHEMA}")
-    if fault := _fault(report, _REPORT) or _fault({"time": report.get("time")}, _LATER):
+    if fault := _fault(report, _REPORT):
         raise ValueError(f"{path} is not a whole report: {fault.lstrip('.')}")
     return report
 
@@ -114,7 +125,12 @@ def _fault(value: Any, shape: Any) -> str | None:
             if fault := _fault(item, shape[0]):
                 return f"[{index}]{fault}"
     elif isinstance(shape, dict):
-        for key, inner in shape.items():
-            if fault := _fault(value[key], inner) if key in value else " is missing":
+        for name, inner in shape.items():
+            key = name.removesuffix("?")
+            if (
+                fault := _fault(value[key], inner)
+                if key in value
+                else " is missing" * (key == name)
+            ):
                 return f".{key}{fault}"
     return None

@@ -43,7 +43,7 @@ def render(report: Json, *, full: bool) -> str:
     pieces = views.placed_pieces(report)
     rows = [[piece] for piece in pieces]
     if not full and len(rows) > _MOST["pieces"]:
-        rows = views.alike(pieces)
+        rows = views.alike(report, pieces)
     first, *rest = views.summary(report, full=full)
     counts, colon, places = first.partition(": ")
     lines = [f"{views.title(report)}: {counts}{colon}", *filter(None, [places]), *rest]
@@ -60,6 +60,7 @@ def render(report: Json, *, full: bool) -> str:
     for group in views.grouped(views.refused(report), lambda refused: refused.runs_on):
         place = group[0].runs_on
         heading = "On the host" if place == "host" else f"Passed on to {place}"
+        heading += f": {words.count_of(sum(refused.count for refused in group), 'node')}"
         lines += section("refused", heading, list(map(_refused, group)))
     lines += section("breaks", "Graph breaks", list(map(_graph_break, report["graph_breaks"])))
     lines += table("breaks", views.recompiles_table(report))
@@ -69,7 +70,9 @@ def render(report: Json, *, full: bool) -> str:
     if full:
         lines += table("support", views.support_table(report))
     else:
-        lines = [words.shortened(line, _LONGEST_LINE) for line in lines + _accepted(report)]
+        whole = {f"  {item['text']}" for item in report["advice"]}  # Its gain stands at its end.
+        lines += _accepted(report)
+        lines = [line if line in whole else words.shortened(line, _LONGEST_LINE) for line in lines]
     if left_out:
         lines.append("For the rest: to_text(full=True), --full, or the HTML report.")
     return "\n".join(words.printable(line).rstrip() for line in lines)

@@ -2,18 +2,21 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from fxsplit_backend.graph.origin import library_of
 from fxsplit_backend.report import breaks, times, words
 from fxsplit_backend.report.nodes import Json
 from fxsplit_backend.report.page import Selection, Table
+from fxsplit_backend.report.split import OWN_RULES
 from fxsplit_backend.report.words import count_of, percent
 
 T = TypeVar("T")
 
 _SHOWN_APART = ("layers", "timed checks")
+_GETITEM, _UNPACKS = "operator.getitem", "it stays with the node whose results it unpacks"
 
 #: A piece, after its graph's position.
 Placed = tuple[int, Json]
@@ -21,7 +24,10 @@ Placed = tuple[int, Json]
 
 @dataclass(frozen=True)
 class Refused:
-    """Nodes that repeat one refusal. `because` is the chain of causes of the first."""
+    """Nodes that repeat one refusal. `because` is the chain of causes of the first.
+
+    `flops` are of all calls. It `is_own` if it judges the nodes themselves.
+    """
 
     count: int
     op: str
@@ -31,6 +37,8 @@ class Refused:
     runs_on: str
     because: tuple[str, ...]
     nodes: Selection
+    flops: int = 0
+    is_own: bool = False
 
 
 def title(report: Json) -> str:
@@ -40,14 +48,22 @@ def title(report: Json) -> str:
 def summary(report: Json, *, full: bool = False) -> list[str]:
     """The headline, then the time, then the rate that a link allows where there is one."""
     graphs, pieces = report["graphs"], placed_pieces(report)
+    eager_calls = [
+        f"{count_of(each['calls'], 'call')} of {each['model']} ran in eager, as {each['reason']}."
+        for each in report.get("eager_calls", ())
+    ]
     if not graphs:
-        return ["No graph ran through fxsplit, so whatever was computed ran in eager."]
+        return [
+            "No graph ran through fxsplit, so whatever was computed ran in eager.",
+            *eager_calls,
+        ]
     kinds = Counter(graph["kind"] for graph in graphs)
     counted = words.listed([count_of(count, f"{kind} graph") for kind, count in kinds.items()])
-    lines = [f"{counted} in {count_of(len(pieces), 'piece')}: {_places(report)}."]
+    counted += f" of {words.listed(names)}" if (names := model_names(report)) else ""
+    lines = [f"{counted} in {count_of(len(pieces), 'piece')}: {_places(report)}.", *eager_calls]
     if in_eager := [name for item in report["graph_breaks"] for name in item["runs_in_eager"]]:
-        names = words.listed(list(dict.fromkeys(in_eager)))
-        lines.append(f"No share of the FLOPs is given: {names} ran in eager, which is not counted.")
+        which = words.listed(list(dict.fromkeys(in_eager)))
+        lines.append(f"No share of the FLOPs is given: {which} ran in eager, which is not counted.")
     lines += times.sentences(report)
     before = sum(len(graph["pieces_before_limits"]) for graph in graphs)
     if any(limits_applied(graph) for graph in graphs):
@@ -103,8 +119,19 @@ def placed_pieces(report: Json, key: str = "pieces") -> list[Placed]:
     return [(i, piece) for i, graph in enumerate(report["graphs"]) for piece in graph[key]]
 
 
+def model_names(report: Json) -> list[str]:
+    return list(dict.fromkeys(g["model"]["name"] for g in report["graphs"] if "model" in g))
+
+
+def whose(report: Json, index: int) -> str:
+    """What follows a graph's number, in a report of several models."""
+    is_needed = "model" in report["graphs"][index] and len(model_names(report)) > 1
+    return f" ({report['graphs'][index]['model']['name']})" if is_needed else ""
+
+
 def piece_name(report: Json, index: int, piece: Json) -> str:
-    return piece["name"] + (f" of graph {index}" if len(report["graphs"]) > 1 else "")
+    several = len(report["graphs"]) > 1
+    return piece["name"] + (f" of graph {index}{whose(report, index)}" if several else "")
 
 
 def share(report: Json, pieces: Iterable[Placed], total: int | None = None) -> float:
@@ -124,29 +151,32 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
-def alike(pieces: list[Placed]) -> list[list[Placed]]:
-    """Pieces of the same operators and calls, as repeated layers give."""
-    return grouped(
-        pieces, lambda p: (p[1]["target"], str(sorted(p[1]["ops"].items())), str(p[1].get("calls")))
-    )
+def alike(report: Json, pieces: list[Placed]) -> list[list[Placed]]:
+    """A model's pieces of the same operators and calls, as repeated layers give."""
+
+    def key(placed: Placed) -> Hashable:
+        model, piece = report["graphs"][placed[0]].get("model"), placed[1]
+        return str([model, piece["target"], sorted(piece["ops"].items()), piece.get("calls")])
+
+    return grouped(pieces, key)
 
 
 def pieces_table(report: Json, heading: str, rows: list[list[Placed]], *, rated: bool) -> Table:
-    """A row of several pieces has their FLOPs in all, and the worst of their other figures."""
+    """A row of several pieces has their nodes and FLOPs in all, and their worst other figures."""
     several = len(report["graphs"]) > 1
     counted = report["origin"] == "run" and any("calls" in row[0][1] for row in rows)
     total = work(report, placed_pieces(report))
     cells = []
     for row in rows:
         index, first = row[0]
-        pieces = [piece for _, piece in row]
+        pieces, kind = [piece for _, piece in row], report["graphs"][index]["kind"]
         rates = [p["max_calls_per_second"] for p in pieces if p["max_calls_per_second"]]
         cells.append(
             [
-                *([f"{index} {report['graphs'][index]['kind']}"] if several else []),
+                *([f"{index} {kind}{whose(report, index)}"] if several else []),
                 first["name"] + (f" +{len(row) - 1:,} alike" if len(row) > 1 else ""),
                 first["target"] or "host",
-                f"{len(first['nodes']):,}",
+                f"{len(nodes_of(row)):,}",
                 percent(share(report, row, total)),
                 words.size(max(piece["bytes_in"] for piece in pieces)),
                 words.size(max(piece["bytes_out"] for piece in pieces)),
@@ -207,21 +237,11 @@ def reasons_by_node(graph: Json) -> dict[str, list[Json]]:
 
 
 def refused(report: Json) -> list[Refused]:
-    """The most frequent first, and the nodes that others pulled after those that pulled them."""
-    singles = []
-    for index, graph in enumerate(report["graphs"]):
-        target_of = {name: piece["target"] for piece in graph["pieces"] for name in piece["nodes"]}
-        nodes = {node["name"]: node for node in graph["nodes"]}
-        by_node = reasons_by_node(graph)
-        for name, refusals in by_node.items():
-            last = refusals[-1]
-            if last["op"] == "operator.getitem" and nodes[name]["inputs"][0] in by_node:
-                continue  # It only unpacks the result of a node that has its own row.
-            reasons = tuple(dict.fromkeys(map(reason_of, refusals)))
-            because = tuple(nodes[cause]["op"] for cause in last["chain"])
-            runs_on = target_of.get(name) or "host"
-            place = last["op"], last["source"], last["module"] or ""
-            singles.append(Refused(1, *place, reasons, runs_on, because, [(index, name)]))
+    """Each node that a target has refused is in one row, as is each node on the host.
+
+    The weightiest come first, and the nodes that others pulled after those that pulled them.
+    """
+    singles = [single for i, g in enumerate(report["graphs"]) for single in _singles(i, g)]
     folded = []
     for group in grouped(singles, _repeated):
         first = group[0]
@@ -229,8 +249,37 @@ def refused(report: Json) -> list[Refused]:
         module = first.module if same else words.module_pattern(first.module)
         reasons = tuple(map(words.with_ranges, zip(*(r.reasons for r in group), strict=True)))
         each = [node for single in group for node in single.nodes]
-        folded.append(replace(first, count=len(group), module=module, reasons=reasons, nodes=each))
-    return sorted(folded, key=lambda r: (r.runs_on != "host", bool(r.because), -r.count))
+        flops = sum(single.flops for single in group)
+        folded.append(
+            replace(first, count=len(each), module=module, reasons=reasons, nodes=each, flops=flops)
+        )
+    return sorted(folded, key=lambda r: (r.runs_on != "host", not r.is_own, -r.flops, -r.count))
+
+
+def _singles(index: int, graph: Json) -> Iterator[Refused]:
+    nodes, by_node = {node["name"]: node for node in graph["nodes"]}, reasons_by_node(graph)
+    for piece in graph["pieces"]:
+        runs_on = piece["target"] or "host"
+        for name in piece["nodes"]:
+            node, refusals, selection = nodes[name], by_node.get(name), [(index, name)]
+            if piece["target"] and not refusals:
+                continue
+            if not refusals or (node["op"] == _GETITEM and node["inputs"][0] in by_node):
+                yield Refused(1, node["op"], None, "", (_UNPACKS,), runs_on, (), selection)
+                continue
+            last = refusals[-1]
+            yield Refused(
+                1,
+                last["op"],
+                last["source"],
+                last["module"] or "",
+                tuple(dict.fromkeys(map(reason_of, refusals))),
+                runs_on,
+                tuple(nodes[cause]["op"] for cause in last["chain"]),
+                selection,
+                node.get("flops", 0) * max(graph["calls"], 1),
+                last["rule"] in OWN_RULES,
+            )
 
 
 def _repeated(single: Refused) -> Hashable:
@@ -244,26 +293,39 @@ def reason_of(refusal: Json) -> str:
 
 
 def support_table(report: Json) -> Table:
-    rows = [row for graph in report["graphs"] for row in graph["support"]]
+    """A row selects its nodes. An earlier release's report does not name them."""
+    rows = [
+        {"arguments": ", ".join(row["dtypes"]), **row, "graph": index}
+        for index, graph in enumerate(report["graphs"])
+        for row in graph["support"]
+    ]
+    rows.sort(key=lambda row: (row["supported"], row["target"], row["op"], row["arguments"]))
+    groups = grouped(rows, lambda row: (row["target"], row["op"], row["arguments"], row["reason"]))
     cells: list[list[Any]] = []
-    for group in grouped(rows, lambda r: (r["target"], r["op"], str(r["dtypes"]), r["reason"])):
+    for group in groups:
         row, count = group[0], sum(other["count"] for other in group)
         verdict = "yes" if row["supported"] else f"no: {row['reason']}"
-        cells.append([row["target"], row["op"], ", ".join(row["dtypes"]), count, verdict])
-    cells.sort(key=lambda cell: (cell[4] == "yes", cell[:3]))
-    columns = ["target", "operator", "argument dtypes", "nodes", "supported"]
-    return Table("Node support", columns, cells, searches=[cell[1] for cell in cells])
+        cells.append([row["target"], row["op"], row["arguments"], count, verdict])
+    columns = ["target", "operator", "arguments", "nodes", "supported"]
+    if not all("nodes" in row for row in rows):
+        return Table("Node support", columns, cells, searches=[cell[1] for cell in cells])
+    selects = [[(row["graph"], name) for row in group for name in row["nodes"]] for group in groups]
+    return Table("Node support", columns, cells, selects=selects)
 
 
 def break_in_words(graph_break: Json) -> str:
     skipped = words.listed(graph_break["runs_in_eager"])
     is_whole = skipped and not breaks.is_the_limit(graph_break)
     consequence = f", so Dynamo does not compile {skipped} itself" if is_whole else ""
-    return breaks.in_plain_words(graph_break) + consequence
+    models = words.listed(list(dict.fromkeys(m["name"] for m in graph_break.get("models", ()))))
+    library = library_of(graph_break.get("file") or "")
+    where = " ".join([f"in {models}"] * bool(models) + [f"(a line of {library})"] * bool(library))
+    return f"{where}: " * bool(where) + breaks.in_plain_words(graph_break) + consequence
 
 
 def recompiles_table(report: Json) -> Table:
-    return Table("Recompiles", ["graph", "cause"], times.recompiles(report))
+    rows = [[f"{index}{whose(report, index)}", cause] for index, cause in times.recompiles(report)]
+    return Table("Recompiles", ["graph", "cause"], rows)
 
 
 def attached_tables(report: Json) -> list[Table]:

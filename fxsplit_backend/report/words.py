@@ -25,6 +25,17 @@ def percent(share: float) -> str:
     return ">99.9%" if 0.999 < share < 1 else f"{share:.1%}".replace(".0%", "%")
 
 
+def percents(amounts: Sequence[float]) -> list[str]:
+    """Each one's share, rounded so that they add up to 100."""
+    exact = [1000 * amount / (sum(amounts) or 1) for amount in amounts]
+    tenths = list(map(int, exact))
+    by_remainder = sorted(range(len(exact)), key=lambda i: tenths[i] - exact[i])
+    for index in by_remainder[: round(sum(exact)) - sum(tenths)]:
+        tenths[index] += 1
+    pairs = zip(tenths, exact, strict=True)
+    return [percent((rounded if 0 < rounded < 1000 else real) / 1000) for rounded, real in pairs]
+
+
 def size(n_bytes: float) -> str:
     units = ("B", "KiB", "MiB", "GiB", "TiB")
     power = max(p for p in range(len(units)) if p == 0 or n_bytes >= 1024**p)

@@ -1,6 +1,7 @@
 """What a call of a graph tells reports and profilers."""
 
 import contextlib
+import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,11 @@ from fxsplit_backend.runtime.steps import Step
 
 #: Entered when something begins, and left when it returns or raises.
 Span = contextlib.AbstractContextManager[object]
+
+#: The place of the time that reports and profilers take themselves, which a report leaves out.
+OWN = "own"
+#: A reason for `ran_in_eager` that a report has advice on.
+WITH_GRADIENTS = "gradients were on"
 
 
 @dataclass(eq=False)
@@ -27,6 +33,8 @@ class GraphNotes:
     breaks: list[Break] = field(default_factory=breaks_on_the_way)
     tracing: Tracing = field(default_factory=Tracing.now)
     described: tuple[Plan, str] | None = None
+    #: Whether running the graph is all that a call of its model does.
+    is_the_whole_call: bool = False
 
 
 class Listener:
@@ -51,6 +59,13 @@ class Listener:
         If the call has changed the plan, this is the new one.
         """
 
+    def works(self, place: str) -> Span:
+        """For a listener of all graphs: see `working`."""
+        return contextlib.nullcontext()
+
+    def model_ran_in_eager(self, model: str, reason: str) -> None:
+        """For a listener of all graphs: see `ran_in_eager`."""
+
 
 @contextlib.contextmanager
 def inside(spans: Iterable[Span]) -> Iterator[None]:
@@ -61,6 +76,30 @@ def inside(spans: Iterable[Span]) -> Iterator[None]:
 
 
 _of_all_graphs: list[Listener] = []
+_unheard_threads: set[int] = set()
+
+
+@contextlib.contextmanager
+def working(place: str) -> Iterator[None]:
+    """Goes round work outside the pieces. Its time counts as "tracing", "checks" or `OWN`."""
+    with inside([listener.works(place) for listener in _of_all_graphs.copy()]):
+        yield
+
+
+def ran_in_eager(model: str, reason: str) -> None:
+    """A call of an accelerated model has gone past its graphs. Reports count them by `reason`."""
+    for listener in _of_all_graphs.copy():
+        listener.model_ran_in_eager(model, reason)
+
+
+@contextlib.contextmanager
+def unheard() -> Iterator[None]:
+    """This thread's calls of graphs are not the program's, so they bring no events."""
+    _unheard_threads.add(thread := threading.get_ident())
+    try:
+        yield
+    finally:
+        _unheard_threads.remove(thread)
 
 
 def audience(own: Sequence[Listener]) -> list[Listener]:
@@ -69,7 +108,7 @@ def audience(own: Sequence[Listener]) -> list[Listener]:
     for listener in own:  # A comprehension would cost every call a frame.
         if listener.is_listening():
             found.append(listener)
-    return found
+    return [] if found and threading.get_ident() in _unheard_threads else found
 
 
 @contextlib.contextmanager

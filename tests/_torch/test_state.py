@@ -25,7 +25,7 @@ def test_no_other_file_of_the_library_changes_torchs_state():
     of_tracing += "recording", "repeats", "shared_sizes", "sizes_from_one", "tracing"
     assert writers == {
         f"_torch/{name}.py"
-        for name in (*of_tracing, "guards", "random", "thread_patch", "threads", "uses")
+        for name in (*of_tracing, "calls", "guards", "random", "thread_patch", "threads", "uses")
     }
 
 

@@ -1,6 +1,9 @@
 """Each kind of advice is followed, and has the effect that it promised."""
 
+import importlib.util
 import json
+import re
+import sys
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ from torch import nn
 import fxsplit_backend as fxsplit
 from fxsplit_backend.report.file import report_file
 from tests.report.samples import Stack, pieces_of, report_of
-from tests.report.test_headline import Recurrent, X, recorded
+from tests.report.test_headline import Looping, Recurrent, X, recorded
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -62,7 +65,7 @@ def test_the_report_file_tells_of_the_recompile_limit(tmp_path):
 def test_an_operator_inside_torch_is_named_by_its_layer():
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
     item = advice(report_of(model, "tanh"), "operator")
-    assert "in the layer 1 " in item["text"] and ".py" not in item["text"]
+    assert "in the layer 1," in item["text"] and ".py" not in item["text"]
     model[1] = nn.Sigmoid()
     assert len(pieces_of(report_of(model, "tanh"))) == item["pieces_after"]
 
@@ -114,12 +117,14 @@ def test_accelerate_compiles_the_parts_of_eager_code():
     assert pieces_of(recorded(fxsplit.accelerate(model), (X,)))[0]["calls"]["engine"] == 2
 
 
-def test_a_recurrent_layer_can_be_let_into_a_graph():
-    (item, *_) = report_of(Recurrent()).to_dict()["advice"]
-    assert "allow_rnn = True" in item["text"]
-    with torch._dynamo.config.patch(allow_rnn=True):
-        assert graphs(report := report_of(Recurrent())) == 1
-    assert not report.to_dict()["graph_breaks"]
+def test_a_recurrent_layer_reaches_an_engine_through_accelerate():
+    report = recorded(torch.compile(model := Recurrent(), backend="fxsplit"), (X,))
+    (item,) = report.to_dict()["advice"]
+    assert "fxsplit.accelerate" in item["text"] and "allow_rnn" not in str(report)
+    report = recorded(fxsplit.accelerate(model), (X,))
+    (piece,) = pieces_of(report)
+    assert "aten.lstm.input" in piece["ops"] and piece["calls"]["engine"] == 1
+    assert not report.to_dict()["advice"] and not report.to_dict()["graph_breaks"]
 
 
 def test_a_higher_limit_compiles_further_kinds_of_call():
@@ -159,3 +164,120 @@ def test_a_large_float_model_is_told_of_int8():
     report = recorded(model, (x,))
     assert pieces_of(report)[0]["notes"]["precision"]["used"] == "int8"
     assert not advice(report, "precision")
+
+
+def texts_of(report):
+    return [item["text"] for item in report.to_dict()["advice"]]
+
+
+def test_accelerate_is_advised_only_to_those_who_do_not_use_it():
+    first, second = texts_of(recorded(torch.compile(Looping(), backend="fxsplit"), (X,)))
+    assert first.startswith("Use fxsplit.accelerate(model)") and "for Looping" in first
+    assert re.match(r"At test_headline.py:\d+, compute both sides", second)
+    assert texts_of(recorded(fxsplit.accelerate(Looping()), (X,))) == [second]
+
+
+LIBRARY = """
+import torch
+
+class Experts(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.eye(8) + 1)
+
+    def forward(self, x):
+        x = x.median(0, keepdim=True).values + x
+        return torch.linalg.solve(self.weight, (x * 2).repeat(8, 1), left=False) + 1
+
+def printing(x):
+    x = x.sin()
+    print(end="")
+    return x.cos()
+
+class Looping(Experts):
+    def forward(self, x):
+        for _ in range(2):
+            x = x @ self.weight if x.sum() > 0 else -x
+        return x
+"""
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    (path := tmp_path / "site-packages" / "acme" / "layers.py").parent.mkdir(parents=True)
+    path.write_text(LIBRARY)
+    module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("acme", path))
+    monkeypatch.setitem(sys.modules, "acme", module)
+    module.__spec__.loader.exec_module(module)
+    return module
+
+
+def test_a_librarys_lines_get_a_statement_and_the_users_own_get_advice(library):
+    model = nn.Sequential(library.Experts())
+
+    def program(x):
+        return model(x).kthvalue(2, 0).values.exp()
+
+    report = fxsplit.preview(program, (X,), options={"targets": ["openvino"]})
+    statement, rewrite = texts_of(report)
+    assert statement.startswith("No option and no line of yours changes what acme calls: ")
+    assert statement.index("solve") < statement.index("median") and ".py" not in statement
+    assert re.match(r"Write aten.kthvalue.default at test_advice.py:\d+ with other", rewrite)
+    assert "aten.median.dim at layers.py:10" in report.to_text(full=True)
+
+
+def test_the_author_of_a_target_is_told_what_to_add_for_a_library(library):
+    (text,) = texts_of(report_of(nn.Sequential(library.Experts()), "repeat"))
+    assert text.startswith("Have picky accept aten.repeat.default in the layer 0: that would join")
+
+
+def test_nobody_is_told_to_remove_a_librarys_graph_break(library):
+    report = report_of(library.printing)
+    assert graphs(report) == 2 and "(a line of acme)" in str(report) and not texts_of(report)
+    (text,) = texts_of(report_of(library.Looping()))
+    assert text.startswith("Use fxsplit.accelerate(model)")
+
+
+def test_each_operator_stands_with_its_own_line_and_the_weightiest_is_first():
+    def program(x):
+        a = (x + 1).erf()
+        b = a.tan()
+        c = b.sinh()
+        d = c @ x.T.repeat(1, 64)
+        return d + 1
+
+    first = program.__code__.co_firstlineno
+    report = report_of(program, "erf", "tan", "sinh", "mm")
+    named = re.findall(r"aten\.(\w+)\.default at test_advice.py:(\d+)", texts_of(report)[0])
+    lines = {"mm": first + 4, "erf": first + 1, "tan": first + 2}
+    assert [(op, int(line)) for op, line in named] == list(lines.items())
+    assert re.search(r"On the host: 4 nodes\n  aten.mm.default", str(report))
+
+
+def test_work_outranks_cuts():
+    def program(x):
+        for _ in range(3):
+            x = x.erf() + 1
+        return x.repeat(1, 8) @ torch.ones(64, 64)
+
+    assert "aten.mm.default" in texts_of(report_of(program, "erf", "mm"))[0]
+
+
+def test_advice_that_gains_nothing_is_dropped():
+    def ends_in_a_break(x):
+        x = x.sin()
+        print(end="")
+        return x
+
+    report = report_of(lambda x: ((x + 1).erf().tan() + 1) @ torch.ones(8, 4096), "erf", "tan")
+    assert [len(item["obstacles"]) for item in report.to_dict()["advice"]] == [2]
+    assert not texts_of(report_of(ends_in_a_break))
+
+
+def test_float64_is_blamed_and_not_the_operators_that_have_it():
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU()).double()
+    (text,) = texts_of(fxsplit.preview(model, (X.double(),)))
+    assert text.startswith("If float32 will do, use that for aten.addmm.default in the layer 0")
+    assert [piece["target"] for piece in pieces_of(fxsplit.preview(model.float(), X))] == [
+        "openvino"
+    ]

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -51,7 +53,7 @@ def test_support_covers_every_target_and_dtype():
     assert support["second", "aten.add.Tensor", "float32", "float64"] == "it has no add"
     assert support["picky", "aten.erf.default", "float64"] == "it has no erf"
     assert support["second", "aten.erf.default", "float64"] is None
-    assert "Passed on to second\n  aten.erf.default at" in str(report)
+    assert "Passed on to second: 1 node\n  aten.erf.default at" in str(report)
     assert all(row["supported"] == (row["reason"] is None) for row in rows)
 
 
@@ -96,7 +98,7 @@ def texts(report):
 
 def test_advice_says_how_many_pieces_one_operator_would_join():
     (text,) = texts(report_of(Stack(3), "erf"))
-    assert text.startswith(f"Write aten.erf.default at {ERF_SOURCE} with other operators")
+    assert text.startswith(f"Have picky accept aten.erf.default at {ERF_SOURCE}, or write it")
     assert "that would join 7 pieces into 1" in text
 
 
@@ -109,7 +111,7 @@ def test_advice_is_ranked_by_gain():
 
 def test_operators_that_share_a_cut_are_advised_together():
     report = report_of(lambda x: (x + 1).tan().erf() + 1, "erf", "tan")
-    assert "aten.erf.default and aten.tan.default at" in texts(report)[0]
+    assert re.search(r"tan.default at \S+ and aten.erf.default at", texts(report)[0])
     assert "join 3 pieces into 1" in texts(report)[0]
 
 

@@ -1,16 +1,12 @@
 """A report opens with what really ran, and where the time went."""
 
-import itertools
-import types
-
 import pytest
 import torch
 from torch import nn
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.cli import main
-from fxsplit_backend.report import recording
-from tests.report.samples import Picky, Stack, pieces_of
+from tests.report.samples import Stack, pieces_of
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
@@ -110,21 +106,12 @@ def test_the_command_fails_too(capsys):
     assert "outside every graph" in capsys.readouterr().err
 
 
-def test_each_pieces_time_goes_to_where_it_ran(monkeypatch):
-    ticks = itertools.count()
-    monkeypatch.setattr(recording, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks)))
-    fast = torch.compile(Stack(1), backend="fxsplit", options={"targets": [Picky("erf")]})
-    first, later = (recorded(fast, (X,)).to_dict()["time"] for _ in range(2))
-    assert (first["checks"], first["host"], first["engines"]) == (2, 1, 0) and first["tracing"]
-    assert (later["checks"], later["host"], later["tracing"]) == (0, 1, 0)
-    assert later["engines"] > 0 and later["engines"] + later["cuts"] == pytest.approx(6)
-
-
 def test_a_run_on_the_cpu_opens_with_time_and_leaves_the_link_to_the_full_report():
     fast = torch.compile(Stack(1), backend="fxsplit")
     report = recorded(fast, *((torch.randn(4, 8),) for _ in range(5)))
     opening = str(report).split("\n\n")[0]
-    assert all(words in opening for words in ("on engines", "eager's speed", "to trace"))
+    assert all(words in opening for words in ("on engines", "the host's time", "tracing"))
+    assert "eager's speed" not in opening
     assert "link" not in str(report) and "a link of" in report.to_text(full=True)
 
 
