@@ -8,6 +8,7 @@ from fxsplit_backend.frontend.aten import CapturedGraph
 from fxsplit_backend.profiling import sessions
 from fxsplit_backend.profiling.ranges import PieceRanges
 from fxsplit_backend.report.file import report_file
+from fxsplit_backend.report.unreached import warn_if_unreached
 from fxsplit_backend.runtime.events import Listener
 from fxsplit_backend.runtime.graph import CompiledGraph, StoredGraph
 from fxsplit_backend.target import Target
@@ -25,7 +26,9 @@ def assemble(
     if options.report is not None:
         listeners.append(report_file(options.report))
     targets = targets or targets_for(captured.graph, captured.kind, options)
-    return CompiledGraph(captured, targets, listeners, stored)
+    compiled = CompiledGraph(captured, targets, listeners, stored)
+    warn_if_unreached(captured, compiled.plan)
+    return compiled
 
 
 def as_dynamo_calls_it(graph: CompiledGraph) -> Callable[..., Any]:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxsplit_backend import _torch
-from fxsplit_backend._torch.breaks import RESUMED, Tracing
+from fxsplit_backend._torch.breaks import Tracing, seconds_traced_so_far
+from fxsplit_backend._torch.calls import current_model, is_the_whole_call
 from fxsplit_backend._torch.cuda import keep_device_guard_alive
 from fxsplit_backend._torch.precompile import is_precompiling, without_inductors_cache
 from fxsplit_backend._torch.results import (
@@ -49,11 +49,9 @@ def backend(
     settings = parse_options(options, mode)
     if settings.on_miss != "compile":
         raise ValueError("fxsplit option 'on_miss' is for fxsplit_backend.accelerate and load")
-    tracing, modules = Tracing.now(), _torch.running_modules()[1]
-    name = tracing.function[2].removeprefix(RESUMED) if tracing.function else "a graph"
-    what = f"compiling {type(modules[0]).__name__ if modules else name}"
-    why = "a new kind of call" if tracing.cause else "its first call"
-    shown = waiting(what, why, is_shown=settings.progress, so_far=tracing.seconds or 0)
+    name, so_far = current_model().name, seconds_traced_so_far()
+    why = "a new kind of call" if Tracing.now().cause else "its first call"
+    shown = waiting(f"compiling {name}", why, is_shown=settings.progress, so_far=so_far)
     with shown as wait, seldom_collecting():
         if is_precompiling():
             with without_inductors_cache():
@@ -61,7 +59,9 @@ def backend(
         skips = settings.skip_padding and traces_the_outermost()
         returned = returned_by_frame(graph) if skips else None
         reuse = Reuse(graph, inputs, settings, returned)
-        function = compile_graph(graph, inputs, settings, reuse=reuse, returned=returned)[0]
+        function, compiled = compile_graph(graph, inputs, settings, reuse=reuse, returned=returned)
+        if compiled is not None and is_the_whole_call(graph):
+            compiled.mark_as_the_whole_call()
         wait.remarks += [f"{NOT_KEPT} {reuse.why_not}"] * bool(reuse.why_not)
     return function if returned is None else _only_outermost(function, graph, name)
 

@@ -11,6 +11,7 @@ from fxsplit_backend import progress
 from fxsplit_backend.files.cache import default_folder
 from fxsplit_backend.files.private import private_folder
 from fxsplit_backend.ir import passes, verifier
+from fxsplit_backend.report import whole_call
 from fxsplit_backend.runtime.worker import WORKER
 from fxsplit_backend.serving import children
 from fxsplit_backend.targets import OpenVINO
@@ -57,6 +58,7 @@ def _no_plan_depends_on_a_timing(monkeypatch):
     monkeypatch.setattr(race, "_LONG", -1)
     monkeypatch.setattr(race, "_NEAR_PEAK", -1)
     monkeypatch.setattr(hot_shapes, "_CALLS", 10**9)
+    monkeypatch.setattr(whole_call, "_STEADY_CALLS", ())  # Its repeats would add to counts.
 
 
 @pytest.fixture(autouse=True)

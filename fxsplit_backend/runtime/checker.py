@@ -40,6 +40,8 @@ class Checker:
 
     def __init__(self, core: Core, tolerance: float) -> None:
         self._core, self._tolerance = core, tolerance
+        #: What the engine itself took in the latest `check_first`.
+        self.engine_seconds = 0.0
 
     @without_modes()
     def check_first(
@@ -49,12 +51,14 @@ class Checker:
         core, example = self._core, self._core.example(call)
         was_written, versions = was_written or core.watch_writes(call), core.versions(call)
         compare = core.verifies and variant.engine.spec.precision is None
-        before, results = RandomState(core.generators), None
+        before, results, times = RandomState(core.generators), None, [0.0]
         with enough_memory():
-            results = check(variant.engine, example, compare=compare)
+            results = check(variant.engine, example, compare=compare, times=times)
         if is_skipped := results is None:
             before.restore()
-        results = check(variant.engine, example, compare=False) if results is None else results
+        if results is None:
+            results = check(variant.engine, example, compare=False, times=times)
+        self.engine_seconds = times[-1]
         if isinstance(results, Fault):
             if is_out_of_memory(results.cause) and core.is_repeatable:
                 return Declined("it ran out of memory")

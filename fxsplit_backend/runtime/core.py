@@ -51,10 +51,11 @@ class Core:
         placeholders = module.graph.find_nodes(op="placeholder")
         self._weights = {i for i, node in enumerate(placeholders) if is_weight(node)}
         in_place = self.abilities.reads_inputs_in_place and options.precision not in INTEGER_BITS
+        self.weight_notes = WeightNotes(str(self), self.notes, warn)
         self.watch = WeightWatch(
             self._weights if options.freeze_weights and self.target.freezes_weights else (),
             tables_of(module) if in_place else (),
-            WeightNotes(str(self), self.notes),
+            self.weight_notes,
         )
 
     def __str__(self) -> str:

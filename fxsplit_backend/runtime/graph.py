@@ -15,14 +15,14 @@ from fxsplit_backend import _torch
 from fxsplit_backend._torch.breaks import Tracing, breaks_on_the_way
 from fxsplit_backend._torch.random import RandomState
 from fxsplit_backend._torch.tracing import MustNotTrace
-from fxsplit_backend.errors import WarnOnce, warn
+from fxsplit_backend.errors import WarnOnce, about, warn
 from fxsplit_backend.frontend.aten import CapturedGraph
 from fxsplit_backend.graph.values import acts_on_the_world, is_opaque, is_tensor, value_of
 from fxsplit_backend.locks import ForkSafeLock
 from fxsplit_backend.plan import Piece, Plan
 from fxsplit_backend.precision.graph_calibration import GraphCalibration, joined, places_in
 from fxsplit_backend.precision.halves import shares_of_tolerance
-from fxsplit_backend.runtime.events import GraphNotes, Listener, audience, inside
+from fxsplit_backend.runtime.events import GraphNotes, Listener, audience, inside, working
 from fxsplit_backend.runtime.moves import Move, note_timings, plan_after
 from fxsplit_backend.runtime.piece import PLANNED_FOR_HOST, AccPiece, HostPiece
 from fxsplit_backend.runtime.rehearsal import (
@@ -78,7 +78,7 @@ class CompiledGraph:
         self.captured, self.targets, self._listeners = captured, targets, listeners
         self._to_time = targets_to_time(captured, targets)
         self._notes = stored.notes
-        self._warn = WarnOnce()
+        self._warn = WarnOnce(captured.model.name)
         self._lock = ForkSafeLock()
         inputs = captured.graph.graph.find_nodes(op="placeholder")
         counts = [value_of(node).numel() if is_tensor(node) else 0 for node in inputs]
@@ -125,8 +125,16 @@ class CompiledGraph:
         """For a stored graph that stands in for the one which Dynamo is compiling."""
         self._notes.breaks, self._notes.tracing = breaks_on_the_way(), Tracing.now()
 
+    def mark_as_the_whole_call(self) -> None:
+        """A report may then repeat a call of its model, to time that against eager."""
+        self._notes.is_the_whole_call = True
+
     def was_needed_because(self, cause: str) -> None:
         self._notes.tracing = self._notes.tracing._replace(cause=cause)
+
+    @property
+    def plan(self) -> Plan:
+        return self._schedule.plan
 
     @property
     def has_moved(self) -> bool:
@@ -225,7 +233,7 @@ class CompiledGraph:
         """Plans again: at once after a fault or autotuning, and otherwise beside the requests."""
         job = partial(self._replan_in_the_background, change)
         if is_due or WORKER.waits or not WORKER.submit((self, key), job):
-            with WORKER.without_pauses():
+            with WORKER.without_pauses(), working("checks"):
                 self._replan(change, may_wait=True)
 
     def _replan_in_the_background(self, change: _Change) -> None:
@@ -241,7 +249,7 @@ class CompiledGraph:
                 self._arrange(moves, self.acc_pieces(), may_wait=may_wait)
         for move in moves:
             if move.warning is not None and move not in before:
-                warn(move.warning)
+                warn(about(self.captured.model.name, move.warning))
 
     def _arrange(
         self,
@@ -270,6 +278,7 @@ class CompiledGraph:
                 return HostPiece(module), None
             acc = kept.get(_key(piece, module)) or new(piece, module, piece.target)
             acc.core.piece, acc.core.warn = piece, self._warn  # Its number may have changed.
+            acc.core.weight_notes.warn = self._warn
             self._notes.pieces[piece.identity] = acc.core.notes
             if self._to_time and frozenset(piece.nodes) not in tuned and can_be_timed(piece):
                 autotunings.append(

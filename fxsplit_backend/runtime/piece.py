@@ -1,6 +1,5 @@
 """Serves a call of a piece: look a variant up, run it, and observe. Nothing here takes a lock."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -54,7 +53,7 @@ class AccPiece:
         self.builder = Builder(self.core, share)
         self.calls = self.host_calls = 0
         #: What the engine took in its latest call.
-        self.engine_seconds = math.inf
+        self.engine_seconds = 0.0
 
     def call_of(self, args: Sequence[Any]) -> tuple[Call, object]:
         """Makes the core's call, and returns with it what keeps its weights readable."""
@@ -85,6 +84,7 @@ class AccPiece:
         if not variant.has_passed:
             self.core.interrupted += 1
             first = self.builder.checker.check_first(variant, call)
+            self.engine_seconds = self.builder.checker.engine_seconds
             if table.padding is not None and variant.has_passed:
                 self.builder.padding.observe(table, variant, call)
             return first

@@ -18,6 +18,7 @@ from fxsplit_backend.frontend.bytecode import FrameKey, key_of
 from fxsplit_backend.option_parser import parse_options
 from fxsplit_backend.progress import waiting
 from fxsplit_backend.report.breaks import in_plain_words
+from fxsplit_backend.runtime.events import working
 from fxsplit_backend.runtime.rehearsal import is_rehearsing
 from fxsplit_backend.serving.background import Background, NoChild, is_idle, proving
 from fxsplit_backend.serving.history import FORWARD, Call, History, current_call, start_of
@@ -140,6 +141,7 @@ class Accelerator:
                 return frames.in_eager()
             return self._in_the_call(miss, reasons(), ending)
 
+    @working("tracing")
     def _in_the_call(self, miss: Miss, cause: str, ending: contextlib.ExitStack) -> frames.Answer:
         """The wait lasts until the outermost call's `ending`, since that builds the engines."""
         call = current_call()

@@ -19,6 +19,7 @@ from fxsplit_backend._torch import frames, hooks
 from fxsplit_backend.errors import warn
 from fxsplit_backend.frontend.bytecode import key_of
 from fxsplit_backend.frontend.guards import Watches
+from fxsplit_backend.runtime.events import WITH_GRADIENTS, ran_in_eager
 from fxsplit_backend.serving.accelerator import Accelerator
 from fxsplit_backend.serving.copies import Follower
 from fxsplit_backend.serving.generation import (
@@ -172,6 +173,7 @@ class _Entrance:
         _thread.is_inside, close_cache = True, None
         try:
             if torch.is_grad_enabled() and self._learns(args, kwargs):
+                ran_in_eager(self.accelerator.name, WITH_GRADIENTS)
                 return self._enter(self.module, args, kwargs)
             compiled = self._compiled or self._compile()
             if self._is_a_decoder:

@@ -10,7 +10,7 @@ from fxsplit_backend._torch.tracing import without_autocast, without_modes
 from fxsplit_backend.precision.samples import Samples
 from fxsplit_backend.progress import waiting
 from fxsplit_backend.runtime.core import Call
-from fxsplit_backend.runtime.events import Listener, Span, listening_to_all_graphs
+from fxsplit_backend.runtime.events import Listener, Span, listening_to_all_graphs, working
 from fxsplit_backend.runtime.graph import CompiledGraph
 from fxsplit_backend.runtime.piece import AccPiece
 from fxsplit_backend.runtime.steps import Runner, Step
@@ -43,7 +43,7 @@ def warm_up() -> Iterator[None]:
         with WORKER.waiting():
             with listening_to_all_graphs(calls):
                 yield
-            with without_autocast():
+            with without_autocast(), working("checks"):
                 within_quota(calls.finish)()
     finally:
         _under_way.remove(calls)

@@ -23,6 +23,7 @@ from fxsplit_backend.files.cache import ENTRY, UNFINISHED, Cache, key_of
 from fxsplit_backend.files.places import Place, note_place, place_of
 from fxsplit_backend.files.private import Untrusted, private_folder
 from fxsplit_backend.options import OF_SERVING, Options
+from fxsplit_backend.runtime.events import working
 from fxsplit_backend.runtime.graph import CompiledGraph, StoredGraph
 from fxsplit_backend.storage.graphs import ENGINES, Valid, dump_stored, load_graph, surroundings
 from fxsplit_backend.storage.verdicts import new_verdicts, take_verdicts
@@ -196,6 +197,7 @@ class KeptFile:
             _files[graph] = self
 
 
+@working("checks")
 def keep(graph: CompiledGraph, *, if_built: bool = False) -> None:
     """Writes it as it is now, if it has a file; or only if it has built an engine to keep."""
     if (file := _files.get(graph)) is None or (if_built and not _has_built(graph)):

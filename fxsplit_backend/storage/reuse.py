@@ -8,6 +8,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fxsplit_backend import _torch
+from fxsplit_backend._torch.calls import current_model
 from fxsplit_backend._torch.fakes import Incomparable
 from fxsplit_backend._torch.reuse import SizeConditions, all_that_aot_autograd_reads, unseen_code
 from fxsplit_backend._torch.strides import drop_stride_guards
@@ -70,7 +71,7 @@ class Reuse:
             raise Unkept
         if name := unseen_code(self._graph):
             raise Unkept(UNSEEN.format(name))
-        parts = all_that_aot_autograd_reads(self._graph, self._inputs)
+        parts = [*all_that_aot_autograd_reads(self._graph, self._inputs), *current_model()]
         self._sizes = sizes = SizeConditions(self._graph)
         ending = _torch.graph_break_after(self._graph)
         ending = ending and (ending.reason, [(f.filename, f.lineno) for f in ending.user_stack])

@@ -43,6 +43,7 @@ class Suite:
         with warnings.catch_warnings(), WORKER.waiting():
             warnings.simplefilter("error", FxsplitWarning)
             warnings.filterwarnings("ignore", ".* left a call to the host", FxsplitWarning)
+            warnings.filterwarnings("ignore", "No node of .* reaches", FxsplitWarning)
             yield
 
     def compile(

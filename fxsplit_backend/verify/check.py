@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 import traceback
 from collections.abc import Iterator
 
@@ -34,16 +35,20 @@ def run_on_host(example: Example) -> Results:
     return results
 
 
-def check(engine: Engine, example: Example, *, compare: bool = True) -> Results | Declined | Fault:
+def check(
+    engine: Engine, example: Example, *, compare: bool = True, times: list[float] | None = None
+) -> Results | Declined | Fault:
     """The engine's results, if they are well formed and, with `compare`, equal to the host's.
 
     The engine goes first, so a call that it declines costs no run on the host. The random state
-    moves on only if results are returned.
+    moves on only if results are returned. `times` is given the engine's seconds.
     """
     module = example.module
     before = RandomState(generators_of(module))
     originals = _copies_of_inputs(example) if compare else []
-    got = engine.run(example.inputs)
+    start, got = time.perf_counter(), engine.run(example.inputs)
+    if times is not None:
+        times.append(time.perf_counter() - start)
     wrote = _undo_writes(originals)
     count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
     if isinstance(got, Declined | Fault):

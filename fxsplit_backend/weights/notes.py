@@ -1,6 +1,6 @@
 """Tells the user of the weights that cost time: in the report, and in one warning."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fxsplit_backend.errors import warn
@@ -16,8 +16,10 @@ _IN_NOTES_ALONE = (TOUCHED, NO_MARKS)
 class WeightNotes:
     """Keeps a piece's `notes` up to date with its latest call. `owner` is its name in messages."""
 
-    def __init__(self, owner: str, notes: dict[str, Any]) -> None:
-        self.owner, self._notes = owner, notes
+    def __init__(
+        self, owner: str, notes: dict[str, Any], warn: Callable[[str], None] = warn
+    ) -> None:
+        self.owner, self._notes, self.warn = owner, notes, warn
         self._told: tuple[Mapping[int, str], Mapping[int, str]] = {}, {}
         self._has_warned = False
 
@@ -36,7 +38,7 @@ class WeightNotes:
         exposed = {i: reason for i, reason in compared.items() if reason not in _IN_NOTES_ALONE}
         if _size(exposed, args) >= _NOTABLE_BYTES and not self._has_warned:
             self._has_warned = True
-            warn(
+            self.warn(
                 f"{self.owner} reads some weights once more on each call, to see whether they "
                 f"changed: {_describe(exposed, args)}. To save that time, give the model its own "
                 "copy (p.data = p.data.clone())."

@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch import fx
+from fxsplit_backend._torch.calls import Model, current_model
 from fxsplit_backend._torch.dynamo import Convention, convention
 from fxsplit_backend._torch.recurrent import replace_stand_ins
 from fxsplit_backend._torch.strides import drop_stride_guards
@@ -64,6 +65,7 @@ class CapturedGraph:
     options: Options
     graph_break: GraphBreak | None
     convention: Convention | None = None
+    model: Model = Model()  # noqa: RUF009
 
 
 def for_each_aten_graph(
@@ -82,7 +84,7 @@ def for_each_aten_graph(
     `reuse` may give the result from an earlier run. With `returned`, the positions of the results
     that the outermost call returns, those are zeros where they have padding.
     """
-    root, enclosing = _torch.running_modules()
+    (root, enclosing), model = _torch.running_modules(), current_model()
     modules = name_modules(graph, enclosing)
     give_source_lines(graph)
     graph_break = _graph_break(graph)
@@ -123,7 +125,7 @@ def for_each_aten_graph(
             if not takes_gradient:
                 check_grad_mode(modules)
         ending = None if kind == "backward" else graph_break
-        captured = CapturedGraph(aten, cast(GraphKind, kind), options, ending)
+        captured = CapturedGraph(aten, cast(GraphKind, kind), options, ending, model=model)
         if kind != "inference":
             return _torch.boxed(compiler(captured))
         if (calling := convention(aten, inputs)) is not None:

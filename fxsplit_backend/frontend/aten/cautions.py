@@ -7,6 +7,7 @@ from typing import Any
 from torch.fx import GraphModule
 from torch.nn import Module
 
+from fxsplit_backend._torch.calls import current_model
 from fxsplit_backend.errors import warn
 from fxsplit_backend.graph.modules import module_matches, warn_of_unmatched
 from fxsplit_backend.graph.origin import modules_of
@@ -39,7 +40,7 @@ def check_exclusions(
     for pattern in patterns:
         if pattern not in settled and (last or root is not None):
             settled.add(pattern)
-            warn_of_unmatched(pattern, known)
+            warn_of_unmatched(pattern, known, current_model().name)
 
 
 def check_eager_quantization(model: Module) -> None:
