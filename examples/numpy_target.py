@@ -1,5 +1,7 @@
 """A whole fxsplit target, with NumPy as its engine. docs/targets-guide.md walks through it."""
 
+import operator
+
 import numpy as np
 import torch
 
@@ -15,6 +17,13 @@ def softmax(x, dim, _half_to_float):
     return powers / powers.sum(dim, keepdims=True)
 
 
+def layer_norm(x, shape, weight, bias, eps):
+    axes = tuple(range(-len(shape), 0))
+    mean, rstd = x.mean(axes, keepdims=True), 1 / np.sqrt(x.var(axes, keepdims=True) + eps)
+    y = (x - mean) * rstd * (1 if weight is None else weight)
+    return y + (0 if bias is None else bias), mean, rstd
+
+
 def embedding(weight, ids, *_options):
     if ids.size and (ids.min() < 0 or ids.max() >= len(weight)):
         raise fxsplit.Declined("an id is out of range")  # The host then raises PyTorch's error.
@@ -22,6 +31,8 @@ def embedding(weight, ids, *_options):
 
 
 KERNELS = {
+    operator.getitem: operator.getitem,  # It unpacks a tuple, such as layer_norm's.
+    aten.native_layer_norm.default: layer_norm,
     aten.add.Tensor: lambda a, b, alpha=1: a + alpha * b,
     aten.sub.Tensor: lambda a, b, alpha=1: a - alpha * b,
     aten.mul.Tensor: np.multiply,
