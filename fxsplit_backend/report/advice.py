@@ -92,7 +92,7 @@ def _place(node: Node) -> tuple[str, str | None, str | None]:
     if source is not None and not source.is_torchs and not library:
         return f"at {source}", str(source), None
     where = f"in the layer {block_pattern(path)}" if path else "in the model"
-    return where, source and str(source), library
+    return where, str(source) if source else None, library
 
 
 def _library(node: Node) -> str | None:

@@ -142,7 +142,7 @@ def _graph_breaks(graphs: list[Json], models: Sequence[Model], met: Met) -> list
     found: dict[tuple[str | None, int | None], Json] = {}
 
     def entry_for(graph_break: Json, model: Model | None) -> Json:
-        blank = {"ends_graphs": [], "runs_in_eager": [], "models": []}
+        blank: Json = {"ends_graphs": [], "runs_in_eager": [], "models": []}
         entry = found.setdefault((graph_break["file"], graph_break["line"]), graph_break | blank)
         if model is not None and model._asdict() not in entry["models"]:
             entry["models"].append(model._asdict())
