@@ -63,7 +63,8 @@ def _drawing(report: Json, index: int, targets: list[str]) -> Drawing:
         sources.append(ending)
         groups.append(Group("eager", "Python goes on from here", [_BREAK], HOST))
     return Drawing(
-        title=f"graph {index}: {graph['kind']}, {words.count_of(graph['calls'], 'call')}",
+        title=f"graph {index}{views.whose(report, index)}: {graph['kind']}, "
+        + words.count_of(graph["calls"], "call"),
         nodes=nodes,
         sources=sources,
         groups=groups,
