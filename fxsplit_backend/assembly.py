@@ -27,7 +27,7 @@ def assemble(
         listeners.append(report_file(options.report))
     targets = targets or targets_for(captured.graph, captured.kind, options)
     compiled = CompiledGraph(captured, targets, listeners, stored)
-    warn_if_unreached(captured, compiled.plan)
+    warn_if_unreached(captured, compiled.plan, follows_a_break=bool(stored and stored.notes.breaks))
     return compiled
 
 

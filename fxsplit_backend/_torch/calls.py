@@ -18,7 +18,7 @@ from fxsplit_backend._torch.dynamo import graph_break_after
 from fxsplit_backend._torch.results import traces_the_outermost
 from fxsplit_backend._torch.thread_patch import ThreadPatch
 
-_OURS = __name__.partition(".")[0] + "."
+_SERVING = __name__.partition(".")[0] + ".serving."
 #: Code that asks one of these may do something in eager that its trace does not show.
 _ASKS_IF_TRACED = {"is_compiling", "is_dynamo_compiling"}
 
@@ -48,7 +48,7 @@ class CompiledCall:
     @property
     def _is_accelerated(self) -> bool:
         """`accelerate` compiles a function of ours, which takes the module and has its name."""
-        return str(getattr(self.function, "__globals__", {}).get("__name__")).startswith(_OURS)
+        return str(getattr(self.function, "__globals__", {}).get("__name__")).startswith(_SERVING)
 
     @property
     def module(self) -> Module | None:

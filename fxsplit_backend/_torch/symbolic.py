@@ -15,7 +15,8 @@ def hint(size: Any) -> int:
     if not isinstance(size, torch.SymInt):
         return int(size)
     if size.node.hint is not None:
-        return int(size.node.hint)
+        is_ragged = isinstance(size.node.hint, torch.SymInt)
+        return 2 if is_ragged else int(size.node.hint)
     shapes, expr = size.node.shape_env, size.node.expr
     known = shapes.backed_var_to_val
     return int(expr.xreplace({symbol: known.get(symbol, 2) for symbol in expr.free_symbols}))

@@ -1,5 +1,6 @@
 """Whether a target would take a node that it has refused, if its sizes or its dtype were others."""
 
+import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ from torch.fx.node import map_aggregate
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.symbolic import fake_tensor, with_sizes
+from fxsplit_backend._torch.tracing import MustNotTrace
 from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.graph.values import tensors_of, value_of
 from fxsplit_backend.plan.data import Plan, Refusal
@@ -34,14 +36,18 @@ class WhatIf:
 
     def cause_of(self, refusal: Refusal) -> Cause | None:
         """What alone keeps the node off the target, if that is not its operator."""
-        if refusal.rule != "target":
+        if refusal.rule != "target" or refusal.target not in self._targets:
             return None
         node, key = self._nodes[refusal.node], (refusal.target, refusal.op, refusal.reason)
         tensors = [t for each in (node, *node.all_input_nodes) for t in tensors_of(each)]
+        if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
+            return None
         has_float64 = any(tensor.dtype is torch.float64 for tensor in tensors)
         if (key, has_float64) not in self._causes:
-            found = self._find(self._targets[refusal.target], node, has_float64)
-            self._causes[key, has_float64] = found
+            self._causes[key, has_float64] = None
+            with contextlib.suppress(MustNotTrace):  # A target may take the copy apart to judge it.
+                found = self._find(self._targets[refusal.target], node, has_float64)
+                self._causes[key, has_float64] = found
         return self._causes[key, has_float64]
 
     def _find(self, target: Target, node: Node, has_float64: bool) -> Cause | None:
@@ -71,7 +77,7 @@ def _copy(node: Node, change: Callable[[Any], Any]) -> Node:
     given = {source: argument(source) for source in node.all_input_nodes}
     arguments: Any = map_arg(map_aggregate((node.args, node.kwargs), change), given.__getitem__)
     copy = graph.create_node(node.op, node.target, *arguments)
-    copy.meta = {**node.meta, "val": _torch.tree_map(change, value_of(node))}
+    copy.meta["val"] = _torch.tree_map(change, value_of(node))
     graph.output(copy)
     return copy
 
@@ -80,6 +86,6 @@ def _in_float32(value: Any) -> Any:
     if value is torch.float64:
         return torch.float32
     mode = getattr(value, "fake_mode", None)
-    if mode is None or value.dtype is not torch.float64 or value.layout is not torch.strided:
+    if mode is None or value.dtype is not torch.float64:
         return value
     return fake_tensor(mode, torch.float32, value.device, [*value.shape, *value.stride(), 0])

@@ -95,7 +95,7 @@ class ModuleTimes:
         if not self.kernels:
             return "No piece ran on an engine with counters; openvino and onnxruntime have them."
         return (
-            f"The engine's kernels take {_seconds(self.kernels) * 1e3:.3f} ms a call, and "
+            f"With counters on, kernels take {_seconds(self.kernels) * 1e3:.3f} ms a call, and "
             f"{words.percent(self.attributed_share)} of that is attributed to a module. "
             "A module's time leaves out its children's."
         )

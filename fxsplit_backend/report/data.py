@@ -86,6 +86,7 @@ def _time(recording: Recording, records: Sequence[GraphRecord]) -> Json:
         "total": sum(seconds[place] for place in PLACES),
         "left_out": seconds[OWN],
         "earlier": earlier,
+        "calls_waited": any(not trace.is_in_a_warm_up for trace in list(recording.traces)),
         "graphs": graphs,
     }
 

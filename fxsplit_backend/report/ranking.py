@@ -1,5 +1,6 @@
 """Joins all graphs' changes into advice, drops what gains nothing, and puts the rest in words."""
 
+import functools
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -94,9 +95,7 @@ def _sentence(item: Json, places: Sequence[tuple[Any, ...]]) -> str:
         action = f"at {where}, {remedy}" if remedy else f"remove the graph break at {where}"
         return f"{action}: that would let a piece go on past that line."
 
-    def named(kind: str) -> list[str]:
-        return list(dict.fromkeys(f"{op} {at}" for own, op, at, *_ in places if own == kind))
-
+    named = functools.partial(_operators, places)
     if "library" in subjects:
         cost = f"{_moved(item)} on the host"
         if (before := item["pieces_before"]) > (after := item["pieces_after"]):
@@ -127,6 +126,19 @@ def _sentence(item: Json, places: Sequence[tuple[Any, ...]]) -> str:
         cost = f", but make {after} pieces of {before}" if after > before else ""
         effects.append(f"take {_moved(item)} off the host{cost}")
     return f"{'; and '.join(actions)}: that would {' and '.join(effects)}."
+
+
+def _operators(places: Sequence[tuple[Any, ...]], kind: str) -> list[str]:
+    """Each once, at its weightiest place. Other lines follow, and other layers are counted."""
+    found: dict[str, dict[str, None]] = {}
+    for _, op, where, *_ in (place for place in places if place[0] == kind):
+        found.setdefault(op, {})[where] = None
+    named = []
+    for op, (first, *others) in found.items():
+        are_lines = all(where.startswith("at ") for where in others)
+        also = listed(others, 2) if are_lines else f"in {count_of(len(others), 'other place')}"
+        named.append(f"{op} {first}" + f" (and {also})" * bool(others))
+    return named
 
 
 def _moved(item: Json) -> str:

@@ -16,6 +16,7 @@ from fxsplit_backend.report.whole_call import WholeCall
 from fxsplit_backend.runtime.events import OWN, GraphNotes, Listener, Span, listening_to_all_graphs
 from fxsplit_backend.runtime.piece import HostPiece
 from fxsplit_backend.runtime.steps import Step
+from fxsplit_backend.runtime.worker import WORKER
 
 
 @dataclass
@@ -35,12 +36,13 @@ class GraphRecord:
     pieces: dict[Hashable, Piece] = field(default_factory=dict)
 
 
-class Trace(NamedTuple):
-    """A time of tracing. Its `seconds` leave out whatever else was timed between its ends."""
+class TracingTime(NamedTuple):
+    """Its `seconds` leave out whatever else was timed between its ends."""
 
     start: float
     end: float
     seconds: float
+    is_in_a_warm_up: bool
 
 
 class Recording(Listener):
@@ -56,7 +58,7 @@ class Recording(Listener):
         self._eager_calls: Counter[tuple[str, str]] = Counter()
         self._lock = threading.Lock()
         self.news = 0
-        self.clock, self.traces = Clock(), list[Trace]()
+        self.clock, self.traces = Clock(), list[TracingTime]()
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -81,7 +83,7 @@ class Recording(Listener):
         start = time.perf_counter()
 
         def as_a_trace(seconds: float) -> dict[str, float]:
-            self.traces.append(Trace(start, time.perf_counter(), seconds))
+            self.traces.append(TracingTime(start, time.perf_counter(), seconds, bool(WORKER.waits)))
             return {place: seconds}
 
         return self.clock.span(as_a_trace if place == "tracing" else place)

@@ -32,7 +32,7 @@ def _compiling(time: Json) -> list[str]:
     earlier, verbs = time.get("earlier", {}), {"tracing": "trace", "lowering": "lower"}
     parts = [f"{words.duration(earlier[k])} to {v}" for k, v in verbs.items() if earlier.get(k)]
     lines = [f"Before that, its graphs took {' and '.join(parts)}."] if parts else []
-    if time["tracing"]:
+    if time.get("calls_waited"):
         lines.append("To compile before serving, make such calls inside fxsplit.warm_up().")
     return lines
 

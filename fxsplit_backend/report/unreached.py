@@ -30,15 +30,18 @@ class _Seen:
 _seen = weakref.WeakKeyDictionary[Any, _Seen]()
 
 
-def warn_if_unreached(captured: CapturedGraph, plan: Plan) -> None:
-    """A later graph of the same call may reach the target, so the verdict waits for its end."""
+def warn_if_unreached(captured: CapturedGraph, plan: Plan, *, follows_a_break: bool) -> None:
+    """Another graph of the same call may reach the target, so the verdict waits for its end.
+
+    Outside a call, as in `load`, only a graph that is a whole model is judged.
+    """
     if captured.options.targets == "auto" or captured.kind == "backward":
         return
     context = _torch.compile_context()
     seen = _Seen() if context is None else _seen.setdefault(context, _Seen())
     seen.new.append(plan)
     judge = functools.partial(_judge, captured, seen)
-    if not after_compiled_call(judge) and captured.graph_break is None:
+    if not after_compiled_call(judge) and not (captured.graph_break or follows_a_break):
         judge()
 
 

@@ -54,7 +54,7 @@ class WholeCall:
         return (
             self._graph.is_the_whole_call
             and convention is not None
-            and not convention.written
+            and not (convention.written or convention.grad_mode is not None)
             and all(target.abilities.is_timed_on_cpu for target in targets)
             and not any(is_opaque(n) or is_random(n) or acts_on_the_world(n) for n in nodes)
             and all(tensor.is_cpu for node in nodes for tensor in tensors_of(node))

@@ -2,9 +2,9 @@
 
 import contextlib
 import math
-import time
 import traceback
 from collections.abc import Iterator
+from time import perf_counter
 
 import torch
 
@@ -46,9 +46,9 @@ def check(
     module = example.module
     before = RandomState(generators_of(module))
     originals = _copies_of_inputs(example) if compare else []
-    start, got = time.perf_counter(), engine.run(example.inputs)
+    start, got = perf_counter(), engine.run(example.inputs)
     if times is not None:
-        times.append(time.perf_counter() - start)
+        times.append(perf_counter() - start)
     wrote = _undo_writes(originals)
     count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
     if isinstance(got, Declined | Fault):

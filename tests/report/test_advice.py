@@ -149,9 +149,11 @@ def test_accelerate_spares_a_recompile_and_a_warm_up_the_tracing():
     report = recorded(torch.compile(model, backend="fxsplit"), *calls)
     assert graphs(report) == 2 and "fxsplit.accelerate" in advice(report, "recompile")["text"]
     assert "fxsplit.warm_up()" in str(report)
-    with fxsplit.warm_up():
-        fxsplit.accelerate(model)(X)
-    report = recorded(model, *calls)
+    with fxsplit.record() as report:
+        with fxsplit.warm_up():
+            fxsplit.accelerate(model)(X)
+        for args in calls:
+            model(*args)
     assert graphs(report) == 1 and not advice(report, "recompile") and "warm_up" not in str(report)
 
 
@@ -281,3 +283,20 @@ def test_float64_is_blamed_and_not_the_operators_that_have_it():
     assert [piece["target"] for piece in pieces_of(fxsplit.preview(model.float(), X))] == [
         "openvino"
     ]
+
+
+def test_an_operator_on_two_lines_is_named_once():
+    def program(x):
+        small = x[:1].erf()
+        return (x + small).erf()
+
+    line = program.__code__.co_firstlineno
+    places = f"at test_advice.py:{line + 2} (and at test_advice.py:{line + 1}), or write it"
+    assert f"aten.erf.default {places}" in texts_of(report_of(program, "erf"))[0]
+
+
+def test_a_jagged_tensors_graph_gets_advice():
+    x = torch.nested.nested_tensor([X[:1], X[1:]], layout=torch.jagged)
+    options = {"targets": [Picky("erf")]}
+    report = fxsplit.preview(lambda x: x.sin().erf(), (x,), options=options, dynamic=True)
+    assert "accept aten.erf.default" in texts_of(report)[0]

@@ -75,8 +75,9 @@ def test_the_figures_of_a_real_run_are_parts_of_one_time(accelerated):
 def ticks(monkeypatch):
     """The clock stands still but for what a test adds to `now`."""
     fake = types.SimpleNamespace(now=1.0, perf_counter=lambda: fake.now)
-    for module in ("report.clock", "report.recording", "runtime.piece", "verify.check"):
+    for module in ("report.clock", "report.recording", "runtime.piece"):
         monkeypatch.setattr(f"fxsplit_backend.{module}.time", fake)
+    monkeypatch.setattr("fxsplit_backend.verify.check.perf_counter", fake.perf_counter)
     return fake
 
 
@@ -251,7 +252,7 @@ EFFECTS = {
 }
 
 
-@pytest.mark.parametrize("effect", [*EFFECTS, "a late hook", "an outer function"])
+@pytest.mark.parametrize("effect", [None, *EFFECTS, "a late hook", "an outer function"])
 def test_a_call_with_an_effect_is_never_repeated(effect, repeats):
     def outer(x):
         print(end="")
@@ -263,4 +264,5 @@ def test_a_call_with_an_effect_is_never_repeated(effect, repeats):
     if effect == "a late hook":
         model.register_forward_hook(lambda *_: None)
     report = recorded(fast, *[(X.clone(),)] * 4)
-    assert pieces_of(report) and not repeats and "eager's speed" not in str(report)
+    assert pieces_of(report)
+    assert bool(repeats) == ("eager's speed" in str(report)) == (effect is None)

@@ -84,7 +84,17 @@ def test_require_full_fails_for_a_layer_outside_every_graph(kind, layer):
     options, message = {"require_full": True}, rf"{layer} at test_headline.py:\d+"
     with pytest.raises(fxsplit.FxsplitError, match=message):
         fxsplit.preview(kind(), (X,), options=options)
-    model = fxsplit.accelerate(kind(), options)
+
+
+def test_require_full_fails_on_each_call_of_an_accelerated_model():
+    class Functional(nn.Linear):
+        def forward(self, x):
+            for _ in range(2):
+                x = nn.functional.linear(x if x.sum() > 0 else -x, self.weight)
+            return x
+
+    model = fxsplit.accelerate(Functional(8, 8), {"require_full": True})
+    message = r"linear at test_headline.py:\d+"
     for _ in range(2):
         with pytest.raises(fxsplit.FxsplitError, match=message):
             model(X)

@@ -98,6 +98,13 @@ def test_a_second_shape_that_leaves_the_target_is_told_of():
     assert "dynamic=False" in str(report) and "dynamic=True" not in str(report)
 
 
+class Broken(nn.Linear):
+    def forward(self, x):
+        x = F.linear(x, self.weight)
+        torch._dynamo.graph_break()
+        return x.median()
+
+
 def broken(x):
     x = x.erf()
     print(end="")
@@ -124,3 +131,14 @@ def test_a_model_gets_one_warning_if_none_of_its_graphs_reaches_the_first_target
     assert [message.partition(":")[0] for message in ours] == [
         "No node of broken reaches picky"
     ] * count
+
+
+def test_a_loaded_model_gets_no_warning_for_a_graph_after_its_break(tmp_path):
+    def accelerated():
+        return fxsplit.accelerate(Broken(8, 8).eval(), {"targets": ["openvino"]})
+
+    (model := accelerated())(x := torch.randn(4, 8))
+    fxsplit.save(model, tmp_path / "model")
+    with fxsplit.record() as report:
+        fxsplit.load(accelerated(), tmp_path / "model")(x)
+    assert [piece["target"] for piece in pieces(report)] == ["openvino", None]
