@@ -53,9 +53,9 @@ class _StandIn(Target):
 
 def changes(plan: Plan, options: Options) -> list[Json]:
     """For the likeliest obstacles, alone or together, the plan that there would be without them."""
-    work = {node: flops(node) for piece in plan.pieces for node in piece.nodes}
     if not (blocked := _obstacles(plan)):
         return []
+    work = {node: flops(node) for piece in plan.pieces for node in piece.nodes}
 
     def on_host(a_plan: Plan) -> list[Node]:
         return [node for piece in a_plan.pieces if piece.target is None for node in piece.nodes]

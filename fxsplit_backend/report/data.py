@@ -69,16 +69,19 @@ def _time(recording: Recording, records: Sequence[GraphRecord]) -> Json:
     for trace in list(recording.traces):
         own = [i for i, each in enumerate(tracings) if trace.start < (each.at or 0) < trace.end]
         shares.update(dict.fromkeys(own, trace.seconds / (len(own) or 1)))
+    # One trace may make several graphs, such as a forward and a backward one.
+    made = Counter(id(tracing.metrics) for tracing in tracings)
+    own_seconds = [each.seconds and each.seconds / made[id(each.metrics)] for each in tracings]
     graphs = [
         {
-            "trace_seconds": shares.get(index, tracing.seconds),
+            "trace_seconds": shares.get(index, own_seconds[index]),
             "cause": tracing.cause,
             "whole_call": copy.copy(records[index].whole_call.seconds),
         }
         for index, tracing in enumerate(tracings)
     ]
     earlier = {
-        "tracing": sum(each.seconds or 0 for each in tracings if (each.at or 0) < start),
+        "tracing": sum(own_seconds[i] or 0 for i, t in enumerate(tracings) if (t.at or 0) < start),
         "lowering": sum(record.lowered_earlier for record in records),
     }
     return {

@@ -43,9 +43,8 @@ def _on_gradients(report: Json) -> Iterator[Json]:
 def _on_slow_calls(report: Json) -> Iterator[Json]:
     for index, whole in times.whole_calls(report):
         if whole["compiled"] > whole["eager"] * MARGIN:
-            text = (
-                f"Do not compile {report['graphs'][index]['model']['name']} for calls this small,"
-            )
+            name = report["graphs"][index]["model"]["name"]
+            text = f"Do not compile {name} for calls this small,"
             text += " or use fxsplit.accelerate(model), which leaves it to eager if that is faster."
             yield _item("slow_call", text)
 
@@ -70,12 +69,9 @@ def _on_eager_code(report: Json) -> Iterator[Json]:
                 text = f"{instead}: that would compile the layers that {functions} calls."
                 yield _item("eager_code", text, where)
             if not library_of(each["file"] or ""):
-                text = (
-                    f"At {where or 'its line'}, {breaks.remedy(each) or 'remove the graph break'}"
-                )
-                yield _item(
-                    "eager_code", f"{text}: that would let Dynamo compile {functions}.", where
-                )
+                remedy = breaks.remedy(each) or "remove the graph break"
+                text = f"At {where or 'its line'}, {remedy}: that would let Dynamo compile "
+                yield _item("eager_code", f"{text}{functions}.", where)
 
 
 def _on_recompiles(report: Json, planned: list[Json]) -> Iterator[Json]:

@@ -11,7 +11,7 @@ from torch import nn
 
 import fxsplit_backend as fxsplit
 from fxsplit_backend.report.file import report_file
-from tests.report.samples import Stack, pieces_of, report_of
+from tests.report.samples import Picky, Stack, pieces_of, report_of
 from tests.report.test_headline import Looping, Recurrent, X, recorded
 
 pytestmark = pytest.mark.usefixtures("no_grad")
