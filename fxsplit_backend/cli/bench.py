@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import math
 import statistics
 import time
 from collections.abc import Callable
@@ -12,13 +11,14 @@ from typing import Any
 import torch
 
 from fxsplit_backend import _torch
+from fxsplit_backend.cli.callers import Caller, caller_for
 from fxsplit_backend.cli.errors import blamed_on
 from fxsplit_backend.cli.inputs import describe_call
-from fxsplit_backend.cli.models import add_model_arguments, load_model, with_inputs
+from fxsplit_backend.cli.models import add_model_arguments, is_hugging_face, load_model, with_inputs
 from fxsplit_backend.cli.options import add_option_arguments, options_from
 from fxsplit_backend.cli.output import add_output_arguments, show
-from fxsplit_backend.cli.samples import load_samples
-from fxsplit_backend.cli.timing import take_turns
+from fxsplit_backend.cli.samples import add_samples_argument, check_paths, read_samples
+from fxsplit_backend.cli.timing import add_seconds_argument, check_seconds, take_turns
 from fxsplit_backend.cli.trade import show_trade
 from fxsplit_backend.option_parser import TOLERANCES
 from fxsplit_backend.report import record
@@ -31,22 +31,14 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser("bench", help=summary, description=summary)
     add_model_arguments(parser)
     parser.add_argument("--dynamic", action="store_const", const=True, help="keep sizes symbolic")
-    parser.add_argument(
-        "--seconds", type=float, default=4.0, help="time for this long (default: 4)"
-    )
+    add_seconds_argument(parser, 4)
     parser.add_argument(
         "--precision",
         nargs="+",
         choices=["all", *TOLERANCES],
         help="compare these precisions' speed and error instead",
     )
-    parser.add_argument(
-        "--samples",
-        nargs="+",
-        type=Path,
-        metavar="FILE",
-        help="real inputs for --precision: a .txt with a text on each line, images, or a .pt",
-    )
+    add_samples_argument(parser)
     parser.add_argument(
         "--chart", type=Path, metavar="FILE", help="draw --precision's result as SVG"
     )
@@ -57,8 +49,7 @@ def add_parser(subparsers: Any) -> None:
 
 @torch.no_grad()
 def run(arguments: argparse.Namespace) -> None:
-    if not 0 < arguments.seconds < math.inf:
-        raise ValueError(f"--seconds must be a positive number, not {arguments.seconds:g}")
+    check_seconds(arguments.seconds)
     if arguments.device == "meta":
         raise ValueError("meta tensors compute nothing, so there is nothing to time: use preview")
     if arguments.precision:
@@ -79,7 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
     start = time.perf_counter()
     with (
         record(bandwidth=arguments.bandwidth) as report,
-        blamed_on(f"cannot compile {arguments.model}"),
+        blamed_on(f"cannot compile {arguments.model}", is_quiet=False),
     ):
         got = on_fresh_inputs(fast)
     first_call = time.perf_counter() - start
@@ -104,11 +95,12 @@ def _compare_precisions(arguments: argparse.Namespace) -> None:
         raise ValueError("--precision makes no single report to save; --chart saves its picture")
     if (chart := arguments.chart) and (chart.suffix.lower() != ".svg" or not chart.parent.is_dir()):
         raise ValueError(f"--chart takes an .svg file in a folder that exists, not {chart}")
-    arguments.option.append(("precision", "int8"))  # Without one, a tolerance is an error.
-    options = options_from(arguments)
+    options = options_from(arguments, precision="int8")  # Without one, a tolerance is an error.
     if arguments.samples:
-        samples = load_samples(arguments.samples, arguments.model)
-        model = with_inputs(arguments)[0]
+        check_paths(arguments.samples)
+        name, model = arguments.model, with_inputs(arguments)[0]
+        caller = caller_for(model, name) if is_hugging_face(name) else Caller(model)
+        samples = [caller.arguments([s]) for s in read_samples(arguments.samples, caller.kinds)[0]]
     else:
         model, args, kwargs = load_model(arguments)
         samples = [(args, kwargs)]

@@ -34,20 +34,22 @@ def one_line(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def blamed_on(what: str) -> Iterator[None]:
+def blamed_on(what: str, *, is_quiet: bool = True) -> Iterator[None]:
     """Around the user's own code or file: whatever it raises becomes "`what`: the cause".
 
-    Logging is off meanwhile, because torch logs a traceback before it raises.
+    If it `is_quiet`, logging is off meanwhile, because torch logs a traceback before it raises.
+    That hides progress too, so a call is tried in eager before it is compiled without.
     """
     before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
+    logging.disable(logging.ERROR if is_quiet else before)
     try:
         yield
     except Exception as error:
         cause = getattr(error, "inner_exception", error)  # Dynamo wraps a backend's error.
         if isinstance(cause, FxsplitError):
             raise cause from None
-        raise ValueError(f"{what}: {type(cause).__name__}: {one_line(cause)}") from error
+        kind = f"{type(cause).__name__}: " * (type(cause) not in (ValueError, ImportError))
+        raise ValueError(f"{what}: {kind}{one_line(cause)}") from error
     finally:
         logging.disable(before)
 

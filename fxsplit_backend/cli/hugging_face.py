@@ -1,7 +1,6 @@
 """Models by their Hugging Face names, and the inputs that their configurations imply."""
 
 import dataclasses
-import functools
 import importlib.util
 import inspect
 import json
@@ -13,9 +12,10 @@ import torch
 
 from fxsplit_backend.cli.errors import blamed_on
 from fxsplit_backend.cli.inputs import InputSpec
-from fxsplit_backend.errors import nearest
+from fxsplit_backend.errors import nearest, warn
 
 _SENTENCE_CLASSES = ("SentenceTransformer", "CrossEncoder", "SparseEncoder")
+_CROSS_ENCODER_KEYS = {"sbert_ce_default_activation_function", "sentence_transformers"}
 _TOKENS = 32
 _DECODER_TOKENS = 8
 
@@ -49,9 +49,16 @@ def load(name: str, device: str | None, dtype: torch.dtype | str = torch.float32
 def load_as_served(name: str, kind: str | None, device: str | None) -> Any:
     """As the class named `kind` loads it by default, in the checkpoint's own dtype."""
     transformers = _transformers(name)
-    if kind is None and importlib.util.find_spec("sentence_transformers"):
+    if kind is None:
         with blamed_on(f"cannot load {name!r} as a Hugging Face model"):
             kind = _sentence_class(name, transformers)
+        if kind and not importlib.util.find_spec("sentence_transformers"):
+            warn(
+                f"{name} is a {kind}, but sentence-transformers is not installed, so it is built "
+                "for transformers' own class. A service that uses sentence-transformers cannot "
+                "load that file."
+            )
+            kind = None
     if kind is None:
         return load(name, device, "auto")
     if kind in _SENTENCE_CLASSES:
@@ -64,10 +71,20 @@ def load_as_served(name: str, kind: str | None, device: str | None) -> Any:
 
 
 def _sentence_class(name: str, transformers: Any) -> str | None:
-    """sentence-transformers saves this file with each model, and lately its class in it."""
-    lenient = {"_raise_exceptions_for_missing_entries": False}
-    path = transformers.utils.cached_file(name, "config_sentence_transformers.json", **lenient)
-    return path and json.loads(Path(path).read_bytes()).get("model_type", _SENTENCE_CLASSES[0])
+    """The class of sentence-transformers that saved the checkpoint, if one did.
+
+    It writes modules.json, and lately names the class. Older cross-encoders have neither, but a
+    key in their configuration.
+    """
+
+    def read(file: str) -> Any:
+        lenient = {"_raise_exceptions_for_missing_entries": False}
+        path = transformers.utils.cached_file(name, file, **lenient)
+        return json.loads(Path(path).read_bytes()) if path else {}
+
+    if (own := read("config_sentence_transformers.json")) or read("modules.json"):
+        return own.get("model_type", "SentenceTransformer")
+    return "CrossEncoder" if _CROSS_ENCODER_KEYS & read("config.json").keys() else None
 
 
 def tokenizer_of(name: str, *, pads_left: bool) -> Any:
@@ -78,14 +95,10 @@ def tokenizer_of(name: str, *, pads_left: bool) -> Any:
     return tokenizer
 
 
-def image_inputs(name: str, path: Path) -> Any:
-    image = importlib.import_module("transformers.image_utils").load_image(str(path.resolve(True)))
-    return _image_processor(name)(image, return_tensors="pt")
-
-
-@functools.cache
-def _image_processor(name: str) -> Any:
-    return _transformers(name).AutoImageProcessor.from_pretrained(name)
+def processor_of(name: str, kind: str) -> Any:
+    """`kind` is AutoImageProcessor or AutoFeatureExtractor."""
+    with blamed_on(f"cannot load the {kind} of {name!r} (or give saved calls as samples)"):
+        return getattr(_transformers(name), kind).from_pretrained(name)
 
 
 def complete_inputs(model: Any, given: Sequence[InputSpec]) -> list[InputSpec]:

@@ -1,6 +1,7 @@
 """Turns the command line's MODEL and `--input` into a model and the arguments to call it with."""
 
 import argparse
+import copy
 import importlib
 import operator
 import os
@@ -20,6 +21,7 @@ from fxsplit_backend.cli import hugging_face
 from fxsplit_backend.cli.errors import blamed_on
 from fxsplit_backend.cli.inputs import InputSpec, describe_call
 from fxsplit_backend.errors import nearest
+from fxsplit_backend.serving.modules import models_in
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
@@ -59,6 +61,12 @@ def load_model(namespace: argparse.Namespace) -> Call:
     with blamed_on(f"{namespace.model} fails on {call}"), torch.no_grad():
         model(*args, **kwargs)
     return model, args, kwargs
+
+
+def twin_of(thing: Any) -> Any:
+    """A copy of a model, or of an object that holds some, with the same weights and buffers."""
+    tensors = [t for model in models_in(thing) for t in (*model.parameters(), *model.buffers())]
+    return copy.deepcopy(thing, {id(tensor): tensor for tensor in tensors})
 
 
 def is_hugging_face(name: str) -> bool:

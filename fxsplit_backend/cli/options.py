@@ -41,9 +41,12 @@ def add_option_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def options_from(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Checked here, so that a misspelt option fails before a model is loaded."""
-    flags = {key: getattr(arguments, key) for key in (*_LISTS, *_NUMBERS, *_SWITCHES)}
+def options_from(arguments: argparse.Namespace, **own: Any) -> dict[str, Any]:
+    """Checked here, so that a misspelt option fails before a model is loaded.
+
+    `own` are the values of flags that only one command has.
+    """
+    flags = {key: getattr(arguments, key) for key in (*_LISTS, *_NUMBERS, *_SWITCHES)} | own
     options = dict(arguments.option) | {k: value for k, value in flags.items() if value is not None}
     parse_options(options)
     return options

@@ -1,5 +1,7 @@
 """Times calls in turns, so that a drift in the machine's speed falls on all of them."""
 
+import argparse
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -7,6 +9,17 @@ from collections.abc import Callable, Sequence
 import torch
 
 ROUNDS = 7
+
+
+def add_seconds_argument(parser: argparse.ArgumentParser, default: int) -> None:
+    parser.add_argument(
+        "--seconds", type=float, default=default, help=f"time for this long (default: {default})"
+    )
+
+
+def check_seconds(seconds: float) -> None:
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"--seconds must be a positive number, not {seconds:g}")
 
 
 def take_turns(calls: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:

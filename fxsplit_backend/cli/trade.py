@@ -1,7 +1,6 @@
 """`fxsplit bench --precision`: speed against error, for each precision."""
 
 import argparse
-import copy
 import functools
 import math
 import statistics
@@ -14,6 +13,7 @@ import torch
 
 from fxsplit_backend import _torch
 from fxsplit_backend.cli.errors import blamed_on
+from fxsplit_backend.cli.models import twin_of
 from fxsplit_backend.cli.samples import Arguments
 from fxsplit_backend.cli.timing import take_turns
 from fxsplit_backend.errors import FxsplitWarning
@@ -55,11 +55,12 @@ def show_trade(
     module = model if isinstance(model, torch.nn.Module) else _Function(model)
     with blamed_on(f"{arguments.model} fails on a sample"):
         want = _results(module, tests)
+        for args, kwargs in typical:
+            module(*args, **kwargs)
     runners, facts = {"eager": module}, {"eager": (0.0, 0)}
     for label, settings in _settings(arguments.precision, options).items():
-        weights = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
-        fast = accelerate(copy.deepcopy(module, weights), settings, dynamic=arguments.dynamic)
-        with blamed_on(f"cannot compile {arguments.model}"), record() as report:
+        fast = accelerate(twin_of(module), settings, dynamic=arguments.dynamic)
+        with blamed_on(f"cannot compile {arguments.model}", is_quiet=False), record() as report:
             said = _warm_up(fast, typical)
             error = max(map(precision_error, _results(fast, tests), want), default=0.0)
         pieces = [piece for graph in report.to_dict()["graphs"] for piece in graph["pieces"]]

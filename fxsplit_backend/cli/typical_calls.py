@@ -1,12 +1,13 @@
-"""The calls that `fxsplit build` warms a model up with, made as its users make them."""
+"""Chooses the calls that `fxsplit build` warms a model up with, and those that it measures on."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from fxsplit_backend.cli import hugging_face
-from fxsplit_backend.cli.inputs import InputSpec
+from fxsplit_backend.cli.callers import Caller, SampleCall
+from fxsplit_backend.cli.inputs import InputSpec, describe_call
 from fxsplit_backend.cli.models import tensors_for
+from fxsplit_backend.cli.samples import Arguments, Sample
 
 _TEXTS = (
     "A short one.",
@@ -17,43 +18,51 @@ _TEXTS = (
     "She plays the cello in a small orchestra.",
     "Which planet is closest to the sun?",
     "The meeting was moved to Thursday because half of the team was away at a conference.",
+    "Is the museum open on Mondays?",
+    "Add the eggs one at a time, and beat well after each.",
 )
-#: Padded, single and equally long: a model may take another path for each.
-_BATCHES = (list(_TEXTS), [_TEXTS[1]], [_TEXTS[2]] * 3)
-_NEW_TOKENS = 4
-
-Calls = list[Callable[[], Any]]
+#: One sample in so many is kept out of the warm-up.
+_KEPT_OUT = 4
+_BATCH = 4
 
 
-def for_object(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Calls:
-    """With no arguments, it has to be an object that takes text."""
+@dataclass(frozen=True)
+class TypicalCalls:
+    """Each test has one sample. Of few samples none is `kept_out`, and all are tests too."""
+
+    warming: list[SampleCall]
+    tests: list[SampleCall]
+    kept_out: int
+
+
+def typical_calls(caller: Caller, samples: Sequence[Sample]) -> TypicalCalls:
+    kept_out = len(samples) // _KEPT_OUT
+    warming = samples[: len(samples) - kept_out]
+    batches = [[sample] for sample in warming if sample.kind != "text"]
+    if texts := [sample for sample in warming if sample.kind == "text"]:
+        # Padded, single and equally long: a model may take another path for each.
+        batches += [texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH)]
+        batches += [texts[-1:], texts[:1] * 3]
+    tests = [caller.call([sample]) for sample in samples[len(warming) :] or samples]
+    return TypicalCalls(list(map(caller.call, batches)), tests, kept_out)
+
+
+def stand_ins(caller: Caller, given: Arguments, specs: Sequence[InputSpec]) -> list[Sample]:
+    """The samples when the user has none: a factory's call, sentences, or random tensors.
+
+    `specs` are for a transformers model.
+    """
+    model, (args, kwargs) = caller.model, given
+    is_made_up = hasattr(model, "main_input_name") and (specs or "text" not in caller.kinds)
+    if is_made_up and not (args or kwargs):
+        args, kwargs = tensors_for(
+            hugging_face.complete_inputs(model, specs), (model, (), {}), None
+        )
     if args or kwargs:
-        return [partial(model, *args, **kwargs)]
-    if hasattr(model, "rank") and hasattr(model, "predict"):
-        return [partial(model.predict, [(_TEXTS[2], text) for text in b]) for b in _BATCHES]
-    if hasattr(model, "tokenizer"):
-        return [partial(getattr(model, "encode", model), batch) for batch in _BATCHES]
-    raise ValueError(f"give the inputs of the {type(model).__name__} with --input")
-
-
-def for_checkpoint(model: Any, name: str, specs: Sequence[InputSpec]) -> Calls:
-    if not hasattr(model, "main_input_name"):
-        return for_object(model, (), {})
-    if specs or model.main_input_name != "input_ids":
-        complete = hugging_face.complete_inputs(model, specs)
-        batches = [tensors_for(complete, (model, (), {}), None)[1]]
-    else:
-        tokenizer = hugging_face.tokenizer_of(name, pads_left=_is_decoder(model))
-        batches = [
-            tokenizer(b, padding=True, return_tensors="pt").to(model.device) for b in _BATCHES
-        ]
-    if not model.can_generate():
-        return [partial(model, **batch) for batch in batches]
-    for batch in batches:
-        batch.pop("decoder_input_ids", None)
-    lengths = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
-    return [partial(model.generate, **batch, **lengths) for batch in batches]
-
-
-def _is_decoder(model: Any) -> bool:
-    return bool(model.can_generate() and not model.config.is_encoder_decoder)
+        return [Sample("saved call", describe_call(args, kwargs), (args, kwargs))]
+    if "text" not in caller.kinds:
+        raise ValueError(f"give the inputs of the {type(model).__name__} with --samples or --input")
+    return [
+        Sample("text", "a built-in sentence", (_TEXTS[2], text) if caller.takes_pairs else text)
+        for text in _TEXTS
+    ]

@@ -1,0 +1,131 @@
+"""Measures a model that `fxsplit build` has compiled against eager, and puts that into words."""
+
+import functools
+import math
+import operator
+import statistics
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fxsplit_backend import _torch
+from fxsplit_backend.cli.callers import SampleCall
+from fxsplit_backend.cli.timing import ROUNDS, take_turns
+from fxsplit_backend.cli.typical_calls import TypicalCalls
+from fxsplit_backend.options import Options
+from fxsplit_backend.report import record, words
+from fxsplit_backend.report.nodes import Json
+from fxsplit_backend.serving.modules import models_in
+from fxsplit_backend.verify.measures import precision_error
+from fxsplit_backend.weights.saved_state import SavedState
+
+
+def precision_in_words(report: Json, precision: str | None) -> str:
+    """What the warm-up's `report` says of the `precision` that was asked for."""
+    if precision is None:
+        return "the model's own"
+    pieces = _acc_pieces(report)
+    notes = [piece["notes"].get("precision", {}) for piece in pieces]
+    shares = sorted(note["share_of_layers"] for note in notes if "share_of_layers" in note)
+    if not shares:
+        reasons = dict.fromkeys(note["because"] for note in notes if "because" in note)
+        because = "; ".join(reasons) or "no piece on an engine has been lowered"
+        return f"the model's own, and no layer in {precision}: {because}"
+    # A layer that is in several graphs, such as a prompt's and a step's, counts once.
+    if layers := functools.reduce(operator.or_, map(_layers, report["graphs"])):
+        counts = Counter(kind for _, kind in layers.elements())
+        lowered = [
+            f"{kind} in {count}" for kind, count in sorted(counts.items()) if kind != "float"
+        ]
+        said = f"{words.listed(lowered)} of {words.count_of(layers.total(), 'layer')}"
+        said += f", and {counts['float']} left in float" * bool(counts["float"])
+    else:
+        span = dict.fromkeys(map(words.percent, (shares[0], shares[-1])))
+        said = f"{precision} in {' to '.join(span)} of the layers"
+    if others := len(pieces) - len(shares):
+        said += f"; {others} of {len(pieces)} acc pieces stay wholly in float"
+    return said
+
+
+def measured(
+    model: Any, eager: Any, calls: TypicalCalls, options: Options, seconds: float
+) -> dict[str, str]:
+    """The error and the speed of `model` on the tests, in words by their labels."""
+    with undoing(eager, calls.tests):
+        wanted = [_numbers(call, eager) for call in calls.tests]
+    with record() as report:
+        pairs = zip(calls.tests, wanted, strict=True)
+        errors = [_error(_numbers(call, model), want) for call, want in pairs if want]
+    facts = {"error": _errors_in_words(errors, options, bool(calls.kept_out))}
+    pieces = _acc_pieces(report.to_dict())
+    if reasons := [reason for piece in pieces for reason in piece["calls"]["host_reasons"]]:
+        facts["host"] = f"it served some of those calls: {'; '.join(dict.fromkeys(reasons))}"
+    return facts | {"speed": _speed_in_words(model, eager, calls.tests, seconds)}
+
+
+def undoing(eager: Any, calls: Sequence[SampleCall]) -> SavedState:
+    """Puts back what `calls` change: their arguments, and buffers that a twin shares."""
+    weights = [weight for model in models_in(eager) for weight in model.parameters()]
+    return SavedState(eager, [call.arguments for call in calls], without=weights)
+
+
+def _acc_pieces(report: Json) -> list[Json]:
+    return [piece for graph in report["graphs"] for piece in graph["pieces"] if piece["target"]]
+
+
+def _layers(graph: Json) -> Counter[tuple[str, str]]:
+    """By their names, and the first word of their precisions."""
+    layers = (layer for piece in graph["pieces"] for layer in piece["notes"].get("layers", ()))
+    return Counter((x["layer"], x["precision"].replace(",", " ").split()[0]) for x in layers)
+
+
+def _error(got: Sequence[torch.Tensor], want: Sequence[torch.Tensor]) -> float:
+    return max(map(precision_error, got, want)) if len(got) == len(want) else math.inf
+
+
+def _numbers(call: SampleCall, model: Any) -> list[torch.Tensor]:
+    torch.manual_seed(0)
+    leaves = _torch.tree_leaves(call(model))
+    arrays = [
+        torch.as_tensor(x).clone() for x in leaves if isinstance(x, torch.Tensor | np.ndarray)
+    ]
+    floats = [float(x) for x in leaves if isinstance(x, float | np.floating)]
+    return arrays + [torch.tensor(floats)] * bool(floats)
+
+
+def _errors_in_words(errors: Sequence[float], options: Options, are_unseen: bool) -> str:
+    if not errors:
+        return "not measured, since the results hold no numbers"
+    said = f"{max(errors):.2g}"
+    if len(errors) > 1:
+        said = f"{statistics.median(errors):.2g} as a median and {said} at worst"
+    said += f", on {words.count_of(len(errors), 'sample')} that the warm-up "
+    said += "did not see" if are_unseen else "saw too"
+    if options.precision:
+        within = sum(error <= options.tolerance for error in errors)
+        said += f"; {within} within the tolerance of {options.tolerance:g}"
+    return said
+
+
+def _speed_in_words(model: Any, eager: Any, calls: Sequence[SampleCall], seconds: float) -> str:
+    """Times whole calls, as many of them as `seconds` allows."""
+    timed: list[SampleCall] = []
+    deadline = time.perf_counter() + seconds / ROUNDS / 2
+    while len(timed) < len(calls) and (not timed or time.perf_counter() < deadline):
+        timed.append(calls[len(timed)])
+        timed[-1](eager)
+
+    def run(runner: Any) -> None:
+        for call in timed:
+            call(runner)
+
+    rounds = take_turns([functools.partial(run, runner) for runner in (eager, model)], seconds)
+    before, after = (statistics.median(times) / len(timed) for times in zip(*rounds, strict=True))
+    return (
+        f"{before / after:.2f} times eager's: {words.duration(after)} for "
+        f"{words.duration(before)}, a sample at a time"
+    )
