@@ -130,8 +130,15 @@ def _sections_for(models: list[Module], file: archive.Archive) -> list[dict[str,
         if found := architecture.difference(
             section["architecture"], architecture.architecture_of(model)
         ):
-            raise ValueError(f"it was made for another architecture: {found}")
+            kind = type(model).__qualname__
+            hint = f". To build a Hugging Face model as a {kind}, give fxsplit build --class {kind}"
+            hint *= section["architecture"][0] != ["", kind] and _is_hugging_face(model)
+            raise ValueError(f"it was made for another architecture: {found}{hint}")
     return sections
+
+
+def _is_hugging_face(model: Module) -> bool:
+    return type(model).__module__.startswith(("transformers.", "sentence_transformers."))
 
 
 def _settings_in(section: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
