@@ -63,7 +63,18 @@ def page(placement: Json, traced: Trace) -> Page:
     nodes = [node | changes[node["name"]] for node in described if node["name"] in changes]
     drawing = Drawing(placement["model"]["name"], nodes, sources, groups)
     summary = [f"{_model(placement)}.", *_outlook(placement)]
-    return Page(_title(placement), summary, [drawing], _tables(placement, members))
+    tables = _tables(_with_every_layer(placement, traced), members)
+    return Page(_title(placement), summary, [drawing], tables, leading=len(tables))
+
+
+def _with_every_layer(placement: Json, traced: Trace) -> Json:
+    """A partition's `modules` are those with weights. One that has none is given its others."""
+    modules = {name_of(node): module_of(node) for node in traced.nodes}
+    partitions = [
+        each | {"modules": each["modules"] or [*filter(None, map(modules.get, each["nodes"]))]}
+        for each in placement["partitions"]
+    ]
+    return {**placement, "partitions": partitions}
 
 
 def _figures(placement: Json, partition: Json) -> dict[str, str]:
@@ -210,7 +221,7 @@ def _share(used: int, available: int) -> str:
 
 
 def _span(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} ... {names[-1]}"
+    return names[0] if len(set(names)) == 1 else f"{names[0]} ... {names[-1]}"
 
 
 def _time(seconds: float) -> str:

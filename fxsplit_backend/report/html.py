@@ -70,6 +70,7 @@ def _drawing(report: Json, index: int, targets: list[str]) -> Drawing:
         facts=facts,
         alerts=alerts,
         causes={r["node"]: r["cause"] for r in graph["refusals"] if r["cause"]},
+        places=[*targets, "host"],
     )
 
 
@@ -89,7 +90,8 @@ def _group(report: Json, index: int, piece: Json, targets: list[str], total: int
     if report["origin"] == "run":
         facts["calls"] = f"{calls['engine']} on the engine, {calls['host']} on the host"
     colour = HOST if target is None else targets.index(target)
-    return Group(piece["name"], caption, piece["nodes"], colour, facts | views.piece_facts(piece))
+    facts |= views.piece_facts(piece)
+    return Group(piece["name"], caption, piece["nodes"], colour, facts, place=target or "host")
 
 
 def _refused(report: Json) -> Table:

@@ -21,8 +21,9 @@ function link(drawing) {
     for (const input of node.inputs) input.users.push(node);
   }
   drawing.groups.forEach((group, position) => {
-    const colour = group.colour ?? position;
-    group.colour = colour < 0 ? "var(--host)" : PALETTE[colour % PALETTE.length];
+    group.colourIndex = group.colour ?? position;
+    group.isHost = group.colourIndex < 0;
+    group.colour = group.isHost ? "var(--host)" : PALETTE[group.colourIndex % PALETTE.length];
     group.nodes = group.nodes.map(name => byName.get(name)).filter(Boolean);
     group.nodes.sort((a, b) => a.index - b.index);
     for (const node of group.nodes) node.group = group;

@@ -39,13 +39,17 @@ class Table:
 
 @dataclass(frozen=True)
 class Group:
-    """A band of nodes, by name, in one colour: its position in the list, unless `colour` is set."""
+    """A band of nodes, by name, in one colour: its position in the list, unless `colour` is set.
+
+    `place` is where they run, as one of the drawing's `places`.
+    """
 
     name: str
     caption: str
     nodes: Sequence[str]
     colour: int | None = None
     facts: Mapping[str, str] = field(default_factory=dict)
+    place: str = ""
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,8 @@ class Drawing:
     """`nodes` and `sources` are as in a report's JSON. Groups are drawn from top to bottom.
 
     A click on a node shows its `facts`. One with an `alert` stands out, and shows that first;
-    `causes` names, for a node, the node that is to blame for it.
+    `causes` names, for a node, the node that is to blame for it. A search for one of `places`
+    finds the nodes that run there, and no others.
     """
 
     title: str
@@ -63,6 +68,7 @@ class Drawing:
     facts: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     alerts: Mapping[str, str] = field(default_factory=dict)
     causes: Mapping[str, str] = field(default_factory=dict)
+    places: Sequence[str] = ()
 
     @staticmethod
     def of_graph(

@@ -19,7 +19,10 @@ from fxsplit_backend.runtime.events import GraphNotes
 from tests.report.samples import ERF_CODE, ERF_SOURCE, Block, Picky, Stack, report_of
 
 webdriver = pytest.importorskip("selenium.webdriver")
+WebDriverWait = pytest.importorskip("selenium.webdriver.support.wait").WebDriverWait
 CSS = "css selector"
+UPRIGHT, SIDEWAYS, DESK = (390, 720), (844, 390), (1280, 800)
+on_every_screen = pytest.mark.parametrize("screen", [UPRIGHT, SIDEWAYS, DESK], ids=str)
 
 
 @pytest.fixture(scope="module")
@@ -38,12 +41,15 @@ def chromium():
 
 @pytest.fixture
 def show(chromium, tmp_path):
-    def show(html):
+    def show(html, screen=None):
+        if screen:
+            resize(chromium, screen)
         (tmp_path / "page.html").write_text(html, encoding="utf-8")
         chromium.get((tmp_path / "page.html").as_uri())
         return chromium
 
     yield show
+    chromium.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
     # Script errors land in the log, and so does any load that the page's policy has to block.
     assert chromium.get_log("browser") == []
     assert chromium.execute_script("return performance.getEntriesByType('resource')") == []
@@ -53,8 +59,52 @@ def text_of(page, selector):
     return page.find_element(CSS, selector).text
 
 
-def click_node(page, name):
+def texts_of(page, selector):
+    script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
+    return page.execute_script(script, selector)
+
+
+def resize(page, screen):
+    metrics = {"width": screen[0], "height": screen[1], "deviceScaleFactor": 1}
+    page.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics | {"mobile": screen != DESK})
+
+
+def settle(page):
     page.execute_async_script("requestAnimationFrame(() => requestAnimationFrame(arguments[0]))")
+
+
+def press(page, *keys):
+    webdriver.ActionChains(page, duration=0).send_keys(*keys).perform()
+    return page.switch_to.active_element
+
+
+def search_for(page, words):
+    (search := page.find_element(CSS, "#search")).clear()
+    search.send_keys(words)
+    return texts_of(page, "#results button")
+
+
+def is_in_view(page, element):
+    """Whether its top and its bottom are on the screen, with nothing over them."""
+    script = """
+        const {left, width, top, bottom} = arguments[0].getBoundingClientRect();
+        const at = y => document.elementFromPoint(left + width / 2, y);
+        return [top + 3, bottom - 3].every(y => arguments[0].contains(at(y)));"""
+    return page.execute_script(script, element)
+
+
+def clipped(page, selector):
+    """The texts that do not fit their boxes."""
+    script = """
+        return [...document.querySelectorAll(arguments[0])]
+          .filter(e => e.scrollWidth > e.clientWidth + 1 || e.scrollHeight > e.clientHeight + 2)
+          .map(e => e.textContent);"""
+    assert page.find_elements(CSS, selector)
+    return page.execute_script(script, selector)
+
+
+def click_node(page, name):
+    settle(page)
     page.find_element(CSS, f".node[data-name={name}]").click()
 
 
@@ -161,37 +211,196 @@ def test_a_graph_break_is_drawn_explained_and_found(show, many_pieces):
         assert words in text_of(page, "#details")
 
 
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = Block()
+
+    def forward(self, x):
+        experts = x.sin()
+        return self.experts(experts)
+
+
+@pytest.fixture(scope="module")
+def long_names():
+    """It has 135 nodes, 27 of them on the host. The target `idle` takes none."""
+    model = nn.Sequential()
+    model.add_module("language_model_with_a_long_name", nn.Sequential())
+    model[0].add_module("layers", nn.Sequential(*(Routed() for _ in range(27))))
+    targets = [Picky("erf", reason="it has no {}, " + "and " * 30), Picky("erf", name="idle")]
+    return report_of(model, options={"targets": targets}).to_html()
+
+
+@pytest.fixture(scope="module")
+def placed(tmp_path_factory):
+    devices = [Device(f"workstation-gpu-{i}", 1800, i) for i in range(4)]
+    path = tmp_path_factory.mktemp("placed") / "placed.html"
+    place(Stack(16), (torch.randn(4, 8),), devices).save(path)
+    return path.read_text(encoding="utf-8")
+
+
+def test_a_search_for_a_place_finds_just_what_runs_there(show, long_names):
+    page = show(long_names)
+    assert text_of(page, "#found") == "On the host: 27 of 135 nodes."
+    assert "27 nodes on the host" in text_of(page, "header")
+    for words, count, on_the_host in [("host", 27, 27), ("Picky", 108, 0), ("idle", 0, 0)]:
+        results = search_for(page, words)
+        assert text_of(page, "#found").startswith(f"{count} of 135 nodes")
+        assert sum(result.startswith("erf") for result in results) == on_the_host
+
+
+def test_a_modules_match_comes_before_a_source_lines(show, long_names):
+    results = search_for(page := show(long_names), "layers.3 experts")
+    assert ["experts" in result for result in results] == [True] * 4 + [False]
+    assert "layers.3.experts" in text_of(page, "#details")
+
+
+def test_a_graph_break_is_not_counted_as_a_node(show, many_pieces):
+    page = show(many_pieces)
+    assert text_of(page, "#found") == "On the host: 17 of 70 nodes and 1 graph break."
+
+
+@on_every_screen
+def test_no_text_is_cut_and_nothing_scrolls_sideways(show, long_names, placed, screen):
+    page = show(long_names, screen)
+    assert not clipped(page, "#advice, #advice ol, #results button, .band span, .table, td")
+    assert not clipped(page, "#ribbon button, #explorer")
+    assert page.execute_script("return document.documentElement.scrollWidth") <= screen[0]
+    page = show(placed)
+    assert texts_of(page, "#ribbon button") == [f"workstation-gpu-{i}" for i in range(4)]
+    assert not clipped(page, "#ribbon, #ribbon button, .band span, .table, td")
+
+
+@on_every_screen
+def test_a_long_table_says_how_many_rows_it_has_and_shows_them(show, screen):
+    page = show(
+        Page("", [], [], [Table("Layers", ["name"], [[i] for i in range(27)])]).html(), screen
+    )
+
+    def shown():
+        return text_of(page, "tbody").count("\n") + 1
+
+    assert text_of(page, "h2") == "Layers 27 rows"
+    assert shown() < 27 and text_of(page, ".fold") == f"Show {27 - shown()} more rows"
+    press(page, webdriver.Keys.TAB, webdriver.Keys.ENTER)
+    assert shown() == 27 and not clipped(page, ".table, table")
+
+
+@on_every_screen
+def test_the_graph_has_room_with_the_details_in_view(show, many_pieces, screen):
+    page = show(many_pieces, screen)
+    click_node(page, "erf")
+    assert page.find_element(CSS, "#viewport").rect["height"] >= 200
+    for selector in ("#search", ".node.chosen", "#details .reason"):
+        assert is_in_view(page, page.find_element(CSS, selector))
+
+
+def test_the_chosen_node_stays_in_view_when_the_phone_is_turned(show, long_names):
+    search_for(page := show(long_names, UPRIGHT), "host layers.20")
+    settle(page)
+    resize(page, SIDEWAYS)
+    settle(page)
+    page.execute_script("document.querySelector('#explorer').scrollIntoView()")
+    assert is_in_view(page, page.find_element(CSS, ".node.chosen"))
+
+
 def test_the_keyboard_reaches_the_search_the_nodes_and_every_table(show, many_pieces):
     page, keys, stops = show(many_pieces), webdriver.Keys, []
-
-    def press(*pressed):
-        webdriver.ActionChains(page).send_keys(*pressed).perform()
-        return page.switch_to.active_element
-
     for _ in range(16):
-        element = press(keys.TAB)
-        stops.append(element.get_attribute("id") or element.tag_name)
-    assert stops.index("search") < 4 and stops.count("tr") >= 4
+        script = "return arguments[0].closest('[id], tr, .fold')?.id ?? null"
+        element = press(page, keys.TAB)
+        stops.append(page.execute_script(script, element) or element.tag_name)
+    assert stops[:7] == ["drawing", "ribbon", "search", "results", "viewport", *["details"] * 2]
+    assert stops.count("tr") >= 4
     page.execute_script("arguments[0].focus()", row_with(page, "0 inference", "_run_on_acc_0"))
-    assert press(keys.DOWN, keys.ENTER).get_attribute("id") == "viewport"
+    assert press(page, keys.DOWN, keys.ENTER).get_attribute("id") == "viewport"
     assert text_of(page, "#details").startswith("aten.erf")
-    press(keys.DOWN)
+    press(page, keys.DOWN)
     assert text_of(page, "#details").startswith("aten.mul")
 
 
-def test_at_a_phones_width_details_are_in_view_and_nothing_scrolls_sideways(show, many_pieces):
-    screen = {"width": 390, "height": 760, "deviceScaleFactor": 1, "mobile": True}
+@on_every_screen
+def test_the_focused_row_is_never_hidden(show, long_names, screen):
+    page, keys = show(long_names, screen), webdriver.Keys
+    page.execute_script("arguments[0].focus()", row_with(page, "_run_on_acc_0"))
+    assert "_run_on_acc_54" in (row := press(page, keys.END)).text and is_in_view(page, row)
+    for pressed in (keys.UP * 40, keys.UP, keys.HOME):
+        assert is_in_view(page, row := press(page, pressed))
+    assert "_run_on_acc_0" in row.text
+
+
+def test_a_link_in_the_details_keeps_the_focus_there(show, many_pieces):
+    page, keys = show(many_pieces), webdriver.Keys
+    page.execute_script("document.querySelector('#details').focus()")
+    assert press(page, keys.TAB, keys.DOWN, keys.ENTER).get_attribute("id") == "details"
+    assert text_of(page, "#details").startswith("aten.addmm")
+    assert press(page, keys.TAB).text == "_run_on_acc_0"
+
+
+@on_every_screen
+def test_the_results_follow_enter_and_the_arrows(show, long_names, screen):
+    page, keys = show(long_names, screen), webdriver.Keys
+    search_for(page, "host")
+    press(page, keys.ENTER * 11)
+    chosen = page.find_element(CSS, "#results .chosen")
+    assert chosen.text.endswith("layers.11.experts") and is_in_view(page, chosen)
+    assert press(page, keys.TAB) == chosen
+    assert (row := press(page, keys.DOWN)).text.endswith("layers.12.experts")
+    assert is_in_view(page, row) and "layers.12.experts" in text_of(page, "#details")
+
+
+def test_the_results_go_on_past_the_first_hundred(show, long_names):
+    search_for(page := show(long_names), "picky")
+    row = press(page, webdriver.Keys.DOWN, webdriver.Keys.UP)
+    assert row.text.startswith("mul") and "layers.26" in row.text and is_in_view(page, row)
+    assert texts_of(page, "#results button")[-1].startswith("These are 101 to 108.")
+
+
+def test_the_picker_the_graph_and_the_details_agree_also_after_back(show, many_pieces):
+    def assert_the_second_is_shown():
+        assert page.find_element(CSS, "#drawing").get_attribute("value") == "1"
+        assert len(texts_of(page, "#ribbon button")) == 33
+        assert text_of(page, "#details").startswith("aten.erf")
+
     page = show(many_pieces)
-    page.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-    try:
-        page.refresh()
-        click_node(page, "erf")
-        script = "const box = document.querySelector('#details .reason').getBoundingClientRect();"
-        assert page.execute_script(f"{script} return box.top > 0 && box.bottom < innerHeight")
-        script = "return [...document.querySelectorAll('html, .table > div')]"
-        assert page.execute_script(f"{script}.every(e => e.scrollWidth <= e.clientWidth)")
-    finally:
-        page.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+    row_with(page, "if x.sum() > -1e9:").click()
+    assert text_of(page, "#details").startswith("graph break")
+    page.find_element(CSS, "#drawing").send_keys(webdriver.Keys.DOWN)
+    assert "graph break" not in text_of(page, "#details")
+    page.get("about:blank")
+    page.back()
+    assert_the_second_is_shown()
+
+
+def test_the_wheel_moves_the_page_until_the_graph_is_clicked(show, long_names):
+    page = show(long_names, DESK)
+    viewport = page.find_element(CSS, "#viewport")
+
+    def moved_by_the_wheel():
+        script = "return [scrollY, arguments[0].scrollTop]"
+        before = page.execute_script(script, viewport)
+        wheel = {"type": "mouseWheel", "x": 200, "y": 500, "deltaX": 0, "deltaY": 60}
+        page.execute_cdp_cmd("Input.dispatchMouseEvent", wheel)
+        WebDriverWait(page, 20, 0.02).until(
+            lambda _: page.execute_script(script, viewport) != before
+        )
+        return [a != b for a, b in zip(page.execute_script(script, viewport), before, strict=True)]
+
+    assert moved_by_the_wheel() == [True, False]
+    viewport.click()
+    settle(page)
+    assert moved_by_the_wheel() == [False, True]
+
+
+def test_a_placement_starts_with_its_stages_and_a_device_lists_its_layers(show, placed):
+    page = show(placed)
+    row = row_with(page, "workstation-gpu-1")
+    assert row.rect["y"] < page.find_element(CSS, "#explorer").rect["y"]
+    row.click()
+    facts = dict(zip(texts_of(page, "#details dt"), texts_of(page, "#details dd"), strict=True))
+    assert "layers.5 to 7" in facts["layers"] or "layers.4 to " in facts["layers"]
+    print(facts)
+    assert "linear_" not in text_of(page, "#details")
 
 
 def test_a_profiles_row_folds_its_layers_and_leads_to_a_timed_product(show, no_grad):
