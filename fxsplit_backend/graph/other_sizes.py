@@ -69,6 +69,8 @@ class OtherSizes:
             is_apart = any(first in shape and second in shape for shape in shapes)
             if is_alike and not is_apart and now[first] == now[second]:
                 leaders.setdefault(second, leaders.get(first, first))
+        for symbol in filter(leaders.__contains__, now):  # Its leader may have got one since.
+            leaders[symbol] = leaders.get(leaders[symbol], leaders[symbol])
         sizes = (size for node in graph.nodes for t in tensors_of(node) for size in t.shape)
         terms = dict.fromkeys(_torch.expression(s) for s in sizes if isinstance(s, torch.SymInt))
         sums = [term.xreplace(leaders) for term in terms if getattr(term, "is_Add", False)]

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from fxsplit_backend.graph.sizes import ChangingSizes
 from fxsplit_backend.kv_cache.nodes import mark_caches
+from fxsplit_backend.targets.build import Example
 from fxsplit_backend.verify.ahead import calls_of_other_shapes
 from fxsplit_backend.verify.schedule import FLAT, MADE_UP, SHAPE, SPECIAL, VALUES, CheckSchedule
 from tests.verify.graphs import traced
@@ -137,3 +138,14 @@ def test_costly_calls_are_not_made():
     sizes = ChangingSizes(example.module.graph)
     batches = [sizes.of(call.args)[0] for call in calls_of_other_shapes(example, schedule)]
     assert 2 <= max(batches) < 8
+
+
+def test_equal_batches_of_three_inputs_of_two_ranks_change_together():
+    def apart(a, b, c):
+        return a.tanh(), b.tanh(), c.tanh()
+
+    shapes = (3, 4), (9, 5, 6), (10, 7, 8)  # Equal sizes would be traced as one symbol.
+    graph = traced(apart, *map(torch.randn, shapes)).module
+    example = Example(graph, [torch.randn(3, *shape[1:]) for shape in shapes], {})
+    batches = [{len(x) for x in args} for args in made_up(example)[0]]
+    assert all(len(batch) == 1 for batch in batches) and len(set().union(*batches)) > 1
