@@ -89,7 +89,7 @@ def run(arguments: argparse.Namespace) -> None:
         with waiting("comparing the file with eager", is_shown=options.progress):
             load(model, output, _MEASURING)
             facts |= outcome.measured(model, eager, calls, options, arguments.seconds)
-    facts["size"] = f"{words.size(output.stat().st_size)}, besides the model's own weights"
+    facts["size"] = f"{words.size(output.stat().st_size)}; the service still needs the checkpoint"
     print(f"Wrote {output}: {len(built['graphs'])} graph(s), {time.perf_counter() - start:.0f} s.")
     for label, fact in facts.items():
         print(f"  {label:<11}{fact}")

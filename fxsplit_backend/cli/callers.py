@@ -160,7 +160,8 @@ def _scores(model: Any, first: list[torch.Tensor], /, *args: Any, **kwargs: Any)
         return first[len(own) - 1].clone()
 
     lengths = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
-    model.generate(*args, **kwargs | lengths, logits_processor=[follow_the_first])
+    with hugging_face.quiet():  # Each call would warn that these replace the checkpoint's own.
+        model.generate(*args, **kwargs | lengths, logits_processor=[follow_the_first])
     return own
 
 

@@ -1,10 +1,12 @@
 """Models by their Hugging Face names, and the inputs that their configurations imply."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import inspect
 import json
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,18 @@ def _transformers(name: str) -> Any:
         ) from None
     transformers.logging.disable_progress_bar()
     return transformers
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Holds back transformers' warnings."""
+    logger = logging.getLogger("transformers")
+    before = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
 
 
 def load(name: str, device: str | None, dtype: torch.dtype | str = torch.float32) -> Any:

@@ -57,13 +57,16 @@ def measured(
     """The error and the speed of `model` on the tests, in words by their labels."""
     with undoing(eager, calls.tests):
         wanted = [_numbers(call, eager) for call in calls.tests]
-    with record() as report:
-        pairs = zip(calls.tests, wanted, strict=True)
-        errors = [_error(_numbers(call, model), want) for call, want in pairs if want]
+    errors, fallbacks = [], []
+    for call, want in zip(calls.tests, wanted, strict=True):
+        with record() as report:
+            got = _numbers(call, model)
+        errors += [_error(got, want)] if want else []
+        fallbacks.append(_fallbacks(report.to_dict()))
     facts = {"error": _errors_in_words(errors, options, bool(calls.kept_out))}
-    pieces = _acc_pieces(report.to_dict())
-    if reasons := [reason for piece in pieces for reason in piece["calls"]["host_reasons"]]:
-        facts["host"] = f"it served some of those calls: {'; '.join(dict.fromkeys(reasons))}"
+    if count := sum(map(bool, fallbacks)):
+        reasons = "; ".join(dict.fromkeys(reason for each in fallbacks for reason in each))
+        facts["host"] = f"it stood in for an engine on {count} of those samples: {reasons}"
     return facts | {"speed": _speed_in_words(model, eager, calls.tests, seconds)}
 
 
@@ -75,6 +78,13 @@ def undoing(eager: Any, calls: Sequence[SampleCall]) -> SavedState:
 
 def _acc_pieces(report: Json) -> list[Json]:
     return [piece for graph in report["graphs"] for piece in graph["pieces"] if piece["target"]]
+
+
+def _fallbacks(report: Json) -> list[str]:
+    """Why the host did an engine's work in one call. An error of 0 would otherwise mislead."""
+    if not report["graphs"]:
+        return ["no graph in the file fits the call"]
+    return [reason for piece in _acc_pieces(report) for reason in piece["calls"]["host_reasons"]]
 
 
 def _layers(graph: Json) -> Counter[tuple[str, str]]:

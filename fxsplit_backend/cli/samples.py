@@ -147,9 +147,10 @@ def _from_json(line: str, number: int) -> str | tuple[str, str]:
 
 
 def _saved_calls(path: Path) -> Iterator[Sample]:
-    if zipfile.is_zipfile(path) and (
-        classes := torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    ):
+    with path.open("rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise ValueError("it is not a whole archive from torch.save")
+    if classes := torch.serialization.get_unsafe_globals_in_checkpoint(path):
         raise ValueError(
             f"it holds {words.listed(sorted(classes))}, and loading that could run code. Save "
             "only tensors, numbers, tuples and plain dicts, as in dict(tokenizer(...))"

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from fxsplit_backend.cli import main
-from fxsplit_backend.cli.samples import load_samples
 
 MODEL = """
 from torch import nn
@@ -18,6 +17,7 @@ def make():
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a<b.py").write_text(MODEL)
+    (tmp_path / "texts.txt").write_text("A text.")
     torch.save([torch.randn(64, 256) for _ in range(6)], "calls.pt")
     return tmp_path
 
@@ -37,21 +37,10 @@ def test_bench_prints_and_draws_speed_against_error(folder, capsys):
     [
         ("--samples calls.pt", "go with --precision"),
         ("--precision all --samples none.pt", "cannot read samples from none.pt"),
-        ("--precision all --samples texts.txt", "only a Hugging Face model takes texts"),
+        ("--precision all --samples texts.txt", "this model takes saved calls"),
         ("--precision all --chart trade.png", "takes an .svg"),
     ],
 )
 def test_a_mistake_is_named(folder, capsys, flags, message):
     assert main(["bench", "a<b.py:make", *flags.split()])
     assert message in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_texts_as_an_editor_saves_them_are_the_clean_ones(tmp_path):
-    def tokens(contents):
-        (tmp_path / "texts.txt").write_bytes(contents)
-        calls = load_samples([tmp_path / "texts.txt"], "sentence-transformers/all-MiniLM-L6-v2")
-        return [kwargs["input_ids"].tolist() for _, kwargs in calls]
-
-    clean = tokens(b"One text.\nAnother one.\n")
-    assert len(clean) == 2 and tokens(b"\xef\xbb\xbfOne text. \r\n\r\nAnother one.") == clean
