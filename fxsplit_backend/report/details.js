@@ -20,7 +20,7 @@ const linkTo = (node, text = node.name) => make("button", {onclick: () => choose
 
 function links(items, link = node => linkTo(node)) {
   const more = items.length > MOST_LINKS ? `and ${count(items.length - MOST_LINKS)} more` : null;
-  return items.length && make("span", {}, ...items.slice(0, MOST_LINKS).map(link), more);
+  return items.length && make("span", {}, ...items.slice(0, MOST_LINKS).flatMap(item => [link(item), " "]), more);
 }
 
 function describeNothing() {

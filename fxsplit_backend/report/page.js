@@ -140,7 +140,6 @@ $("results").onkeydown = event => {
   if (!arrowOf(event)) return;
   event.preventDefault();
   stepThroughResults(arrowOf(event));
-  reveal();
 };
 setUpTables(selectRow);
 show(drawings[0]);

@@ -71,7 +71,7 @@ function listFrom(start) {
   const {matches} = state;
   const end = Math.min(start + MOST_RESULTS, matches.length);
   const rows = matches.slice(start, end).map(node => make(
-    "button", {colour: node.group?.colour ?? "var(--line)", onclick: () => choose(node)},
+    "button", {colour: node.group?.colour ?? "var(--line)", onclick() { choose(node); reveal(); }},
     make("b", {}, label(node)), ` ${node.module || node.source?.source || node.name}`,
   ));
   if (matches.length > MOST_RESULTS) {
@@ -103,6 +103,7 @@ function followInResults() {
 function stepThroughResults(step) {
   const {matches, chosen} = state, index = matches.indexOf(chosen);
   if (matches.length) choose(matches.at(index < 0 ? Math.min(step, 0) : (index + step) % matches.length));
+  reveal();
 }
 
 function selectRow(row) {

@@ -344,6 +344,7 @@ def test_the_results_follow_enter_and_the_arrows(show, long_names, screen):
     press(page, keys.ENTER * 11)
     chosen = page.find_element(CSS, "#results .chosen")
     assert chosen.text.endswith("layers.11.experts") and is_in_view(page, chosen)
+    assert is_in_view(page, page.find_element(CSS, "#details h3"))
     assert press(page, keys.TAB) == chosen
     assert (row := press(page, keys.DOWN)).text.endswith("layers.12.experts")
     assert is_in_view(page, row) and "layers.12.experts" in text_of(page, "#details")
@@ -398,8 +399,7 @@ def test_a_placement_starts_with_its_stages_and_a_device_lists_its_layers(show, 
     assert row.rect["y"] < page.find_element(CSS, "#explorer").rect["y"]
     row.click()
     facts = dict(zip(texts_of(page, "#details dt"), texts_of(page, "#details dd"), strict=True))
-    assert "layers.5 to 7" in facts["layers"] or "layers.4 to " in facts["layers"]
-    print(facts)
+    assert facts["layers"].strip() == "layers.4 to 7"
     assert "linear_" not in text_of(page, "#details")
 
 
