@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 import statistics
 import time
 from collections import Counter
@@ -35,13 +34,13 @@ def precision_in_words(report: Json, precision: str | None) -> str:
         reasons = dict.fromkeys(note["because"] for note in notes if "because" in note)
         because = "; ".join(reasons) or "no piece on an engine has been lowered"
         return f"the model's own, and no layer in {precision}: {because}"
-    # A layer that is in several graphs, such as a prompt's and a step's, counts once.
-    if layers := functools.reduce(operator.or_, map(_layers, report["graphs"])):
-        counts = Counter(kind for _, kind in layers.elements())
+    if layers := [layer for piece in pieces for layer in piece["notes"].get("layers", ())]:
+        counts = Counter(layer["precision"].replace(",", " ").split()[0] for layer in layers)
         lowered = [
             f"{kind} in {count}" for kind, count in sorted(counts.items()) if kind != "float"
         ]
-        said = f"{words.listed(lowered)} of {words.count_of(layers.total(), 'layer')}"
+        said = f"{words.listed(lowered)} of {words.count_of(len(layers), 'layer')}"
+        said += f" in {len(report['graphs'])} graphs" * (len(report["graphs"]) > 1)
         said += f", and {counts['float']} left in float" * bool(counts["float"])
     else:
         span = dict.fromkeys(map(words.percent, (shares[0], shares[-1])))
@@ -85,12 +84,6 @@ def _fallbacks(report: Json) -> list[str]:
     if not report["graphs"]:
         return ["no graph in the file fits the call"]
     return [reason for piece in _acc_pieces(report) for reason in piece["calls"]["host_reasons"]]
-
-
-def _layers(graph: Json) -> Counter[tuple[str, str]]:
-    """By their names, and the first word of their precisions."""
-    layers = (layer for piece in graph["pieces"] for layer in piece["notes"].get("layers", ()))
-    return Counter((x["layer"], x["precision"].replace(",", " ").split()[0]) for x in layers)
 
 
 def _error(got: Sequence[torch.Tensor], want: Sequence[torch.Tensor]) -> float:
