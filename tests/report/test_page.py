@@ -22,7 +22,9 @@ webdriver = pytest.importorskip("selenium.webdriver")
 WebDriverWait = pytest.importorskip("selenium.webdriver.support.wait").WebDriverWait
 CSS = "css selector"
 UPRIGHT, SIDEWAYS, DESK = (390, 720), (844, 390), (1280, 800)
-on_every_screen = pytest.mark.parametrize("screen", [UPRIGHT, SIDEWAYS, DESK], ids=str)
+on_every_screen = pytest.mark.parametrize(
+    "screen", [UPRIGHT, SIDEWAYS, pytest.param(DESK, marks=pytest.mark.slow)], ids=str
+)
 
 
 @pytest.fixture(scope="module")
@@ -319,7 +321,7 @@ def test_the_keyboard_reaches_the_search_the_nodes_and_every_table(show, many_pi
     assert text_of(page, "#details").startswith("aten.mul")
 
 
-@on_every_screen
+@pytest.mark.parametrize("screen", [UPRIGHT, SIDEWAYS, DESK], ids=str)
 def test_the_focused_row_is_never_hidden(show, long_names, screen):
     page, keys = show(long_names, screen), webdriver.Keys
     page.execute_script("arguments[0].focus()", row_with(page, "_run_on_acc_0"))
@@ -358,11 +360,6 @@ def test_the_results_go_on_past_the_first_hundred(show, long_names):
 
 
 def test_the_picker_the_graph_and_the_details_agree_also_after_back(show, many_pieces):
-    def assert_the_second_is_shown():
-        assert page.find_element(CSS, "#drawing").get_attribute("value") == "1"
-        assert len(texts_of(page, "#ribbon button")) == 33
-        assert text_of(page, "#details").startswith("aten.erf")
-
     page = show(many_pieces)
     row_with(page, "if x.sum() > -1e9:").click()
     assert text_of(page, "#details").startswith("graph break")
@@ -370,7 +367,9 @@ def test_the_picker_the_graph_and_the_details_agree_also_after_back(show, many_p
     assert "graph break" not in text_of(page, "#details")
     page.get("about:blank")
     page.back()
-    assert_the_second_is_shown()
+    assert page.find_element(CSS, "#drawing").get_attribute("value") == "1"
+    assert len(texts_of(page, "#ribbon button")) == 33
+    assert text_of(page, "#details").startswith("aten.erf")
 
 
 def test_the_wheel_moves_the_page_until_the_graph_is_clicked(show, long_names):
