@@ -1,7 +1,6 @@
 """Calls in which a graph's pieces are timed: against the host, or against other targets."""
 
 import functools
-import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -52,7 +51,7 @@ def engines_to_race(piece: AccPiece, args: Sequence[Any]) -> list[Target]:
         return []
     has_a_cache = any(CACHE in node.meta for node in core.module.graph.nodes)
     size = sum(arg.nbytes for arg in args if isinstance(arg, torch.Tensor))
-    if has_a_cache or size > _MOST_BYTES or not _BRIEF < piece.engine_seconds < math.inf:
+    if has_a_cache or size > _MOST_BYTES or piece.engine_seconds < _BRIEF:
         return []
     try:
         return [target_named("onnxruntime")] if core.target.name == "openvino" else []

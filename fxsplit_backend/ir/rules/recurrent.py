@@ -67,7 +67,7 @@ def _direction(
     """Each step's output, and the last states with a leading axis of 1."""
     (steps, batch, _), (rows, width) = x.shape, weights[1].shape
     x = shapes.reshape(x, [steps, batch, weights[0].shape[1]])
-    biases = weights[2:] or [constant(np.zeros(rows), FLOAT)] * 2  # type: ignore[call-overload]
+    biases = weights[2:] or [constant(np.zeros(rows), FLOAT)] * 2
     states = [shapes.reshape(state, [1, batch, width]) for state in first]
     shape = [steps + 1 if cell == "lstm" else steps, batch, width]
     inputs = [x, *weights[:2], *biases, *states]
