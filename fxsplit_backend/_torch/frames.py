@@ -9,7 +9,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, SimpleNamespace
 from typing import Any, Protocol
 
 import torch
@@ -18,7 +18,7 @@ from torch._C._dynamo.eval_frame import (
     set_code_exec_strategy,
     set_eval_frame,
 )
-from torch._dynamo import convert_frame, eval_frame, guards
+from torch._dynamo import convert_frame, eval_frame, guards, utils
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import (
     ConvertFrameReturn,
@@ -32,6 +32,10 @@ from torch._guards import CompileId
 from torch.autograd import forward_ad
 
 Answer = ConvertFrameReturn
+
+_DISABLED = "_torchdynamo_disable"
+_READS = {"call_size", "call_stride", "call_storage_offset"}
+_READS |= {"record_pregraph_bytecode_enter", "record_pregraph_bytecode_exit"}
 
 
 class Frame(Protocol):
@@ -124,6 +128,28 @@ def run(code: CodeType, scope: dict[str, Any], arguments: Mapping[str, Any]) -> 
     cells = (CellType(arguments[n]) if n in arguments else CellType() for n in code.co_freevars)
     function = FunctionType(flat, scope, None, None, tuple(cells))
     return function(*map(arguments.get, code.co_varnames[:count]))
+
+
+def outside_the_hook(code: CodeType, scope: dict[str, Any]) -> FunctionType:
+    """A trace's code as a function for a thread whose hook is off.
+
+    Dynamo wraps the graph, and each read of a size, in a function that turns the hook off. This
+    has globals of its own, without the wrappers.
+    """
+
+    def bare(thing: Any) -> Any:
+        return getattr(thing, "__wrapped__", thing) if hasattr(thing, _DISABLED) else thing
+
+    own = {name: scope[name] for name in ("__name__", *code.co_names) if name in scope}
+    for name, thing in own.items():
+        if thing is utils:
+            members = {n: getattr(utils, n) for n in code.co_names if hasattr(utils, n)}
+            members |= {n: inspect.unwrap(members[n]) for n in members.keys() & _READS}
+            own[name] = SimpleNamespace(**members)
+        elif name.startswith("__compiled_fn"):
+            own[name] = bare(thing)
+    has_inner_code = any(isinstance(constant, CodeType) for constant in code.co_consts)
+    return FunctionType(code, scope if has_inner_code else own)
 
 
 def pass_over(function: Callable[..., Any]) -> None:

@@ -23,6 +23,8 @@ from fxsplit_backend.targets.build import Fault, build
 
 #: An unpadded call loses little on the engine for padded ones, so this many earn their own.
 _UNPADDED_CALLS = 8
+#: Where padding is only for the note, so many calls are looked at, and then one in `_SELDOM`.
+_EARLY_CALLS, _SELDOM = 64, 17
 RESULTS = "its results, which hold the padded positions"
 _NOT_RETURNED = "a result that skip_padding has to leave as it is, as one that crosses a cut"
 _OBSTACLES = {
@@ -43,8 +45,10 @@ class PaddingVariants:
     def observe(self, table: Table, variant: Variant, call: Call) -> bool:
         """Of a call that the variant has served. Returns whether it is one for a packed engine."""
         assert table.padding is not None
-        is_padded = table.is_padded(call)
         self._calls += 1
+        if not table.padding.can_pack and self._calls > _EARLY_CALLS and self._calls % _SELDOM:
+            return False
+        is_padded = table.is_padded(call)
         if is_padded and not table.padded_calls & (table.padded_calls + 1):
             self._note(table.padding, call, variant.is_packed)
         table.padded_calls += is_padded

@@ -59,8 +59,8 @@ def schedule_of(
     beside_engines = any(piece.has_own_threads for piece in plan.pieces)
     steps = []
     for piece, call in zip(plan.pieces, calls, strict=True):
-        runner, autotune = runner_for(piece, getattr(root, piece.name))
-        run = with_threads(piece, autotune or runner.run, beside_engines)
+        runner, autotune = runner_for(piece, module := getattr(root, piece.name))
+        run = with_threads(piece, module, autotune or runner.run, beside_engines)
         take = picker([position[node] for node in call.args])
         ours = [node for node in call.args if node.args or node.meta.get(SAVED)]
         last_uses = [position[node] for node in ours if last_user[node] is call]

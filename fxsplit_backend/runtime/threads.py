@@ -4,15 +4,17 @@ After an operator, PyTorch's workers spin in wait for the next, and halve the sp
 that starts meanwhile. So a small host piece never wakes them, and a large acc piece dismisses them.
 """
 
-import functools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.threads import dismiss_threads, on_one_thread
-from fxsplit_backend.graph.values import is_opaque, is_view, is_weight, tensors_of
+from fxsplit_backend.graph.arguments import picker
+from fxsplit_backend.graph.values import is_opaque, is_tensor, is_view, value_of
 from fxsplit_backend.graph.work import BYTES_A_SECOND, FLOPS_A_SECOND, result_bytes
 from fxsplit_backend.plan import Piece
 from fxsplit_backend.targets.threads import within_quota
@@ -26,21 +28,17 @@ _WORTH_ENDING = 2e-2
 Run = Callable[[Sequence[Any]], Any]
 
 
-def with_threads(piece: Piece, run: Run, beside_engines: bool) -> Run:
+def with_threads(piece: Piece, module: GraphModule, run: Run, beside_engines: bool) -> Run:
     """`run`, with the threads that suit the piece's work at each call's sizes.
 
     `beside_engines` says that some piece of the plan has an engine with threads of its own.
     """
     run = within_quota(run)
     if piece.has_own_threads:
-        return _by_size(
-            piece, _WORTH_ENDING, brief=run, long=functools.partial(_after_dismissing, run)
-        )
+        return _by_size(piece, module, _WORTH_ENDING, run, partial(_after_dismissing, run))
     # Nothing says how much work is inside an opaque node.
     if beside_engines and piece.target is None and not any(map(is_opaque, piece.nodes)):
-        return _by_size(
-            piece, _WORTH_STARTING, brief=functools.partial(on_one_thread, run), long=run
-        )
+        return _by_size(piece, module, _WORTH_STARTING, partial(on_one_thread, run), run)
     return run
 
 
@@ -49,23 +47,19 @@ def _after_dismissing(run: Run, args: Sequence[Any]) -> Any:
     return run(args)
 
 
-def _by_size(piece: Piece, limit: float, brief: Run, long: Run) -> Run:
+def _by_size(piece: Piece, module: GraphModule, limit: float, brief: Run, long: Run) -> Run:
     inside = set(piece.nodes)
     sources = {s for node in piece.nodes for s in node.all_input_nodes if s not in inside}
     moved = sum(
         result_bytes(n) for n in (*sources, *piece.nodes) if not (n in inside and is_view(n))
     )
     seconds = piece.flops / FLOPS_A_SECOND + moved / BYTES_A_SECOND
-    inputs = [t for source in sources if not is_weight(source) for t in tensors_of(source)]
-    changing = [t.numel() for t in inputs if isinstance(t.numel(), torch.SymInt)]
+    inputs = module.graph.find_nodes(op="placeholder")
+    counts = {i: value_of(node).numel() for i, node in enumerate(inputs) if is_tensor(node)}
+    changing = {i: count for i, count in counts.items() if isinstance(count, torch.SymInt)}
     if not changing or (piece.target is not None and seconds >= limit):
         return brief if seconds < limit else long
     # Take the work to grow with the elements of the inputs.
-    traced = sum(map(_torch.hint, changing))
-    fixed = sum(t.numel() for s in sources for t in tensors_of(s) if type(t.numel()) is int)
-    most = fixed + traced * limit / max(seconds, 1e-9)
-    return lambda args: (brief if _elements(args) < most else long)(args)
-
-
-def _elements(args: Sequence[Any]) -> int:
-    return sum(arg.numel() for arg in args if isinstance(arg, torch.Tensor))
+    most = sum(map(_torch.hint, changing.values())) * limit / max(seconds, 1e-9)
+    pick, numel = picker(list(changing)), torch.Tensor.numel
+    return lambda args: (brief if sum(map(numel, pick(args))) < most else long)(args)

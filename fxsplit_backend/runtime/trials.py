@@ -176,7 +176,7 @@ class Autotuning:
         piece = Piece(self._piece.name, self._targets[name], self._piece.nodes)
         others = [other for other in self._plan.pieces if other is not self._piece]
         beside_engines = any(each.has_own_threads for each in (piece, *others))
-        run = with_threads(piece, self._runners[name].run, beside_engines)
+        run = with_threads(piece, self._planned.module, self._runners[name].run, beside_engines)
         if others:
             return lambda: _torch.tree_map_only(torch.Tensor, torch.clone, run(args)[0])
         return functools.partial(run, args)

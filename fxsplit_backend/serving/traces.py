@@ -9,7 +9,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any
 
 from fxsplit_backend._torch import frames
@@ -70,7 +70,7 @@ class Trace(abc.ABC):
             return alive is not None and alive.fits(arguments)
 
         if self._is_whole(code):
-            self.shortcut = guards, FunctionType(code, frame.f_globals)
+            self.shortcut = guards, frames.outside_the_hook(code, frame.f_globals)
         else:
             self.has_a_break = True
         return frames.with_code(frame, code, fits)
