@@ -1,5 +1,6 @@
 """What a call of a small MLP costs beyond its engine's call, and how much of that is torch's."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from torch import nn
 
-from benchmarks.timing import burst, interleave
-from fxsplit_backend import Region, _torch
+from benchmarks.timing import burst, interleave, make_steady
+from fxsplit_backend import Region, _torch, accelerate
 from fxsplit_backend.targets import OpenVINO
 
 
@@ -33,10 +34,13 @@ def main() -> None:
         run = make_boxed_func(lambda *args: target.engine(x))
         return _torch.through_aot_autograd(graph, inputs, lambda aten, kind: run)
 
+    accelerated = accelerate(copy.deepcopy(model))
+    make_steady([functools.partial(accelerated, x)])
     calls = {
         "the engine alone": lambda x: target.engine(x)[0],
         "behind torch.compile": torch.compile(model, backend=unchecked),
         "fxsplit": fast,
+        "accelerate": accelerated,
         "eager": model,
     }
     for call in calls.values():

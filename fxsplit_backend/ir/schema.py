@@ -183,10 +183,10 @@ SCHEMAS: dict[str, Schema] = {
     "gather": Schema((SAME, _I), _ANY, _gathered, _AXIS),
     "scatter": Schema((SAME, _I, SAME), _ANY, _along_axis, ("axis", "how")),
     # Along axes. `largest` gives the positions of the largest elements, by a stable sort.
-    # With `distinct`, no two are equal and it gives all. A `rough` sum need not be accurate.
+    # With `distinct`, no two are equal and it gives all. A `rough` one need not be accurate.
     "sum": Schema((SAME,), _NUMBER, _reduced, _AXES, ("rough",)),
     **_each("amax amin", Schema((SAME,), _NUMBER, _reduced, _AXES)),
-    **_each("mean prod", Schema((_F,), _F, _reduced, _AXES)),
+    **_each("mean prod", Schema((_F,), _F, _reduced, _AXES, ("rough",))),
     **_each("softmax log_softmax", Schema((_F,), _F, _along_axis, _AXIS)),
     "cumsum": Schema((SAME,), _NUMBER, _along_axis, _AXIS),
     "largest": Schema((_NUMBER,), _I, _resized_along_axis, _AXIS, ("distinct",)),

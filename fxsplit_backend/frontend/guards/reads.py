@@ -177,12 +177,25 @@ class _Reader:
         assert observation.source is not None
         place = self._source(observation.source)
         for function, *rest in observation.steps:
-            place = self._read(function, place, *map(self._operand, rest))
+            if function is hasattr and _is_plainly_absent(self._values[place], *rest):
+                place = self._absence(place, self._operand(*rest))
+            else:
+                place = self._read(function, place, *map(self._operand, rest))
         value = self._values[place]
         if not (observation.steps or observation.by_identity or is_immutable(value)):
             raise _Unwatchable
         if type(value) is kinds.Layout and value.kind not in (torch.Tensor, torch.nn.Parameter):
             raise _Unwatchable
+        return place
+
+    def _absence(self, module: int, name: int) -> int:
+        """Asking a layer would raise an exception. Its class and its dicts tell the same."""
+        kind = self._read(type, module)
+        own = self._read(kinds.OWN_DICT[0], module, self._operand("__dict__"))
+        tables = [self._read(_item, own, self._operand(table)) for table in _TABLES]
+        place, *others = (self._read(dict.__contains__, each, name) for each in (own, *tables))
+        lookups = [self._read(getattr, kind, self._operand(lookup)) for lookup in _LOOKUPS]
+        self._implied[place] = [kind, self._read(hasattr, kind, name), *lookups, *others]
         return place
 
     def _operand(self, value: Any) -> int:
@@ -270,7 +283,16 @@ class _Reader:
         return self._read(getattr, base, key)
 
 
-_TABLES = ("_parameters", "_buffers", "_modules")
+def _is_plainly_absent(owner: Any, name: str) -> bool:
+    """Whether it is a module that lacks the attribute, and looks for it as torch's modules do."""
+    kind, usual = type(owner), torch.nn.Module
+    if not issubclass(kind, usual) or hasattr(kind, name) or hasattr(owner, name):
+        return False
+    has_plain_tables = all(type(vars(owner).get(table)) is dict for table in _TABLES)
+    return has_plain_tables and all(getattr(kind, f) is getattr(usual, f) for f in _LOOKUPS)
+
+
+_TABLES, _LOOKUPS = ("_parameters", "_buffers", "_modules"), ("__getattr__", "__getattribute__")
 _WRAPPERS = ("UnspecializedNNModuleSource", "UnspecializedBuiltinNNModuleSource")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"TypeSource": type, "TypeDictSource": _class_dict}
 #: The name of the attribute, where the source does not have it.

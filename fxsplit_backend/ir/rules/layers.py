@@ -146,11 +146,10 @@ def _group_norm_by_channel(
     """The image is never reshaped, so it keeps the layout of the convolutions around it."""
     batch, channels, *image = x.shape
     grouped, axes = [batch, groups, channels // groups], range(2, x.rank)
-    rough = reduce("mean", x, axes, keep=True)
+    rough = _rough_mean(x, axes)
     deviation = x - rough
-    rest, squares = (
-        reshape(reduce("mean", each, axes), grouped) for each in (deviation, deviation * deviation)
-    )
+    rest = reshape(_rough_mean(deviation, axes), grouped)
+    squares = reshape(reduce("mean", deviation * deviation, axes), grouped)
     variance, mean, shift = (
         elementwise("abs", squares - rest * rest),
         reshape(rough, grouped),
@@ -172,6 +171,14 @@ def _group_norm_by_channel(
         deviation, *(reshape(row, [batch, channels, *[1] * len(image)]) for row in rows)
     )
     return result, reshape(mean, [batch, groups]), reshape(rstd, [batch, groups])
+
+
+def _rough_mean(x: Value, axes: Sequence[int]) -> Value:
+    """For a mean that is taken twice, so that only the square of its error is left."""
+    mean, count = reduce("mean", x, axes, keep=True), shapes.product(x.shape[i] for i in axes)
+    if count <= LONGEST_ROW:
+        mean.attrs["rough"] = True
+    return mean
 
 
 @rule(aten._native_batch_norm_legit_no_training.default)
