@@ -158,7 +158,7 @@ def test_the_report_says_what_a_precision_does_to_the_next_token(precision):
 
 def test_the_next_tokens_divergence_is_from_pytorchs_distribution():
     got, want = torch.tensor([[[0.25, 0.75]], [[0.6, 0.4]]]).log()
-    found = next_token([(got, want), (want, want)])
+    found = next_token(torch.cat([got, want]), torch.cat([want, want]))
     assert found == pytest.approx({"next_token_kl": 0.2738 / 2, "next_token_agreement": 0.5}, 1e-3)
 
 

@@ -59,11 +59,9 @@ def watched(program: Program, layers: Mapping[str, Layer]) -> dict[str, bool]:
     taken = dict.fromkeys([names[0], *_first_readers(program, layers, names)][:_MOST_GAUGES], True)
     costs = dict(zip(names, _costs([layers[name] for name in names]), strict=True))
     hidden = [name for name in names if name not in taken]
-    places = (
-        int(k * _GOLDEN % 1 * len(hidden)) for k in range(1, 4 * _MOST_GAUGES if hidden else 0)
-    )
+    spread = [hidden[int(k * _GOLDEN % 1 * len(hidden))] for k in range(1, len(hidden))]
     left = max(_SHARE, min(map(costs.__getitem__, hidden), default=0))
-    for name in dict.fromkeys([*(hidden[place] for place in places), *hidden]):
+    for name in dict.fromkeys(spread + hidden):
         if costs[name] <= left and len(taken) <= _MOST_GAUGES:
             taken[name], left = False, left - costs[name]
     return taken
