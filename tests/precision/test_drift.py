@@ -65,6 +65,7 @@ def test_a_drift_is_seen_on_the_call_that_has_it(name, target):
     assert worst <= 2 * TOLERANCE and piece["calls"]["engine"] >= 7
 
 
+@pytest.mark.slow
 def test_images_whose_colours_drift_are_seen():
     model = nn.Sequential(nn.Conv2d(3, 64, 7), nn.ReLU(), nn.Conv2d(64, 64, 3)).eval()
 

@@ -196,7 +196,10 @@ def served(fast, model, x):
     return found, piece["calls"]["engine"], piece["notes"]["precision"]
 
 
-both_halves = pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.02), ("f16", 0.0025)])
+both_halves = pytest.mark.parametrize(
+    ("precision", "tolerance"),
+    [("bf16", 0.02), pytest.param("f16", 0.0025, marks=pytest.mark.slow)],
+)
 
 
 @both_halves
