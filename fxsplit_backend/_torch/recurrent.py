@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
 
 from fxsplit_backend.locks import ForkSafeLock
 
@@ -76,8 +78,12 @@ def _install() -> torch.library.Library:
 
 
 def _trace(stand_in: Any, unroll: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    is_whole = _thread.keeps_whole and not torch.is_grad_enabled()
-    return (stand_in if is_whole else unroll)(*args, **kwargs)
+    if _thread.keeps_whole and torch._C._is_any_autocast_enabled():
+        # Eager's dtypes then depend on the kernel that it picks. Dynamo breaks the graph for this.
+        raise UnsupportedOperatorException(_originals[stand_in])
+    tensors = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+    learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return (stand_in if _thread.keeps_whole and not learns else unroll)(*args, **kwargs)
 
 
 def _results(x: Tensor, state: Tensor | Sequence[Tensor], *settings: Any) -> tuple[Tensor, ...]:
