@@ -104,11 +104,12 @@ class CallRace:
             graph.leave_to_the_host(reason, math.ceil(elements * growth))
 
 
-def _elements(values: Any) -> int:
+def _elements(values: Any, depth: int = 3) -> int:
+    """It looks only so deep, since a container may hold itself."""
     count = 0
     for value in values:
         if isinstance(value, torch.Tensor):
             count += value.numel()
-        elif type(value) in (list, tuple, dict):
-            count += _elements(value.values() if type(value) is dict else value)
+        elif depth and type(value) in (list, tuple, dict):
+            count += _elements(value.values() if type(value) is dict else value, depth - 1)
     return count
