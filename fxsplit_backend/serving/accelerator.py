@@ -116,12 +116,15 @@ class Accelerator:
 
     def _on_miss(self, frame: frames.Frame, trace: Callable[[], frames.Answer]) -> frames.Answer:
         answer = self._answer(frame, trace)
-        if (key := key_of(frame.f_code)) in self.on_break and self._has_a_break(key):
-            self.on_break[key]()
+        self.tell_of_break(key_of(frame.f_code))
         return answer
 
-    def _has_a_break(self, key: FrameKey) -> bool:
-        return key in self.skipped or any(trace.has_a_break for trace in self.traces.get(key, ()))
+    def tell_of_break(self, key: FrameKey) -> None:
+        """Calls the frame's function in `on_break`, if it has one and is more than one graph."""
+        if key in self.on_break and (
+            key in self.skipped or any(trace.has_a_break for trace in self.traces.get(key, ()))
+        ):
+            self.on_break[key]()
 
     def _answer(self, frame: frames.Frame, trace: Callable[[], frames.Answer]) -> frames.Answer:
         key = key_of(frame.f_code)

@@ -239,6 +239,8 @@ class _Loaded:
         is_shown = self._accelerator.options.progress
         with waiting(f"compiling {name}", "its saved traces no longer hold", is_shown=is_shown):
             reasons = compile_again(self._model, history, self._records, self._renamed)
+        for key in self._accelerator.on_break:  # Putting the model back has detached its layers.
+            self._accelerator.tell_of_break(key)
         reasons = self._reasons + reasons
         words = f"{name} goes on with the saved options{' and calibration' * self._is_calibrated}."
         if count := len(history.records):
