@@ -17,6 +17,7 @@ from fxsplit_backend._torch import pickling
 from fxsplit_backend.assembly import assemble
 from fxsplit_backend.files.cache import key_of
 from fxsplit_backend.ir.definitions import attach_definitions
+from fxsplit_backend.errors import warn
 from fxsplit_backend.options import Options
 from fxsplit_backend.precision.graph_calibration import GraphCalibration
 from fxsplit_backend.runtime.graph import CompiledGraph, StoredGraph
@@ -118,7 +119,14 @@ def load_graph(
 
     finders: dict[str, Any] = {"target": target, "options": lambda _: options}
     finders |= {"array": unshelve or _nothing, "calibration": calibration_from}
-    stored, targets = pickling.loads(data, lambda key: finders[key[0]](key[1]), renamed)
+    try:
+        stored, targets = pickling.loads(data, lambda key: finders[key[0]](key[1]), renamed)
+    except ImportError as error:  # A warm-up may have chosen an engine that cannot start here.
+        if options.targets != "auto" or valid < Valid.PLANS:
+            raise
+        graph = load_graph(data, options, Valid.TRACES, unshelve, renamed)
+        warn(f"A saved graph is planned and compiled again, because {error}.")
+        return graph
     if valid < Valid.PLANS:
         stored, targets = StoredGraph(stored.notes, calibration=stored.calibration), ()
     elif valid < Valid.ENGINES:
