@@ -23,6 +23,7 @@ from fxsplit_backend.frontend.aten.cautions import (
 )
 from fxsplit_backend.frontend.aten.deduplicate import compile_once
 from fxsplit_backend.frontend.aten.experts import stabilise_sorts
+from fxsplit_backend.frontend.aten.routers import sort_choices
 from fxsplit_backend.frontend.aten.origins import (
     give_source_lines,
     inherit_source_lines,
@@ -107,6 +108,7 @@ def for_each_aten_graph(
         if kind == "inference":
             scales_from_inputs(aten)
             stabilise_sorts(aten)
+            sort_choices(aten)
         if decompositions:
             quantized.without_float64_scales(aten)
         inherit_source_lines(aten)

@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from fxsplit_backend.graph.values import tensors_of
 from fxsplit_backend.ir import shapes
+from fxsplit_backend.ir.rules.ordering import inverse_order
 from fxsplit_backend.ir.rules.table import aten, rule
 from fxsplit_backend.ir.shapes import END, axis_of, narrow, reshape
 from fxsplit_backend.ir.value import (
@@ -142,8 +143,7 @@ def _index_copy(
     add = node.target is aten.index_add.default
     if "distinct" in index.attrs and not add and index.shape[0] == into.shape[dim]:
         # It undoes a sort, so each row is written once. Picking rows is much quicker.
-        places = shapes.count_to(index.shape[0])
-        return shapes.take(source, _scattered(places, 0, index, places, "none"), axis_of(x, dim))
+        return shapes.take(source, inverse_order(index), axis_of(x, dim))
     positions = _checked(_at_least_1d(index), into.shape[dim])
     return reshape(_put_along(into, axis_of(x, dim), positions, source, add), x.shape)
 

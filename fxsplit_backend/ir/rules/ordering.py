@@ -40,6 +40,12 @@ def _in_order(x: Value, dim: int, count: Size, descending: bool) -> tuple[Value,
     return Value("gather", [x, places], x.kind, shape, axis=axis), places
 
 
+def inverse_order(order: Value) -> Value:
+    """Each element's place in a sorted list, from the positions that the sort has given."""
+    places = shapes.count_to(order.shape[0])
+    return Value("scatter", [places, order, places], INT, order.shape, axis=0, how="none")
+
+
 def _indices_are_used(node: Node) -> bool:
     return not all(unpacked_from(user) and user.args[1] == 0 for user in node.users)
 
@@ -50,6 +56,8 @@ def _sort(node: Node, x: Value, *settings: Any) -> tuple[Value, Value]:
     if not stable and _indices_are_used(node):
         raise Unsupported("without stable=True, PyTorch's order among equals follows no rule")
     dim, descending = settings[-2:]
+    if "distinct" in x.attrs and not descending:
+        return shapes.count_to(x.shape[0]), inverse_order(x)
     if x.rank == 1 and x.kind is INT and (x.fixed_sizes[0] or math.inf) > _FEW_TO_SORT:
         # With its position as the last digit, each element is distinct.
         keys = (x if descending else -x) * x.shape[0] - shapes.count_to(x.shape[0])
