@@ -231,7 +231,12 @@ def test_dropout_and_autocast_are_not_lost(make):
 def test_bad_arguments_raise_as_in_eager():
     (fast, plain), x = pair(Tagger(nn.GRU)), torch.randn(3, 4, 5)
     serves(fast, plain, x)
-    for args in [(x[:0],), (x[..., :4],), (x, x.new_ones(1, 3, 6)), (x, torch.ones(1, 4, 6).double())]:
+    for args in [
+        (x[:0],),
+        (x[..., :4],),
+        (x, x.new_ones(1, 3, 6)),
+        (x, torch.ones(1, 4, 6).double()),
+    ]:
         with pytest.raises(RuntimeError) as expected:
             plain(*args)
         with pytest.raises(RuntimeError) as raised:

@@ -177,7 +177,7 @@ def test_the_children_of_a_forward_that_dynamo_gives_up_on_are_compiled():
 
 
 def test_a_model_that_reaches_no_engine_says_where_dynamo_gave_up():
-    model = fxsplit.accelerate(Looping(nn.Linear(8, 8)))
+    model = fxsplit.accelerate(Looping(nn.LayerNorm(8)))
     with pytest.warns(fxsplit.FxsplitWarning, match=r"test_race.py:\d+ \(if x.sum") as seen:
         for _ in range(2):
             model(torch.randn(3, 8))

@@ -203,7 +203,7 @@ def test_a_batch_that_changes_is_judged_by_its_first_size(monkeypatch):
 
 
 def test_a_batch_whose_tiles_the_engine_cannot_count_is_left_to_the_host(monkeypatch):
-    monkeypatch.setattr(winograd, "_MOST_ROWS", 1 << 13)
+    monkeypatch.setattr(winograd, "_MOST_ROWS", (1 << 19) // winograd.WIDTH)
     model = convolutions(128, 128, 1).eval()
     fast = torch.compile(model, backend="fxsplit")
     for batch in (2, 3):
