@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from tests.hunt import hard_values, near_misses, padding, windows
+from tests.hunt import hard_values, kernels, near_misses, padding, windows
 from tests.hunt.builder import Builder
 
 FAMILIES = {
@@ -12,8 +12,10 @@ FAMILIES = {
     "near_misses": near_misses.write,
     "hard_values": hard_values.write,
     "padding": padding.write,
+    "kernels": kernels.write,
 }
 _TURNS = ("windows", "near_misses", "hard_values", "near_misses", "windows", "padding")
+_TURNS += ("kernels",)
 
 
 def family_of(seed):

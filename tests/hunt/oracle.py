@@ -21,6 +21,12 @@ _NOISY_RUNS = 24
 
 def difference(program, call, got):
     """The worst element of `got` in words, or None if every element is right."""
+    # oneDNN's LSTM is one operator, whose steps would get no noise.
+    with torch.backends.mkldnn.flags(enabled="torch.lstm" not in program.source, allow_tf32=None):
+        return _difference(program, call, got)
+
+
+def _difference(program, call, got):
     rounding = Rounding()
     with rounding:
         want = program.run(call.inputs)

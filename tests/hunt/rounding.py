@@ -63,6 +63,10 @@ def _convolution(op, args, kwargs, y):
     return _of_absolutes(op, [x, weight, *others], kwargs) + _drift(y, terms)
 
 
+def _grouped_product(op, args, kwargs, y):
+    return _of_absolutes(op, args, kwargs) + _drift(y, args[0].shape[-1])
+
+
 def _terms(op, args, kwargs, y):
     return _of_absolutes(op, args, kwargs)
 
@@ -158,6 +162,7 @@ _MAGNITUDES = {
     **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d"), _interpolation),
     "upsample_bicubic2d": _interpolation,
     **dict.fromkeys(("addcmul", "index_add"), _terms),
+    "grouped_mm_fallback": _grouped_product,
     "cumsum": _running_sum,
     "convolution": _convolution,
     "native_layer_norm": _layer_norm,

@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from fxsplit_backend import _torch
+from fxsplit_backend._torch.recurrent import replace_stand_ins, traced_whole
 from fxsplit_backend.frontend.aten import CapturedGraph
 from fxsplit_backend.graph.values import WEIGHT
 from fxsplit_backend.option_parser import parse_options
@@ -32,7 +33,8 @@ def _through_dynamo(program, options):
     def run(inputs):
         for position, x in enumerate(inputs):
             torch._dynamo.maybe_mark_dynamic(x, program.varying_axes(position))
-        return function(module, *inputs)
+        with traced_whole():
+            return function(module, *inputs)
 
     return run
 
@@ -64,10 +66,11 @@ def _trace(program, inputs):
     def flat(*tensors):
         return program.run(tensors[:count], tensors[count:])
 
-    with mode, enable_python_dispatcher():
+    with mode, enable_python_dispatcher(), traced_whole():
         module = make_fx(flat)(*fakes)
         if any(_torch.mutates(node.target) for node in module.graph.nodes):
             module = make_fx(torch.func.functionalize(flat))(*fakes)
+    replace_stand_ins(module)
     module.graph.eliminate_dead_code()
     module.recompile()
     for node in module.graph.find_nodes(op="placeholder")[count:]:
