@@ -15,9 +15,9 @@ import torch
 
 from fxsplit_backend._torch import pickling
 from fxsplit_backend.assembly import assemble
+from fxsplit_backend.errors import warn
 from fxsplit_backend.files.cache import key_of
 from fxsplit_backend.ir.definitions import attach_definitions
-from fxsplit_backend.errors import warn
 from fxsplit_backend.options import Options
 from fxsplit_backend.precision.graph_calibration import GraphCalibration
 from fxsplit_backend.runtime.graph import CompiledGraph, StoredGraph

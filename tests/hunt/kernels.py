@@ -1,4 +1,4 @@
-"""What has a kernel or a form of its own: recurrent layers, group norms, sorts, lookups, experts."""
+"""What has a form of its own: recurrent layers, group norms, sorts, lookups, experts."""
 
 import torch
 
@@ -80,7 +80,7 @@ def _integers(b, shape, low, high):
 def _sort(b):
     b.start([b.pick(2, 32, 33, 100, 257, 3000), b.pick(1, 6)], ["normal", "whole"], [0])
     keys = _integers(b, b.shape[:1], *b.pick((0, 2), (0, 64), (-9, 9), (-4000, 4000), (5, 6)))
-    keys = b.pick(keys, keys, f"{keys}.int()", f"({keys} // 3)", f"(x[:, 0] > 0).long()")
+    keys = b.pick(keys, keys, f"{keys}.int()", f"({keys} // 3)", "(x[:, 0] > 0).long()")
     b.add(f"keys, order = {keys}.sort(stable=True, descending={b.chance(0.4)})")
     b.add(f"x = x[order] {b.pick('', '* keys[:, None]', '+ x')}")
     undone = "torch.zeros_like(x).index_copy(0, order, x)", "x[order.argsort(stable=True)]"

@@ -23,7 +23,6 @@ from fxsplit_backend.frontend.aten.cautions import (
 )
 from fxsplit_backend.frontend.aten.deduplicate import compile_once
 from fxsplit_backend.frontend.aten.experts import stabilise_sorts
-from fxsplit_backend.frontend.aten.routers import sort_choices
 from fxsplit_backend.frontend.aten.origins import (
     give_source_lines,
     inherit_source_lines,
@@ -31,6 +30,7 @@ from fxsplit_backend.frontend.aten.origins import (
 )
 from fxsplit_backend.frontend.aten.padding import zero_padding
 from fxsplit_backend.frontend.aten.regions import inline_regions
+from fxsplit_backend.frontend.aten.routers import sort_choices
 from fxsplit_backend.frontend.aten.rows import return_rows
 from fxsplit_backend.frontend.aten.scales import scales_from_inputs
 from fxsplit_backend.frontend.aten.stamps import with_like_blocks_once

@@ -105,7 +105,7 @@ class _Choices:
         return [node] if is_pointwise(node) and self._is_aligned(node) else None
 
     def _is_aligned(self, node: Node) -> bool:
-        """Whether each operand has the choices where the result has them, or is the same for all."""
+        """Whether each operand has the choices where the result does, or is the same for all."""
         if not is_tensor(node) or (axis := self._axis(node)) is None:
             return False
         rank = value_of(node).dim()

@@ -1,4 +1,4 @@
-"""A sort is made stable, and a `topk` sorted, only where the order that they leave open cannot show."""
+"""A sort is made stable, and a `topk` sorted, only where their open order cannot show."""
 
 import contextlib
 
