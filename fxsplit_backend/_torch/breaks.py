@@ -55,14 +55,20 @@ class BreakLog:
 def breaks_on_the_way() -> list[Break]:
     """The breaks that led to the frame being compiled: those at which its callers now stand."""
     stack = list(traceback.walk_stack(None))
-    lines = {(frame.f_code.co_filename, line) for frame, line in stack}
+    lines = {_line(f.f_code.co_filename, line, f.f_code.co_name) for f, line in stack}
     functions = {
         (f.f_code.co_filename, f.f_code.co_firstlineno, f.f_code.co_name) for f, _ in stack
     }
+    starts = [(entry, frame) for entry in _reasons() for frame in entry.user_stack[:1]]
     return _breaks(
-        [e for e in _reasons() if any((f.filename, f.lineno) in lines for f in e.user_stack[:1])],
+        [e for e, f in starts if _line(f.filename, f.lineno, f.name) in lines],
         [e for e in _compilations() if _function(e) in functions],
     )
+
+
+def _line(file: str, number: int, function: str) -> tuple[str, int, str]:
+    """All accelerated models start at one line of ours, each in a function of its own name."""
+    return file, number, function * file.startswith(_SHARED[1])
 
 
 #: Its file, its first line and its name.

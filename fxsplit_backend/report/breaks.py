@@ -1,11 +1,16 @@
 """Dynamo's commonest reasons for a graph break or a new graph, in plain words."""
 
 import re
+from pathlib import PurePath
 
 from fxsplit_backend.report.nodes import Json
 
 LIMIT = "recompile.?limit|cache_size_limit"
 _RECURRENT = r"RNN, GRU|\bnn\.(RNN|LSTM|GRU)\b"
+_IN_A_RECURRENT_LAYER = (
+    "a recurrent layer runs in eager on packed sequences and under autocast",
+    None,
+)
 
 #: What happened, and what to do about it, by a pattern in Dynamo's reason.
 _MEANINGS: dict[str, tuple[str, str | None]] = {
@@ -40,7 +45,9 @@ def _meaning(graph_break: Json) -> tuple[str, str | None]:
     # Dynamo's hints, which follow, speak of other causes too.
     cause = re.sub(r"(?m)^\s*Hint:.*", "", reason)
     found = (words for key, words in _MEANINGS.items() if re.search(key, cause, re.IGNORECASE))
-    return next(found, (reason.partition("\n")[0], None))
+    meaning = next(found, (reason.partition("\n")[0], None))
+    is_inside = PurePath(graph_break.get("file") or "").match("torch/nn/modules/rnn.py")
+    return _IN_A_RECURRENT_LAYER if is_inside and meaning != _MEANINGS[_RECURRENT] else meaning
 
 
 def in_plain_words(graph_break: Json) -> str:

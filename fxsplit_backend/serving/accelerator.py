@@ -108,7 +108,7 @@ class Accelerator:
         traces = [trace for each in list(self.traces.values()) for trace in each]
         if breaks and not any(trace.graph for trace in traces):
             cause = next((each for each in breaks if each.skipped), breaks[0])
-            words = in_plain_words({"reason": cause.reason})
+            words = in_plain_words(cause._asdict())
             warn(
                 f"No part of {self.name} reaches an engine, so it runs in eager. Dynamo gave up at "
                 f"{cause.file}:{cause.line} ({cause.code}): {words}."

@@ -187,6 +187,14 @@ def test_packed_sequences_get_eagers_results_and_need_no_trace_for_each_length(k
         assert any("aten.addmm.default" in p["ops"] for p in pieces(report) if p["calls"]["engine"])
         counts.append(traces())
     assert counts[1] == counts[-1]
+    assert "runs in eager on packed sequences" in str(report)
+
+
+@pytest.mark.slow
+def test_the_breaks_of_one_model_are_not_told_of_another():
+    x = torch.randn(3, 4, 5)
+    call(*pair(Packing()), x, torch.tensor([4, 2, 3]))
+    assert "Graph breaks" not in str(call(*pair(Tagger()), x))
 
 
 def test_a_frozen_model_is_not_unrolled_when_gradients_are_on():
