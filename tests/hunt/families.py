@@ -15,7 +15,7 @@ FAMILIES = {
     "kernels": kernels.write,
 }
 _TURNS = ("windows", "near_misses", "hard_values", "near_misses", "windows", "padding")
-_TURNS += ("kernels",)
+_TURNS += ("windows", "near_misses", "hard_values", "kernels", "windows", "padding")
 
 
 def family_of(seed):

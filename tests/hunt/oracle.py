@@ -21,13 +21,13 @@ _NOISY_RUNS = 24
 
 def difference(program, call, got):
     """The worst element of `got` in words, or None if every element is right."""
+    has_lstm = "torch.lstm" in program.source
     # oneDNN's LSTM is one operator, whose steps would get no noise.
-    with torch.backends.mkldnn.flags(enabled="torch.lstm" not in program.source, allow_tf32=None):
-        return _difference(program, call, got)
+    with torch.backends.mkldnn.flags(enabled=not has_lstm, allow_tf32=None):
+        return _difference(program, call, got, Rounding(has_gates=has_lstm))
 
 
-def _difference(program, call, got):
-    rounding = Rounding()
+def _difference(program, call, got, rounding):
     with rounding:
         want = program.run(call.inputs)
     kinds = [[(r.dtype, list(r.shape)) for r in results] for results in (got, want)]

@@ -139,6 +139,11 @@ def _silu(op, args, kwargs, y):
     return torch.where(args[0] < -86.9, y.abs() / NOISE, y.abs())
 
 
+def _gate(op, args, kwargs, y):
+    """The docs let an LSTM's gate that is nearly shut be off by 1e-7."""
+    return y + 1e-7 / NOISE
+
+
 def _ramp(op, args, kwargs, y):
     """`x / 6 + 0.5` cancels near -3."""
     return y.abs() + ((args[0] + 3).abs() < 1) / 2
@@ -185,8 +190,9 @@ def _divisor(name, args):
 class Rounding(TorchDispatchMode):
     """Enter it once for each run of one call. The first run has no noise, and measures the call."""
 
-    def __init__(self):
+    def __init__(self, has_gates=False):
         super().__init__()
+        self._magnitudes = _MAGNITUDES | ({"sigmoid": _gate} if has_gates else {})
         self._generator = torch.Generator().manual_seed(0)
         self._steps, self._runs = [], -1
 
@@ -202,12 +208,13 @@ class Rounding(TorchDispatchMode):
         kwargs, name = kwargs or {}, op.overloadpacket.__name__.removesuffix("_")
         results = op(*args, **kwargs)
         y = results[0] if isinstance(results, tuple) else results
-        rounds = name in _MAGNITUDES or name in _ALSO_ROUNDED or torch.Tag.pointwise in op.tags
+        rounds = name in self._magnitudes or name in _ALSO_ROUNDED or torch.Tag.pointwise in op.tags
         if not rounds or name in _EXACT or y.dtype != torch.float32 or not y.numel():
             return results
         divisor = _divisor(name, args)
         if self._runs == 0:
-            size = _MAGNITUDES[name](op, args, kwargs, y) if name in _MAGNITUDES else y.abs()
+            magnitude = self._magnitudes.get(name)
+            size = magnitude(op, args, kwargs, y) if magnitude else y.abs()
             at_limits = bool(((y.abs() < 2 * TINY) & (y != 0)).any() | _nearly_infinite(y).any())
             signs = None if divisor is None else divisor.sign()
             self._steps.append((size.nan_to_num(0, 0, 0), at_limits, signs))

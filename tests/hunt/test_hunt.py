@@ -14,7 +14,9 @@ from tests.hunt.oracle import difference
 from tests.hunt.program import Call, Program
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=[pytest.mark.slow] * (f == "kernels")) for f in FAMILIES]
+)
 @pytest.mark.parametrize("target", ["openvino", "onnxruntime"])
 def test_a_slice_of_the_hunt_finds_nothing(target, family):
     ran = list(hunt(target, program_for, seeds_of(family, 0, 20)))
