@@ -159,7 +159,7 @@ def _recurrent(value: Value, x: Tensor, *others: Tensor) -> Tensor:
     weights, states = others[:4], others[4:] if cell == "lstm" else others[4]
     layer = RECURRENT[cell]
     output, _, *last = layer(x.flip(flipped), states, weights, True, 1, 0, False, False, False)
-    return torch.cat([output.flip(flipped), *last])
+    return torch.cat([output.flip(flipped), *last[: value.attrs["last"]]])
 
 
 def _reduce(reduce: Callable[..., Tensor], value: Value, x: Tensor) -> Tensor:

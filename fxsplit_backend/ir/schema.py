@@ -209,8 +209,8 @@ SCHEMAS: dict[str, Schema] = {
     # Query, key, value, scale and a mask to add.
     "attention": Schema((_F,) * 5, _F, _attended, optional_inputs=1),
     # One direction of a layer: [step, batch, feature], PyTorch's two weights and biases, and the
-    # first states. It gives each step's output and, as one step more, an LSTM's last cell.
-    "recurrent": Schema((_F,) * 7, _F, _declared, ("cell", "reverse"), optional_inputs=1),
+    # first states. It gives each step's output and, with `last`, an LSTM's last cell as one more.
+    "recurrent": Schema((_F,) * 7, _F, _declared, ("cell", "reverse", "last"), optional_inputs=1),
     # The first input, in a call where it lies between the other two, or where the second is true.
     "within": Schema((_I, _I, _I), _I, _first, ("reason",), final=False),
     "only_if": Schema((SAME, _B), _ANY, _first, ("reason",), final=False),

@@ -9,8 +9,9 @@ import numpy as np
 from torch.fx import Node
 
 from fxsplit_backend._torch.recurrent import RECURRENT
+from fxsplit_backend.graph.values import unpacked_from
 from fxsplit_backend.ir import shapes
-from fxsplit_backend.ir.rules.table import RULES
+from fxsplit_backend.ir.rules.table import RULES, unavailable
 from fxsplit_backend.ir.value import (
     FLOAT,
     Unsupported,
@@ -37,18 +38,24 @@ def _layers(
     for given in (x, *states, *weights):
         x = _if_finite(x, given)
     x = shapes.transpose(x, 0, 1) if batch_first else x
-    finals = []
+    finals, gives_cells = [], cell == "lstm" and _is_read(node, 2)
     for layer in range(count):
         outputs = []
         for place in range(layer * directions, (layer + 1) * directions):
             own = weights[place * each : (place + 1) * each]
             first = [shapes.narrow(whole, 0, place, place + 1) for whole in states]
-            output, *last = _direction(cell, x, first, own, reverse=place % directions == 1)
+            reverse = place % directions == 1
+            output, *last = _direction(x, first, own, cell=cell, reverse=reverse, last=gives_cells)
             outputs.append(output)
             finals.append(last)
         x = shapes.concat(outputs, 2)
     joined = [shapes.concat(parts, 0) for parts in zip(*finals, strict=True)]
+    joined += [unavailable("nothing reads it")] * (len(states) - len(joined))
     return [shapes.transpose(x, 0, 1) if batch_first else x, *joined]
+
+
+def _is_read(node: Node, result: int) -> bool:
+    return not all(unpacked_from(user) and user.args[1] != result for user in node.users)
 
 
 def _if_finite(x: Value, given: Value) -> Value:
@@ -62,25 +69,26 @@ def _if_finite(x: Value, given: Value) -> Value:
 
 
 def _direction(
-    cell: str, x: Value, first: Sequence[Value], weights: Sequence[Value], *, reverse: bool
+    x: Value, first: Sequence[Value], weights: Sequence[Value], **attrs: Any
 ) -> list[Value]:
     """Each step's output, and the last states with a leading axis of 1."""
+    has_cell, reverse = attrs["last"], attrs["reverse"]
     (steps, batch, _), (rows, width) = x.shape, weights[1].shape
     x = shapes.reshape(x, [steps, batch, weights[0].shape[1]])
     biases = weights[2:] or [constant(np.zeros(rows), FLOAT)] * 2
     states = [shapes.reshape(state, [1, batch, width]) for state in first]
-    shape = [steps + 1 if cell == "lstm" else steps, batch, width]
+    shape = [steps + 1 if has_cell else steps, batch, width]
     inputs = [x, *weights[:2], *biases, *states]
-    whole = Value("recurrent", inputs, FLOAT, shape, cell=cell, reverse=reverse)
+    whole = Value("recurrent", inputs, FLOAT, shape, **attrs)
 
     def row(source: Value, index: int) -> Value:
         picked = shapes.narrow(source, 0, index, index + 1 or shapes.END)
         picked.shape = 1, batch, width
         return picked
 
-    output = shapes.narrow(whole, 0, 0, -1) if cell == "lstm" else whole
+    output = shapes.narrow(whole, 0, 0, -1) if has_cell else whole
     output.shape = steps, batch, width
-    return [output, row(output, 0 if reverse else -1), *[row(whole, -1)] * (cell == "lstm")]
+    return [output, row(output, 0 if reverse else -1), *[row(whole, -1)] * has_cell]
 
 
 RULES.update({operator: functools.partial(_layers, cell) for cell, operator in RECURRENT.items()})

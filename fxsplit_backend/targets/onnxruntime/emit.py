@@ -184,12 +184,12 @@ def _recurrent(model: OnnxModel, value: Value, x: str, *others: str) -> str:
     rows = model.constant((np.array(gates)[:, None] * width + np.arange(width)).reshape(1, -1))
     w, r, *biases = (model.node("Gather", weight, rows) for weight in others[:4])
     given = x, w, r, model.node("Concat", *biases, axis=1), "", *others[4:]
-    direction, is_lstm = "reverse" if value.attrs["reverse"] else "forward", op == "LSTM"
+    direction, has_cell = "reverse" if value.attrs["reverse"] else "forward", value.attrs["last"]
     last = model.node(
-        op, *given, result=2 * is_lstm, hidden_size=width, direction=direction, **attrs
+        op, *given, result=2 * has_cell, hidden_size=width, direction=direction, **attrs
     )
-    output = model.node("Squeeze", f"{last}_0" if is_lstm else last, model.constant([1]))
-    return model.node("Concat", output, last, axis=0) if is_lstm else output
+    output = model.node("Squeeze", f"{last}_0" if has_cell else last, model.constant([1]))
+    return model.node("Concat", output, last, axis=0) if has_cell else output
 
 
 def _largest(model: OnnxModel, value: Value, x: str) -> str:

@@ -25,6 +25,8 @@ class OnnxSession:
         self, program: Program, providers: Sequence[Any], config: Mapping[str, Any], entry: Entry
     ) -> None:
         self._idle: list[Any] = []
+        #: Another provider copies an input to its device when that is bound.
+        self._reads_in_place = list(providers) == ["CPUExecutionProvider"]
         self._export: np.ndarray | None = None
         self._why_no_export: str | None = None
         if PROCESS.is_open:  # Otherwise every call is declined, with the reason.
@@ -75,7 +77,7 @@ class OnnxSession:
             return optimize(None)  # If this fails too, the file was not to blame.
 
         # Other providers compile their nodes in ways that a saved model cannot hold.
-        if list(providers) != ["CPUExecutionProvider"] or "optimized_model_filepath" in config:
+        if not self._reads_in_place or "optimized_model_filepath" in config:
             return optimize(None)
         entry = entry.for_size(2 * program.size_of("constant"))  # Both plain and packed.
         return entry.load_or_make(program, (ort.__version__, dict(config)), load, make)
@@ -85,11 +87,13 @@ class OnnxSession:
     ) -> None:
         with PROCESS:
             try:
-                binding = self._idle.pop()
+                binding, bound = self._idle.pop()
             except IndexError:  # A binding serves one thread at a time.
-                binding = self._session.io_binding()
+                binding, bound = self._session.io_binding(), {}
             for name, array in zip(self._inputs, inputs, strict=True):
-                binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+                if bound.get(name) is not array:  # A table is the same array on every call.
+                    binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+                    bound[name] = array if self._reads_in_place else None
             for name, result in zip(self._results, results, strict=True):
                 if result is None:
                     binding.bind_output(name)
@@ -103,7 +107,7 @@ class OnnxSession:
                 for index in unknown:
                     data = made[index].numpy()
                     allocate(index, data.shape)[...] = data
-            self._idle.append(binding)
+            self._idle.append((binding, bound))
 
     def export(self) -> np.ndarray | None:
         if self._why_no_export is not None:

@@ -33,7 +33,7 @@ def emit(value: Value, x: Any, *others: Any) -> Any:
     else:
         node = ops.rnn_sequence(*given, direction, [cell.removeprefix("rnn_")])
     output = _swapped(ops.squeeze(node.output(0), np.int64(1)))
-    return ops.concat([output, _swapped(node.output(2))], 0) if cell == "lstm" else output
+    return ops.concat([output, _swapped(node.output(2))], 0) if value.attrs["last"] else output
 
 
 def _taken(x: Any, index: Any, axis: int = 0) -> Any:
