@@ -62,6 +62,8 @@ class StoredGraph:
     calibration: GraphCalibration | None = None
     is_raced: bool = False
     beats_eager: bool = False
+    #: The first node of each piece that has been timed on both engines.
+    on_both_engines: frozenset[str] = frozenset()
 
 
 class CompiledGraph:
@@ -87,7 +89,7 @@ class CompiledGraph:
         self._inherited, self._deferred = stored.calibration, list[_Change]()
         self._arrange(list(stored.moves), [], stored.plan)
         self._race.is_open &= not (stored.plan and stored.is_raced)
-        self.beats_eager = stored.beats_eager
+        self.beats_eager, self._on_both_engines = stored.beats_eager, stored.on_both_engines
         for acc in self.acc_pieces():
             acc.builder.stored = stored.engines.get(acc.core.piece.name, {})
 
@@ -122,7 +124,7 @@ class CompiledGraph:
         learnt = self.calibration()
         notes = GraphNotes(self.captured, breaks=self._notes.breaks, tracing=Tracing())
         verdicts = not self._race.is_open, self.beats_eager or self._race.is_clear
-        return StoredGraph(notes, plan, moves, stored, learnt, *verdicts)
+        return StoredGraph(notes, plan, moves, stored, learnt, *verdicts, self._on_both_engines)
 
     def was_traced_now(self) -> None:
         """For a stored graph that stands in for the one which Dynamo is compiling."""
@@ -141,7 +143,8 @@ class CompiledGraph:
 
     @property
     def has_moved(self) -> bool:
-        return bool(self._moves)
+        """Whether its plan has changed, other than by the race of the engines."""
+        return any(self._to_time or not move.timings for move in self._moves)
 
     def target_names(self) -> set[str]:
         return {target.name for target in self._schedule.plan.targets}
@@ -180,13 +183,16 @@ class CompiledGraph:
 
     def race_engines(self, planned: AccPiece, args: Sequence[Any]) -> AccPiece:
         """Times a call of a piece on each engine, and returns the piece that serves it now."""
-        piece, plan = planned.core.piece, self._schedule.plan
-        is_decided = any(m.timings and m.piece.nodes == piece.nodes for m in self._moves)
-        if is_decided or self._to_time or not (rivals := engines_to_race(planned, args)):
+        is_decided = (first := planned.core.piece.nodes[0].name) in self._on_both_engines
+        if self._to_time or is_decided or not (rivals := engines_to_race(planned, args)):
             return planned
-        rival = partial(self._new_piece, piece, planned.module, planned.share, True)
-        trial = Autotuning(planned, plan, rivals, rival, with_host=False)
-        if (move := trial.run(args)[2]) is not None and move.timings:
+        rival = partial(self._new_piece, planned.core.piece, planned.module, planned.share, True)
+        trial = Autotuning(planned, self.plan, rivals, rival, with_host=False)
+        if (move := trial.run(args)[2]) is None or not move.timings:
+            return planned
+        self._on_both_engines |= {first}
+        planned.core.notes["autotune"] = move.timings
+        if trial.best is not planned:
             self._autotunings.append(trial)
             self._replan(lambda old: [*old, move], may_wait=True)
         return trial.best if isinstance(trial.best, AccPiece) else planned

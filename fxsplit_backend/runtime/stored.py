@@ -14,7 +14,8 @@ from fxsplit_backend.tuning.hot_shapes import Sizes
 from fxsplit_backend.verify.schedule import CheckSchedule
 from fxsplit_backend.weights.binding import WeightBinding
 
-_LASTING_NOTES = ("precision", "layers", "rebuilt", "fixed shapes", "picked rows", "padding")
+_LASTING_NOTES = {"precision", "layers", "rebuilt", "fixed shapes", "picked rows", "padding"}
+_LASTING_NOTES |= {"autotune"}
 
 
 @dataclass(frozen=True)

@@ -80,9 +80,11 @@ class Kept:
             data = dump_stored(graph, part, shelve)
             return Kept(self.trace, self.warnings, data, valid, entries)
 
-        if stored.moves or not graph.target_names().issubset(ENGINES):
+        if graph.has_moved or not graph.target_names().issubset(ENGINES):
             return holding(StoredGraph(stored.notes), Valid.TRACES)
-        plan = StoredGraph(stored.notes, stored.plan)
+        plan = dataclasses.replace(
+            stored, engines={}, calibration=None, is_raced=False, beats_eager=False
+        )
         if graph.captured.options.precision is None:
             with contextlib.suppress(Unkept):
                 return holding(dataclasses.replace(plan, engines=stored.engines), Valid.ENGINES)

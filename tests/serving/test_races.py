@@ -174,6 +174,17 @@ def test_a_warm_up_takes_the_faster_engine_and_a_file_keeps_it(winner, warmed_up
     assert warmed_up.raced == [["openvino", "onnxruntime"]]
 
 
+@pytest.mark.parametrize("winner", ["onnxruntime", pytest.param("openvino", marks=slow)])
+def test_the_next_run_has_the_faster_engine_with_no_plan_or_build(
+    winner, warmed_up, work, tmp_path
+):
+    warmed_up(winner, **(options := {"cache_dir": tmp_path / "cache"}))
+    torch.compiler.reset()
+    with work() as done:
+        assert engines(fxsplit.accelerate(small(), options), torch.randn(5, 8)) == [winner]
+    assert not done
+
+
 @slow
 @pytest.mark.parametrize("options", [{"targets": ["openvino"]}, {"verify": False}])
 def test_no_engines_are_raced_if_one_is_named_or_none_is_checked(options, warmed_up):
