@@ -30,6 +30,7 @@ from fxsplit_backend.frontend.aten.origins import (
 )
 from fxsplit_backend.frontend.aten.padding import zero_padding
 from fxsplit_backend.frontend.aten.regions import inline_regions
+from fxsplit_backend.frontend.aten.routers import sort_choices
 from fxsplit_backend.frontend.aten.rows import return_rows
 from fxsplit_backend.frontend.aten.scales import scales_from_inputs
 from fxsplit_backend.frontend.aten.stamps import with_like_blocks_once
@@ -107,6 +108,7 @@ def for_each_aten_graph(
         if kind == "inference":
             scales_from_inputs(aten)
             stabilise_sorts(aten)
+            sort_choices(aten)
         if decompositions:
             quantized.without_float64_scales(aten)
         inherit_source_lines(aten)
