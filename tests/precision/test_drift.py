@@ -10,6 +10,7 @@ from torch import nn
 import fxsplit_backend as fxsplit
 from benchmarks.drift import DRIFTS, TOLERANCE
 from fxsplit_backend import FxsplitWarning
+from fxsplit_backend.ir.quantization import recipes
 from fxsplit_backend.precision.quantizer import Quantizer
 from fxsplit_backend.target import Gauged
 from fxsplit_backend.verify.envelope import Envelope
@@ -57,7 +58,10 @@ def settled(fast, model, draw):
 @pytest.mark.parametrize(
     "target", ["openvino", pytest.param("onnxruntime", marks=pytest.mark.slow)]
 )
-def test_a_drift_is_seen_on_the_call_that_has_it(name, target):
+def test_a_drift_is_seen_on_the_call_that_has_it(name, target, monkeypatch):
+    if target == "onnxruntime":  # Its usual scales, by group, follow these drifts.
+        monkeypatch.setitem(recipes._MULTIPLY_ADD, "fixed", 0)
+        monkeypatch.setattr(recipes, "_SATURATING_MULTIPLY_ADD", 0)
     model, drift = mlp(), DRIFTS[name]
     settled(fast := warmed(model, drift.before, targets=target), model, drift.before)
     with pytest.warns(FxsplitWarning, match="was off by .* in int8|stays in float32"):
