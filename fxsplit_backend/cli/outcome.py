@@ -60,7 +60,7 @@ def measured(
     for call, want in zip(calls.tests, wanted, strict=True):
         with record() as report:
             got = _numbers(call, model)
-        errors += [_error(got, want)] if want else []
+        errors += [error_of(eager, options.precision, got, want)] if want else []
         fallbacks.append(_fallbacks(report.to_dict()))
     facts = {"error": _errors_in_words(errors, options, bool(calls.kept_out))}
     if count := sum(map(bool, fallbacks)):
@@ -86,8 +86,17 @@ def _fallbacks(report: Json) -> list[str]:
     return [reason for piece in _acc_pieces(report) for reason in piece["calls"]["host_reasons"]]
 
 
-def _error(got: Sequence[torch.Tensor], want: Sequence[torch.Tensor]) -> float:
-    return max(map(precision_error, got, want)) if len(got) == len(want) else math.inf
+def error_of(
+    model: Any, precision: str | None, got: Sequence[torch.Tensor], want: Sequence[torch.Tensor]
+) -> float:
+    """As the tolerance is meant: int4 judges a language model's logits as softmax sees them."""
+    parts = (part for each in models_in(model) for part in each.modules())
+    rows = max((p.num_embeddings for p in parts if isinstance(p, torch.nn.Embedding)), default=-1)
+    errors = (
+        precision_error(a, b, as_text=precision == "int4" and b.shape[1:][-1:] == (rows,))
+        for a, b in zip(got, want, strict=True)
+    )
+    return max(errors, default=0.0) if len(got) == len(want) else math.inf
 
 
 def _numbers(call: SampleCall, model: Any) -> list[torch.Tensor]:

@@ -14,6 +14,7 @@ import torch
 from fxsplit_backend import _torch
 from fxsplit_backend.cli.errors import blamed_on
 from fxsplit_backend.cli.models import twin_of
+from fxsplit_backend.cli.outcome import error_of
 from fxsplit_backend.cli.samples import Arguments
 from fxsplit_backend.cli.timing import take_turns
 from fxsplit_backend.errors import FxsplitWarning
@@ -21,7 +22,6 @@ from fxsplit_backend.files.whole import write_whole
 from fxsplit_backend.option_parser import TOLERANCES
 from fxsplit_backend.report import record, words
 from fxsplit_backend.serving import accelerate, warm_up
-from fxsplit_backend.verify.measures import precision_error
 
 #: Where `all` tries more tolerances than the default.
 _SWEPT = {"int8": (0.02, 0.05, 0.1, 0.2)}
@@ -62,7 +62,7 @@ def show_trade(
         fast = accelerate(twin_of(module), settings, dynamic=arguments.dynamic)
         with blamed_on(f"cannot compile {arguments.model}", is_quiet=False), record() as report:
             said = _warm_up(fast, typical)
-            error = max(map(precision_error, _results(fast, tests), want), default=0.0)
+            error = error_of(module, settings.get("precision"), _results(fast, tests), want)
         pieces = [piece for graph in report.to_dict()["graphs"] for piece in graph["pieces"]]
         notes = [piece["notes"].get("precision", {}) for piece in pieces]
         for message in said:

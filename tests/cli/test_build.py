@@ -9,6 +9,7 @@ import torch
 import fxsplit_backend as fxsplit
 from fxsplit_backend.cli import main
 from fxsplit_backend.cli.hugging_face import load_as_served
+from fxsplit_backend.cli.outcome import error_of
 from fxsplit_backend.cli.samples import read_samples
 from fxsplit_backend.report import words
 from fxsplit_backend.serving.modules import accelerator_of
@@ -228,3 +229,10 @@ def test_a_mistake_is_one_line_and_writes_nothing(capsys, tmp_path, arguments, c
     assert main(["build", "tests.spies:perceptron", *arguments.split()]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert cause in line and not list(tmp_path.iterdir())
+
+
+def test_the_error_of_int4_leaves_out_what_softmax_ignores_in_logits_alone():
+    model, logits, states = torch.nn.Embedding(50, 8), torch.randn(2, 50), torch.randn(2, 8)
+    assert error_of(model, "int4", [logits + 5], [logits]) < 1e-5
+    assert error_of(model, "int8", [logits + 5], [logits]) > 1
+    assert error_of(model, "int4", [states + 5], [states]) > 1
