@@ -66,7 +66,9 @@ class CallRace:
         turns, tally = timing
         by_eager, self._most = turns.is_challengers, max(self._most, size)
         result, seconds = timed(eager if by_eager else compiled, args, kwargs)
-        if (ours := turns.add(by_eager, seconds, size)) is not None:
+        if seconds > _LONG and not by_eager and not tally.medians():
+            self._timing, self.is_active, self.until_look = None, False, _SELDOM
+        elif (ours := turns.add(by_eager, seconds, size)) is not None:
             tally.add(ours, seconds)
         if turns.is_over or not tally.is_open:
             self._decide(turns, tally)
@@ -75,7 +77,7 @@ class CallRace:
     def _look(self, compiled: Serve, args: Any, kwargs: Any, size: int) -> Any:
         self.until_look, misses = self._interval, self._misses()
         with listening_to_all_graphs(reached := _Reached()):
-            result, seconds = timed(compiled, args, kwargs)
+            result = compiled(args, kwargs)
         graphs = self._graphs = reached.graphs
         is_steady = graphs and misses == self._misses() and not (WORKER.jobs or WORKER.waits)
         up_to, self._eager_up_to, self.is_active = self._eager_up_to, -1, False
@@ -85,7 +87,7 @@ class CallRace:
         self.until_look, self._interval = _SELDOM, _SOON
         if all(graph.is_plain for graph in graphs):
             self._eager_up_to, self.is_active = max(up_to, size), True
-        elif seconds < _LONG and all(graph.may_lose_to_eager() for graph in graphs):
+        elif all(graph.may_lose_to_eager() for graph in graphs):
             self._timing, self.is_active = (Turns(), Tally()), True
             self._size = self._most = size
         return result
