@@ -122,6 +122,15 @@ def _mobilenet() -> nn.Module:
     return Signal(model)
 
 
+def _small_cnn() -> nn.Module:
+    """Random weights, and a call of 2 to 3 ms."""
+    torch.manual_seed(0)
+    stages = (3, 32, 2), (32, 32, 1), (32, 64, 2), (64, 64, 1), (64, 96, 2), (96, 96, 1)
+    layers = [(nn.Conv2d(a, b, 3, step, 1), nn.BatchNorm2d(b), nn.ReLU()) for a, b, step in stages]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(96, 10)
+    return nn.Sequential(*(layer for stage in layers for layer in stage), *head)
+
+
 def _dinov2() -> nn.Module:
     return Signal(_pretrained(Dinov2Model, "facebook/dinov2-small"))
 
@@ -189,5 +198,6 @@ CASES |= {
         Case("reranker", _reranker, partial(_tokens, (8, 64))),
         Case("resnet-18", partial(_resnet, 18), _image),
         Case("mobilenet-v2", _mobilenet, _image),
+        Case("small-cnn", _small_cnn, partial(_noise, 1, 3, 160, 160)),
     )
 }

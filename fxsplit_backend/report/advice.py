@@ -61,10 +61,13 @@ def changes(plan: Plan, options: Options) -> list[Json]:
         return [node for piece in a_plan.pieces if piece.target is None for node in piece.nodes]
 
     found, named = [], {node.name: node for node in plan.graph.graph.nodes}
+    has_lost = any(refusal.rule in ("slower", "autotune") for refusal in plan.refusals)
     for lifted in _candidates(plan, blocked, work)[: max(_FEWEST_PLANS, _NODE_BUDGET // len(work))]:
         other = _plan_without(lifted, plan, blocked, options)
         moved = set(on_host(plan)).difference(on_host(other))
-        if moved or len(other.pieces) < len(plan.pieces):
+        # Where pieces have lost to the host by the clock, more of them would lose too.
+        may_gain = not has_lost or len(other.pieces) <= len(plan.pieces)
+        if (moved and may_gain) or len(other.pieces) < len(plan.pieces):
             own = {r.node: (r, obstacle) for r, obstacle in blocked if obstacle in lifted}
             places = Counter[tuple[str | None, ...]]()
             for refusal, obstacle in own.values():

@@ -61,7 +61,7 @@ def test_a_contender_that_is_wrong_or_idle_gets_no_time(monkeypatch):
     contenders = {
         "right": on_targets("eager"),
         "wrong": on_targets(Doubling(), verify=False),
-        "idle": on_targets("eager", max_acc_splits=0),
+        "idle": on_targets("eager", exclude_ops=["aten.addmm", "aten.t"]),
     }
     outcome = cuda_measure.measure(case, contenders, "cpu", rounds=2)
     assert list(outcome.seconds) == [EAGER, "right"]
