@@ -71,6 +71,7 @@ def test_on_three_ranks(three, scenario):
     assert_passed(three, scenario)
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_is_an_error_on_the_others_and_not_a_hang(three):
     assert DEATH not in three[1]
     assert_passed(three[::2], DEATH)

@@ -74,6 +74,7 @@ def test_eager_serves_at_once_and_then_the_engine_with_no_work_in_a_call(held, w
 
 
 @builds_beside_calls
+@pytest.mark.slow
 def test_a_seeded_chat_samples_eagers_tokens_before_during_and_after(work):
     def chat(model):
         torch.manual_seed(3)

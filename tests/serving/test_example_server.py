@@ -51,6 +51,7 @@ def ask(tmp_path, file):
     assert "FxsplitWarning" not in log.read_text()
 
 
+@pytest.mark.slow
 def test_two_workers_serve_mixed_requests_on_the_engine(ask, tmp_path):
     from sentence_transformers import SentenceTransformer
 

@@ -113,6 +113,7 @@ def test_prompt_lookup_stays_on_the_engine():
 @pytest.mark.parametrize(
     "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_only_a_steps_graph_has_a_copy_of_half_weights(dtype, openvino_programs, tmp_path):
     model, ids = decoder(width=512, vocab_size=8500).to(dtype), torch.arange(1, 9)[None]
     twin = copy.deepcopy(model)

@@ -23,6 +23,7 @@ def perceptron(width):
 
 
 @pytest.mark.parametrize(("rows", "width"), [(16384, 64), (1024, 1024), (8, 1024)])
+@pytest.mark.slow
 def test_a_checked_training_step_takes_little_more_memory_than_eagers(rows, width):
     model, x, peaks, gradients = perceptron(width), torch.randn(rows, width), [], []
     held = sum(tensor.nbytes for tensor in (x, *model.parameters()))
