@@ -72,6 +72,13 @@ def through_sizes(node: Node, sizes: Container[Node]) -> Iterator[Node]:
             pending.extend(fresh)
 
 
+def changing_elements(graph: Graph) -> dict[int, torch.SymInt]:
+    """The number of elements of each argument for which that is symbolic, by its position."""
+    inputs = graph.find_nodes(op="placeholder")
+    counts = {i: value_of(node).numel() for i, node in enumerate(inputs) if is_tensor(node)}
+    return {i: count for i, count in counts.items() if isinstance(count, torch.SymInt)}
+
+
 class ChangingSizes:
     """The symbolic sizes of a graph's arguments, each once.
 

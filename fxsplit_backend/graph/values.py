@@ -97,6 +97,11 @@ def arguments_by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> d
     return dict(zip(names, _torch.all_arguments(op, args, kwargs), strict=True))
 
 
+def is_read_beyond(node: Node, count: int) -> bool:
+    """Whether the graph may read any but the first `count` of the node's results."""
+    return not all(unpacked_from(user) and user.args[1] in range(count) for user in node.users)
+
+
 def is_custom(node: Node) -> bool:
     """Whether it is a custom, collective or higher-order operator."""
     if isinstance(node.target, _torch.OpOverload):

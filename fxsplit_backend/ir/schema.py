@@ -186,7 +186,8 @@ SCHEMAS: dict[str, Schema] = {
     # With `distinct`, no two are equal and it gives all. A `rough` one need not be accurate.
     "sum": Schema((SAME,), _NUMBER, _reduced, _AXES, ("rough",)),
     **_each("amax amin", Schema((SAME,), _NUMBER, _reduced, _AXES)),
-    **_each("mean prod", Schema((_F,), _F, _reduced, _AXES, ("rough",))),
+    "mean": Schema((_F,), _F, _reduced, _AXES, ("rough",)),
+    "prod": Schema((_F,), _F, _reduced, _AXES),
     **_each("softmax log_softmax", Schema((_F,), _F, _along_axis, _AXIS)),
     "cumsum": Schema((SAME,), _NUMBER, _along_axis, _AXIS),
     "largest": Schema((_NUMBER,), _I, _resized_along_axis, _AXIS, ("distinct",)),

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from fxsplit_backend import _torch
@@ -17,7 +16,8 @@ from fxsplit_backend._torch.random import RandomState
 from fxsplit_backend._torch.tracing import MustNotTrace
 from fxsplit_backend.errors import WarnOnce, about, warn
 from fxsplit_backend.frontend.aten import CapturedGraph
-from fxsplit_backend.graph.values import acts_on_the_world, is_opaque, is_tensor, value_of
+from fxsplit_backend.graph.sizes import changing_elements
+from fxsplit_backend.graph.values import acts_on_the_world, is_opaque
 from fxsplit_backend.locks import ForkSafeLock
 from fxsplit_backend.plan import Piece, Plan
 from fxsplit_backend.precision.graph_calibration import GraphCalibration, joined, places_in
@@ -83,9 +83,7 @@ class CompiledGraph:
         self._notes = stored.notes
         self._warn = WarnOnce(captured.model.name)
         self._lock = ForkSafeLock()
-        inputs = captured.graph.graph.find_nodes(op="placeholder")
-        counts = [value_of(node).numel() if is_tensor(node) else 0 for node in inputs]
-        self._changing = {i: n for i, n in enumerate(counts) if isinstance(n, torch.SymInt)}
+        self._changing = changing_elements(captured.graph.graph)
         self._inherited, self._deferred = stored.calibration, list[_Change]()
         self._arrange(list(stored.moves), [], stored.plan)
         self._race.is_open &= not (stored.plan and stored.is_raced)

@@ -14,7 +14,8 @@ from torch.fx import GraphModule
 from fxsplit_backend import _torch
 from fxsplit_backend._torch.threads import dismiss_threads, on_one_thread
 from fxsplit_backend.graph.arguments import picker
-from fxsplit_backend.graph.values import is_opaque, is_tensor, is_view, value_of
+from fxsplit_backend.graph.sizes import changing_elements
+from fxsplit_backend.graph.values import is_opaque, is_view
 from fxsplit_backend.graph.work import BYTES_A_SECOND, FLOPS_A_SECOND, result_bytes
 from fxsplit_backend.plan import Piece
 from fxsplit_backend.targets.threads import within_quota
@@ -54,9 +55,7 @@ def _by_size(piece: Piece, module: GraphModule, limit: float, brief: Run, long: 
         result_bytes(n) for n in (*sources, *piece.nodes) if not (n in inside and is_view(n))
     )
     seconds = piece.flops / FLOPS_A_SECOND + moved / BYTES_A_SECOND
-    inputs = module.graph.find_nodes(op="placeholder")
-    counts = {i: value_of(node).numel() for i, node in enumerate(inputs) if is_tensor(node)}
-    changing = {i: count for i, count in counts.items() if isinstance(count, torch.SymInt)}
+    changing = changing_elements(module.graph)
     if not changing or (piece.target is not None and seconds >= limit):
         return brief if seconds < limit else long
     # Take the work to grow with the elements of the inputs.

@@ -115,8 +115,8 @@ class Accelerator:
             )
 
     def _on_miss(self, frame: frames.Frame, trace: Callable[[], frames.Answer]) -> frames.Answer:
-        answer = self._answer(frame, trace)
-        self.tell_of_break(key_of(frame.f_code))
+        answer = self._answer(key := key_of(frame.f_code), frame, trace)
+        self.tell_of_break(key)
         return answer
 
     def tell_of_break(self, key: FrameKey) -> None:
@@ -126,8 +126,9 @@ class Accelerator:
         ):
             self.on_break[key]()
 
-    def _answer(self, frame: frames.Frame, trace: Callable[[], frames.Answer]) -> frames.Answer:
-        key = key_of(frame.f_code)
+    def _answer(
+        self, key: FrameKey, frame: frames.Frame, trace: Callable[[], frames.Answer]
+    ) -> frames.Answer:
         if key in self.skipped:
             return frames.skipped(self.skipped[key])
         earlier = self.traces.get(key, [])

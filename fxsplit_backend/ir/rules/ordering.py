@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from fxsplit_backend.graph.values import unpacked_from
+from fxsplit_backend.graph.values import is_read_beyond
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.rules.table import aten, rule
 from fxsplit_backend.ir.value import (
@@ -46,14 +46,10 @@ def inverse_order(order: Value) -> Value:
     return Value("scatter", [places, order, places], INT, order.shape, axis=0, how="none")
 
 
-def _indices_are_used(node: Node) -> bool:
-    return not all(unpacked_from(user) and user.args[1] == 0 for user in node.users)
-
-
 @rule(aten.sort.default, aten.sort.stable)
 def _sort(node: Node, x: Value, *settings: Any) -> tuple[Value, Value]:
     stable = node.target is aten.sort.stable and settings[0]
-    if not stable and _indices_are_used(node):
+    if not stable and is_read_beyond(node, 1):
         raise Unsupported("without stable=True, PyTorch's order among equals follows no rule")
     dim, descending = settings[-2:]
     if "distinct" in x.attrs and not descending:
@@ -71,7 +67,7 @@ def _topk(node: Node, x: Value, k: Size, dim: int, largest: bool, in_order: bool
     """PyTorch's order among equal elements follows no rule, so a tie that shows is left to it."""
     if not in_order and k != 1:
         raise Unsupported("with sorted=False, PyTorch's order follows no rule")
-    if not _indices_are_used(node):
+    if not is_read_beyond(node, 1):
         return _in_order(x, dim, k, largest)
     size = x.shape[dim] if x.rank else 1
     if x.kind is not FLOAT or isinstance(k, Value) or k > _FEW or isinstance(size, Value):

@@ -9,7 +9,7 @@ import numpy as np
 from torch.fx import Node
 
 from fxsplit_backend._torch.recurrent import RECURRENT
-from fxsplit_backend.graph.values import unpacked_from
+from fxsplit_backend.graph.values import is_read_beyond
 from fxsplit_backend.ir import shapes
 from fxsplit_backend.ir.rules.table import RULES, unavailable
 from fxsplit_backend.ir.value import (
@@ -38,7 +38,7 @@ def _layers(
     for given in (x, *states, *weights):
         x = _if_finite(x, given)
     x = shapes.transpose(x, 0, 1) if batch_first else x
-    finals, gives_cells = [], cell == "lstm" and _is_read(node, 2)
+    finals, gives_cells = [], cell == "lstm" and is_read_beyond(node, 2)
     for layer in range(count):
         outputs = []
         for place in range(layer * directions, (layer + 1) * directions):
@@ -52,10 +52,6 @@ def _layers(
     joined = [shapes.concat(parts, 0) for parts in zip(*finals, strict=True)]
     joined += [unavailable("nothing reads it")] * (len(states) - len(joined))
     return [shapes.transpose(x, 0, 1) if batch_first else x, *joined]
-
-
-def _is_read(node: Node, result: int) -> bool:
-    return not all(unpacked_from(user) and user.args[1] != result for user in node.users)
 
 
 def _if_finite(x: Value, given: Value) -> Value:
